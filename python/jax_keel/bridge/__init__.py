@@ -1,0 +1,1 @@
+"""What Keel needs from JAX's internals. No other package imports `jax._src`."""

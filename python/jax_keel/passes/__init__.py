@@ -1,0 +1,1 @@
+"""Graph-to-graph passes, one to a file."""

@@ -1,0 +1,1 @@
+"""From a graph of kernels to a program: order, streams and memory."""
