@@ -1,0 +1,129 @@
+"""Lowers for Keel with the stock CPU's rules, which an unknown platform would not get, and a few of Keel's own."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax._src.export import _export
+from jax._src.interpreters import mlir
+from jax._src.random import threefry2x32
+from jaxlib import _jax
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import stablehlo
+
+from jax_keel.bridge import backends, context, request
+from jax_keel.bridge.backends import PLATFORM
+from jax_keel.errors import KeelError
+
+
+def install() -> None:
+    stock = mlir.lower_jaxpr_to_module
+    if hasattr(stock, "lowers_for_keel"):
+        return
+
+    @functools.wraps(stock)
+    def lower_jaxpr_to_module(*arguments: Any, **keywords: Any) -> Any:
+        if PLATFORM not in keywords.get("platforms", ()):
+            return stock(*arguments, **keywords)
+        return _lower(functools.partial(stock, *arguments), keywords)
+
+    lower_jaxpr_to_module.lowers_for_keel = True  # type: ignore[attr-defined]
+    mlir.lower_jaxpr_to_module = lower_jaxpr_to_module
+
+
+def _lower(stock: Callable[..., Any], keywords: dict[str, Any]) -> Any:
+    parameters, platforms = keywords["lowering_parameters"], keywords["platforms"]
+    rules = list(parameters.override_lowering_rules or ())
+    if len(platforms) == 1:
+        rules += [(primitive, entry.rule) for primitive, entry in mlir._platform_specific_lowerings[PLATFORM].items()]
+    if len(platforms) == 1 or "cpu" not in platforms:
+        rules.append((_export.call_exported_p, _call_exported))
+    if not parameters.for_export:
+        # Shardy knows no way to split a custom call.
+        is_whole = keywords.get("num_partitions", 1) == 1
+        rules.append((threefry2x32.threefry2x32_p, _threefry if is_whole else threefry2x32._threefry2x32_lowering_rule))
+    keywords["platforms"] = tuple("cpu" if platform == PLATFORM else platform for platform in platforms)
+    keywords["lowering_parameters"] = dataclasses.replace(parameters, override_lowering_rules=tuple(rules))
+    if keywords["backend"] is not None or not parameters.for_export:
+        keywords["backend"] = backends.client("cpu")
+    result = stock(**keywords)
+    if not parameters.for_export:
+        _attach_request(result)
+    return result
+
+
+def _attach_request(result: Any) -> None:
+    """JAX may compile on another thread, so all that this one has asked for travels in the module."""
+    module, asked = result.module, context.current()
+    with module.context, ir.Location.unknown():
+        for function in asked.extra_passes:
+            _run_extra_pass(function, module)
+        attributes = module.operation.attributes
+        encoded = request.Request(asked.options(), asked.modes).encode()
+        attributes[request.REQUEST_ATTRIBUTE] = ir.StringAttr.get(encoded)
+        if result.host_callbacks:
+            table = request.register_callbacks(result.host_callbacks)
+            result.keepalive.append(table)
+            attributes[request.CALLBACKS_ATTRIBUTE] = ir.StringAttr.get(table.tag)
+
+
+def _run_extra_pass(function: Callable[[ir.Module], Any], module: ir.Module) -> None:
+    name = getattr(function, "__qualname__", None) or repr(function)
+    signature = _signature(module)
+    try:
+        function(module)
+    except Exception as error:
+        raise KeelError(f"The extra pass {name} raised {type(error).__name__}: {error}") from error
+    try:
+        module.operation.verify()
+    except ir.MLIRError as error:
+        raise KeelError(f"The extra pass {name} left an invalid module. {error}") from None
+    if _signature(module) != signature:
+        raise KeelError(f"The extra pass {name} must keep the function main, of type {signature}.")
+
+
+def _signature(module: ir.Module) -> str | None:
+    symbols = ir.SymbolTable(module.operation)
+    return str(symbols["main"].attributes["function_type"]) if "main" in symbols else None
+
+
+def _threefry(ctx: Any, *operands: ir.Value) -> Any:
+    """One op, where the stock rule traces a loop of rounds."""
+    result = ctx.avals_out[0]
+    operands = tuple(mlir.multi_broadcast_in_dim(ctx, operands, ctx.avals_in, result.shape, result.sharding))
+    return stablehlo.CustomCallOp([operands[0].type] * 2, operands, "keel.threefry2x32").results
+
+
+def _call_exported(ctx: Any, *operands: ir.Value, exported: Any) -> Any:
+    """What was exported for Keel holds the CPU's lowering, which is the one being asked for."""
+    if PLATFORM in exported.platforms:
+        renamed = {PLATFORM: "cpu", "cpu": PLATFORM}
+        exported = dataclasses.replace(exported, platforms=tuple(renamed.get(p, p) for p in exported.platforms))
+    return _export._call_exported_lowering(ctx, *operands, exported=exported)
+
+
+def serialize(module: ir.Module) -> bytes:
+    """The module as jaxlib hands it to a plugin: CHLO expanded, as a portable artifact."""
+    return _jax.mlir.serialize_portable_artifact(module, stablehlo.get_current_version(), True)
+
+
+def lower(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> tuple[bytes, Any]:
+    """The code that Keel's device would be given for this call, whatever the default device.
+
+    The second result is JAX's `Lowered`, which keeps the code's callbacks alive.
+    """
+    install()
+    jitted: Any = function if hasattr(function, "trace") else jax.jit(function)
+    lowered = jitted.trace(*arguments, **keywords).lower(lowering_platforms=(PLATFORM,))
+    return serialize(lowered.compiler_ir()), lowered
+
+
+def is_for_keel(ctx: Any) -> bool:
+    """For a lowering rule, to which the platform looks like "cpu" either way."""
+    return any(
+        rule is _call_exported for _, rule in ctx.module_context.lowering_parameters.override_lowering_rules or ()
+    )

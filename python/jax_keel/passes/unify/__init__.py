@@ -1,0 +1,22 @@
+"""One form for each idea: rewrites what the reader gives into the ops of `graph/vocabulary.py`.
+
+An op that no rule knows stays, for `partition`. So do optimization barriers, until `simplify` has merged equal ops.
+"""
+
+from jax_keel.graph.ir import Graph
+from jax_keel.graph.rewrite import rewrite
+from jax_keel.passes.unify import bitcasts, custom_calls, empty, reductions, synonyms
+
+RULES = (
+    empty.RULES
+    + synonyms.RULES
+    + bitcasts.RULES
+    + reductions.RULES
+    + custom_calls.RULES
+    # Last, so that the rules above see a custom call's arrays in their logical order.
+    + custom_calls.LAYOUT_RULES
+)
+
+
+def unify(graph: Graph) -> Graph:
+    return rewrite(graph, RULES, scalar_regions=True)

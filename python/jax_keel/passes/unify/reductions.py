@@ -1,0 +1,109 @@
+"""Names the combiner of each op that has one, and turns windowed reductions into cumulative or plain ones."""
+
+from __future__ import annotations
+
+from jax_keel.graph import ops, regions
+from jax_keel.graph.ir import Op, Value
+from jax_keel.graph.rewrite import Replacement, rule, rules_in
+
+
+@rule("reduce", "reduce_window", "scatter")
+def convert_to_region_types(op: Op) -> Replacement:
+    """StableHLO lets a region compute in a wider type than its operands'."""
+    count = len(op.results)
+    wanted = [parameter.dtype for parameter in op.regions[0].parameters[:count]]
+    if all(x.dtype is dtype for x, dtype in zip(op.operands, wanted, strict=False)):
+        return None
+    operands = list(op.operands)
+    for position, dtype in enumerate(wanted):
+        for slot in (position, position - count):
+            operands[slot] = ops.convert(operands[slot], dtype)
+    return Op(op.name, operands, [result.type for result in op.results], op.attributes, op.regions).results
+
+
+@rule("reduce")
+def name_reduce_combiner(op: Op) -> None:
+    if "combiner" not in op.attributes:
+        op.attributes.update(dimensions=tuple(sorted(op.dimensions)), combiner=regions.combiner(op.regions[0]))
+
+
+@rule("scatter")
+def name_scatter_combiner(op: Op) -> Replacement:
+    if "combiner" in op.attributes:
+        return None
+    region, count = op.regions[0], len(op.results)
+    if region.results == region.parameters[:count] and not op.has_effect:
+        return op.operands[:count]
+    if count > 1:
+        op.attributes["combiner"] = None
+    elif region.results == region.parameters[1:]:
+        op.attributes["combiner"] = "assign"
+    elif region.results[0].producer.name == "subtract" and region.results[0].producer.operands == region.parameters:
+        x, indices, updates = op.operands
+        return ops.scatter(x, indices, ops.map("negate", updates), "add", **op.attributes)
+    else:
+        op.attributes["combiner"] = regions.combiner(region)
+    return None
+
+
+@rule("reduce_window")
+def recognise_cumulative(op: Op) -> Value | None:
+    """JAX writes a cumulative op as a window as long as the axis, over an array padded on one side."""
+    x, initial, region = op.operands[0], op.operands[-1], op.regions[0]
+    axes = _windowed_axes(op)
+    if len(op.results) > 1 or len(axes) != 1 or {*op.window_strides, *op.window_dilations, *op.base_dilations} != {1}:
+        return None
+    axis = axes[0]
+    reach = op.window_dimensions[axis] - 1
+    if reach < x.shape[axis] - 1 or op.padding[axis] not in ((reach, 0), (0, reach)):
+        return None
+    if not regions.is_elementwise(region):
+        return None
+    combiner = regions.combiner(region)
+    attributes = {"dimension": axis, "reverse": op.padding[axis][0] == 0, "combiner": combiner}
+    scanned = Op("cumulative", (x,), (x.type,), attributes, (region,)).result
+    if combiner and ops.splat_value(initial) == ops.identity(combiner, x.dtype):
+        return scanned
+    return regions.lift(region, (ops.broadcast_in_dim(initial, x.shape, ()), scanned))[0]
+
+
+@rule("reduce_window")
+def reduce_over_windows(op: Op) -> Replacement:
+    """reduce_window(x) = reduce(windows(pad(x)))"""
+    count, rank, axes = len(op.results), op.result.rank, _windowed_axes(op)
+    inputs, initials = op.operands[:count], op.operands[count:]
+    low, high = ([pair[side] for pair in op.padding] for side in (0, 1))
+    gaps = [dilation - 1 for dilation in op.base_dilations]
+    sizes, strides, dilations = (
+        [values[axis] for axis in axes] for values in (op.window_dimensions, op.window_strides, op.window_dilations)
+    )
+    views = [
+        ops.windows(ops.pad(x, initial, low, high, gaps), axes, sizes, strides, dilations)
+        for x, initial in zip(inputs, initials, strict=True)
+    ]
+    region = op.regions[0]
+    return ops.reduce_with(views, initials, range(rank, rank + len(axes)), region, regions.combiner(region))
+
+
+def _windowed_axes(op: Op) -> list[int]:
+    return [
+        axis
+        for axis in range(op.result.rank)
+        if (op.window_dimensions[axis], op.window_strides[axis], op.padding[axis]) != (1, 1, (0, 0))
+    ]
+
+
+@rule("reduce")
+def reduce_over_no_axis(op: Op) -> Replacement:
+    """With one element for each result, the region is applied once."""
+    count, region = len(op.results), op.regions[0]
+    if op.operands[0].size != op.result.size or not regions.is_elementwise(region):
+        return None
+    shape = op.result.shape
+    inputs = [ops.reshape(x, shape) for x in op.operands[:count]]
+    if count == 1 and op.combiner and ops.splat_value(op.operands[1]) == ops.identity(op.combiner, op.result.dtype):
+        return inputs
+    return regions.lift(region, [*[ops.broadcast_in_dim(x, shape, ()) for x in op.operands[count:]], *inputs])
+
+
+RULES = rules_in(globals())
