@@ -1,0 +1,54 @@
+// The one thread pool. It runs the chunks of kernels, and whole tasks such as the streams of a launch.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+namespace keel {
+
+// How many threads compute at once, the calling one included.
+int thread_count();
+// Overrides the number of usable cores. It has no effect once the pool has started.
+void set_thread_count(int count);
+
+using ChunkFunction = void (*)(const void* closure, int64_t begin, int64_t end);
+void run_chunks(int64_t chunks, int64_t grain, ChunkFunction function, const void* closure);
+
+// Calls `body(begin, end)` on ranges that together are [0, chunks), about `grain` or more at a time, on the calling
+// thread and whichever others are free. If a call throws, so does this.
+template <typename Body>
+void parallel_for(int64_t chunks, int64_t grain, const Body& body) {
+  if (chunks <= grain) {
+    if (chunks > 0) body(int64_t{0}, chunks);
+    return;
+  }
+  run_chunks(
+      chunks, grain,
+      [](const void* closure, int64_t begin, int64_t end) { (*static_cast<const Body*>(closure))(begin, end); }, &body);
+}
+
+using TaskFunction = void (*)(void* data);
+
+// Tasks that one thread waits for. That thread runs them too, so they finish even if no worker is ever free.
+class TaskGroup {
+ public:
+  // Only the group's owner, one of its tasks or the keeper of a hold may post or hold.
+  void post(TaskFunction function, void* data);
+  // Keeps `wait` from returning until the matching `release`.
+  void hold() { pending_.fetch_add(1, std::memory_order_relaxed); }
+  void release();
+  void wait() {
+    if (!done()) help();
+  }
+  bool done() const { return pending_.load() == 0; }
+
+ private:
+  void help();
+
+  std::atomic<int> pending_ = 0;
+};
+
+// Runs the task on a worker if one is sure to get to it, and otherwise at once. The caller may block until it is done.
+void run_soon(TaskFunction function, void* data);
+
+}  // namespace keel
