@@ -1,10 +1,15 @@
+import gc
+import weakref
+
 import numpy as np
 import pytest
 from kernels import run_kernel
 
-from jax_keel.codegen import jit
+from jax_keel.codegen import jit, libraries, native
 from jax_keel.codegen.builder import Builder, KernelBuilder
+from jax_keel.codegen.kernel import Code
 from jax_keel.codegen.machine import F16, F32
+from jax_keel.errors import KeelError
 from jax_keel.target import NEON, SSE2, host_target
 
 
@@ -47,3 +52,81 @@ def test_object_code_can_be_made_for_another_architecture():
     kernel = elementwise(lambda b, x: b.evaluate(scaling(3, NEON), [x], F32), target=NEON)
     assert jit.object_code([kernel.code], NEON)[18] == 183
     assert "fmul\ts0" in jit.assembly([kernel.code], NEON)
+
+
+def forget():
+    libraries.forget()
+    gc.collect()
+
+
+@pytest.fixture
+def generated(tmp_path, monkeypatch):
+    """With an empty disk cache: the number of functions and the level of each batch that LLVM builds."""
+    monkeypatch.setenv("JAX_KEEL_CACHE_DIR", str(tmp_path))
+    batches, generate = [], native.object_code
+
+    def recording(codes, target, level):
+        batches.append((len(codes), level))
+        return generate(codes, target, level)
+
+    monkeypatch.setattr(native, "object_code", recording)
+    return batches
+
+
+def test_code_is_freed_with_its_last_user_and_comes_back_from_disk(generated):
+    x = np.arange(5, dtype=np.float32)
+    kernels = [elementwise(lambda b, x, n=n: b.evaluate(scaling(11), [x], F32) + n) for n in (1, 2)]
+    built = [jit.build([kernel], host_target()) for kernel in kernels]
+    references = [weakref.ref(library) for library in built[1].libraries]
+    forget()
+    assert len(references) == 2 and all(reference() for reference in references)
+    del built
+    forget()
+    assert not any(reference() for reference in references)
+    np.testing.assert_array_equal(run_kernel(kernels[1], [x], [(np.float32, (5,))])[0], x * 11 + 2)
+    assert generated == [(2, 2), (1, 2)]
+
+
+def test_a_stored_kernel_whose_callee_was_evicted_is_built_again(generated, tmp_path):
+    x = np.arange(5, dtype=np.float32)
+    kernels = [elementwise(lambda b, x, n=n: b.evaluate(scaling(13), [x], F32) + n) for n in (1, 2)]
+    for kernel in kernels:
+        jit.build([kernel], host_target())
+    forget()
+    next(tmp_path.glob(f"*{scaling(13).name}*")).unlink()
+    np.testing.assert_array_equal(run_kernel(kernels[1], [x], [(np.float32, (5,))])[0], x * 13 + 2)
+    assert generated[2:] == [(2, 2)]
+
+
+def test_only_code_that_does_little_work_is_built_cheaply(generated):
+    light, heavy = (elementwise(lambda b, x, n=n: x * n).code for n in (17, 19))
+
+    def levels(light_seconds, heavy_seconds):
+        built = jit.Builds(host_target()).finish([light, heavy], {light.name: light_seconds, heavy.name: heavy_seconds})
+        return [home.level for home in built.homes]
+
+    assert levels(1e-6, 1.0) == [libraries.CHEAP, libraries.OPTIMISED]
+    assert levels(1e-3, 1e-3) == [libraries.OPTIMISED] * 2
+    assert levels(1e-6, 1.0) == [libraries.OPTIMISED] * 2
+    assert len(generated) == 3
+
+
+def test_batches_on_several_threads_link_with_each_other(generated, monkeypatch):
+    monkeypatch.setenv("JAX_KEEL_THREADS", "4")
+    monkeypatch.setitem(jit._BATCH_CHARACTERS, libraries.OPTIMISED, 2000)
+    kernels = [elementwise(lambda b, x, n=n: b.evaluate(scaling(100 + n // 7), [x], F32) + n) for n in range(40)]
+    builds = jit.Builds(host_target())
+    for kernel in kernels:
+        builds.start(kernel)
+    built = builds.finish([kernel.code for kernel in kernels])
+    x = np.arange(5, dtype=np.float32)
+    for n, kernel in enumerate(kernels):
+        np.testing.assert_array_equal(run_kernel(kernel, [x], [(np.float32, (5,))])[0], x * (100 + n // 7) + n)
+    assert len(built.libraries) == len(generated) > 4
+
+
+@pytest.mark.parametrize("body", ["nonsense", "%a = add i8 %a, 1\nret void"])
+def test_invalid_code_is_an_error(body):
+    code = Code("keel_invalid", f"define void @keel_invalid() {{\n{body}\n}}", frozenset())
+    with pytest.raises(KeelError, match="invalid code"):
+        jit.Builds(host_target()).finish([code])

@@ -1,47 +1,150 @@
-"""Kernels to addresses. A function is built once, in a batch with others, and shared by every program that uses it."""
+"""Kernels to addresses. What no cache holds is built in batches, on other threads while the session goes on."""
 
 from __future__ import annotations
 
+import contextlib
+import os
 import threading
-import weakref
 from collections import deque
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
-from jax_keel.codegen import native
+from jax_keel import config
+from jax_keel.codegen import libraries, native
 from jax_keel.codegen.kernel import Code, Kernel
+from jax_keel.codegen.libraries import CHEAP, OPTIMISED, Library
 from jax_keel.target import Target
 
-_RECENT_LIBRARIES = 256
-
-
-class Library:
-    """One batch of functions in executable memory. It keeps alive the libraries that it calls."""
-
-    def __init__(self, image: bytes, target: Target) -> None:
-        exports, needed = native.symbols(image)
-        self.callees = {name: _libraries[target.name, name] for name in needed if name.startswith("keel_")}
-        imports = {x: self.callees[x].addresses[x] if x in self.callees else native.system_symbol(x) for x in needed}
-        self._linked = native.Linked(image, exports, imports, target)
-        self.addresses = self._linked.addresses
-        self.image = image
+# A batch is closed at this many characters of text: about 10 ms of LLVM's time, against 1 ms for each batch.
+_BATCH_CHARACTERS = {OPTIMISED: 12_000, CHEAP: 60_000}
+_MOST_THREADS = 8
+# Cheap code builds about four times faster and runs up to six times slower. Together, a program's cheap kernels
+# may stand for this share of its estimated time, or for this time, which a launch's own cost hides.
+_CHEAP_SHARE = 0.004
+_CHEAP_SECONDS = 0.2e-6
+# A kernel that takes this long is optimised whatever else the program does, so its build can start at once.
+_HEAVY_SECONDS = 10e-6
 
 
 @dataclass(frozen=True)
 class Built:
     """The addresses are valid as long as this lives."""
 
-    addresses: list[int]
-    libraries: list[Library]
+    names: list[str]
+    # The library that holds each of them.
+    homes: list[Library]
+
+    @property
+    def addresses(self) -> list[int]:
+        return [home.addresses[name] for name, home in zip(self.names, self.homes, strict=True)]
+
+    @property
+    def libraries(self) -> list[Library]:
+        return libraries.with_callees(self.homes)
 
     @property
     def code_bytes(self) -> int:
         return sum(len(library.image) for library in self.libraries)
 
 
-_lock = threading.RLock()
-_libraries: weakref.WeakValueDictionary[tuple[str, str], Library] = weakref.WeakValueDictionary()
-_recent: deque[Library] = deque(maxlen=_RECENT_LIBRARIES)
+@dataclass
+class _Batch:
+    level: int
+    codes: list[Code] = field(default_factory=list)
+    characters: int = 0
+    outcome: bytes | Exception | None = None
+
+
+class Builds:
+    """The builds of one program: `start` each kernel as it is scheduled, then `finish`."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self._levels: dict[str, int] = {}
+        self._homes: dict[str, Library] = {}
+        self._open = {level: _Batch(level) for level in (OPTIMISED, CHEAP)}
+        self._closed: list[_Batch] = []
+        self._waiting: deque[_Batch] = deque()
+        self._workers: list[threading.Thread] = []
+
+    def start(self, kernel: Kernel) -> None:
+        if kernel.seconds >= _HEAVY_SECONDS:
+            self._request(kernel.code, OPTIMISED)
+
+    def finish(self, codes: Sequence[Code], seconds: Mapping[str, float] | None = None) -> Built:
+        """`seconds` is the time that a launch spends in each function, by name. Without it all are optimised."""
+        cheap = _cheap_names(codes, seconds) if seconds else set()
+        for code in sorted(codes, key=lambda code: code.name in cheap):
+            self._request(code, CHEAP if code.name in cheap else OPTIMISED)
+        for batch in list(self._open.values()):
+            if batch.codes:
+                self._close(batch)
+        self._hire(len(self._waiting) - 1)
+        self._work()
+        for worker in self._workers:
+            worker.join()
+        # A function comes after those that it calls, and an optimised one never calls a cheap one.
+        for batch in sorted(self._closed, key=lambda batch: -batch.level):
+            if not isinstance(batch.outcome, bytes):
+                raise batch.outcome or AssertionError("a batch was never built")
+            library = libraries.add(batch.outcome, self.target, batch.level, self._homes.__getitem__)
+            self._homes.update(dict.fromkeys(library.addresses, library))
+        return Built([code.name for code in codes], [self._homes[code.name] for code in codes])
+
+    def _request(self, code: Code, level: int) -> None:
+        if self._levels.get(code.name, -1) >= level:
+            return
+        self._levels[code.name] = level
+        with contextlib.suppress(LookupError):
+            self._homes[code.name] = libraries.find(code.name, self.target, level)
+            return
+        for callee in code.callees:
+            self._request(callee, level)
+        batch = self._open[level]
+        batch.codes.append(code)
+        batch.characters += len(code.definition)
+        if batch.characters >= _BATCH_CHARACTERS[level]:
+            self._close(batch)
+            self._hire(len(self._waiting))
+
+    def _close(self, batch: _Batch) -> None:
+        self._open[batch.level] = _Batch(batch.level)
+        self._closed.append(batch)
+        self._waiting.append(batch)
+
+    def _hire(self, wanted: int) -> None:
+        """A worker ends when nothing waits, so that none is left over at a fork or at exit."""
+        if wanted > 0:
+            self._workers = [worker for worker in self._workers if worker.is_alive()]
+            cores = min(config.settings().threads or len(os.sched_getaffinity(0)), _MOST_THREADS)
+            for _ in range(min(wanted, cores - 1 - len(self._workers))):
+                worker = threading.Thread(target=self._work, name="keel-build")
+                # Where no thread can be had, `finish` does the work.
+                with contextlib.suppress(RuntimeError):
+                    worker.start()
+                    self._workers.append(worker)
+
+    def _work(self) -> None:
+        while True:
+            try:
+                batch = self._waiting.popleft()
+            except IndexError:
+                return
+            try:
+                batch.outcome = native.object_code(batch.codes, self.target, batch.level)
+            except Exception as error:
+                batch.outcome = error
+
+
+def _cheap_names(codes: Sequence[Code], seconds: Mapping[str, float]) -> set[str]:
+    """The functions with the most text for the least running time, as far as the allowance goes."""
+    allowance = max(_CHEAP_SECONDS, _CHEAP_SHARE * sum(x for x in seconds.values() if x < float("inf")))
+    cheap = set()
+    for code in sorted(codes, key=lambda code: seconds[code.name] / len(code.definition)):
+        if seconds[code.name] <= min(allowance, _HEAVY_SECONDS):
+            allowance -= seconds[code.name]
+            cheap.add(code.name)
+    return cheap
 
 
 def with_callees(codes: Iterable[Code]) -> list[Code]:
@@ -69,13 +172,5 @@ def assembly(codes: Iterable[Code], target: Target) -> str:
 
 
 def build(kernels: Sequence[Kernel], target: Target) -> Built:
-    with _lock:
-        codes = with_callees(kernel.code for kernel in kernels)
-        homes = {code.name: home for code in codes if (home := _libraries.get((target.name, code.name)))}
-        if missing := [code for code in codes if code.name not in homes]:
-            library = Library(native.object_code(missing, target), target)
-            _recent.append(library)
-            for name in library.addresses:
-                homes[name] = _libraries[target.name, name] = library
-    addresses = [homes[kernel.code.name].addresses[kernel.code.name] for kernel in kernels]
-    return Built(addresses, list(dict.fromkeys(homes.values())))
+    """Builds optimised code for all of them."""
+    return Builds(target).finish([kernel.code for kernel in kernels])

@@ -6,12 +6,17 @@ import contextlib
 import ctypes
 import functools
 import itertools
+import platform
 import struct
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+import llvmlite
 import llvmlite.binding as llvm
 
+from jax_keel import disk_cache
 from jax_keel.codegen.kernel import Code
 from jax_keel.errors import KeelError
 from jax_keel.target import Target
@@ -26,13 +31,50 @@ _SYMBOL = struct.Struct("<IBBHQQ")
 _SYMBOL_TABLE = 2
 
 
-@functools.cache
-def _machine(target: Target, level: int) -> Any:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+def _new_machine(target: Target, level: int) -> Any:
+    if target.architecture == platform.machine():
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+    else:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
     features = ",".join(f"+{feature}" for feature in target.features)
     return llvm.Target.from_triple(f"{target.architecture}-unknown-linux-gnu").create_target_machine(
         target.llvm_cpu, features, opt=level, reloc="pic", codemodel="small"
+    )
+
+
+# A machine serves one thread at a time.
+_idle_machines: defaultdict[tuple[Target, int], list[Any]] = defaultdict(list)
+
+
+def _entry(name: str, result: Any, *parameters: Any, holds_gil: bool = True) -> Any:
+    """One of llvmlite's C functions, without its wrapper.
+
+    The wrapper lets one thread into LLVM at a time, though separate contexts and machines are safe. It also gives up
+    the GIL on every call, and beside a busy Python thread each return then waits for milliseconds.
+    """
+    prototype = (ctypes.PYFUNCTYPE if holds_gil else ctypes.CFUNCTYPE)(result, *parameters)
+    return prototype((f"LLVMPY_{name}", llvm.ffi.lib))
+
+
+_POINTER, _MESSAGE = ctypes.c_void_p, ctypes.POINTER(ctypes.c_char_p)
+_create_context = _entry("ContextCreate", _POINTER)
+_dispose_context = _entry("ContextDispose", None, _POINTER)
+_parse = _entry("ParseAssembly", _POINTER, _POINTER, ctypes.c_char_p, _MESSAGE)
+_verify = _entry("VerifyModule", ctypes.c_int, _POINTER, _MESSAGE)
+_emit = _entry("TargetMachineEmitToMemory", _POINTER, _POINTER, _POINTER, ctypes.c_int, _MESSAGE, holds_gil=False)
+_buffer_start = _entry("GetBufferStart", _POINTER, _POINTER)
+_buffer_size = _entry("GetBufferSize", ctypes.c_size_t, _POINTER)
+_dispose_buffer = _entry("DisposeMemoryBuffer", None, _POINTER)
+_dispose_message = _entry("DisposeString", None, ctypes.c_char_p)
+
+
+@functools.cache
+def fingerprint(target: Target) -> str:
+    """All that decides which object code a function's text becomes."""
+    return disk_cache.digest(
+        Path(__file__).read_bytes(), llvmlite.__version__, str(llvm.llvm_version_info), repr(target)
     )
 
 
@@ -44,22 +86,37 @@ def module_text(codes: Sequence[Code]) -> str:
     return "\n".join([*imported, *[code.definition for code in codes]])
 
 
-def _generate(codes: Sequence[Code], target: Target, level: int, *, assembly: bool) -> Any:
-    machine = _machine(target, level)
-    # A context keeps every constant and type that it has seen, so each module has its own.
-    with llvm.create_context() as context, llvm.parse_assembly(module_text(codes), context) as module:
-        # The code generator aborts the process on invalid input, where this raises.
-        module.verify()
-        return machine.emit_assembly(module) if assembly else machine.emit_object(module)
+def _generate(codes: Sequence[Code], target: Target, level: int, *, binary: bool) -> bytes:
+    idle = _idle_machines[target, level]
+    try:
+        machine = idle.pop()
+    except IndexError:
+        machine = _new_machine(target, level)
+    # A context keeps every constant and type that it has seen, so each module has its own, and goes with it.
+    context, message, buffer = _create_context(), ctypes.c_char_p(), None
+    try:
+        module = _parse(context, module_text(codes).encode(), message)
+        # The code generator aborts the process on invalid input, so it is checked first.
+        if not module or _verify(module, message):
+            raise KeelError(f"Keel generated invalid code, which is a bug: {(message.value or b'').decode()}")
+        buffer = _emit(machine, module, binary, message)
+        if not buffer:
+            raise KeelError(f"LLVM cannot generate code for {target.name}: {(message.value or b'').decode()}")
+        return ctypes.string_at(_buffer_start(buffer), _buffer_size(buffer))
+    finally:
+        _dispose_buffer(buffer)
+        _dispose_message(message)
+        _dispose_context(context)
+        idle.append(machine)
 
 
 def object_code(codes: Sequence[Code], target: Target, level: int = 2) -> bytes:
     """An ELF object for any target. The level, 0 to 3, changes the speed of the code and never its results."""
-    return _generate(codes, target, level, assembly=False)
+    return _generate(codes, target, level, binary=True)
 
 
 def assembly(codes: Sequence[Code], target: Target, level: int = 2) -> str:
-    return _generate(codes, target, level, assembly=True)
+    return _generate(codes, target, level, binary=False).decode()
 
 
 def symbols(image: bytes) -> tuple[list[str], list[str]]:
@@ -87,7 +144,7 @@ def system_symbol(name: str) -> int:
 
 @functools.lru_cache(maxsize=1)
 def _linker(target: Target, generation: int) -> Any:
-    return llvm.create_lljit_compiler(_machine(target, 0), use_jit_link=True, suppress_errors=True)
+    return llvm.create_lljit_compiler(_new_machine(target, 0), use_jit_link=True, suppress_errors=True)
 
 
 _serial_numbers = itertools.count()
