@@ -5,13 +5,14 @@ An op that no rule knows stays, for `partition`. So do optimization barriers, un
 
 from jax_keel.graph.ir import Graph
 from jax_keel.graph.rewrite import rewrite
-from jax_keel.passes.unify import bitcasts, custom_calls, empty, reductions, synonyms
+from jax_keel.passes.unify import bitcasts, convolutions, custom_calls, empty, reductions, synonyms
 
 RULES = (
     empty.RULES
     + synonyms.RULES
     + bitcasts.RULES
     + reductions.RULES
+    + convolutions.RULES
     + custom_calls.RULES
     # Last, so that the rules above see a custom call's arrays in their logical order.
     + custom_calls.LAYOUT_RULES
