@@ -313,6 +313,17 @@ def dot_general(
     )
 
 
+def iteration_space(op: Op) -> tuple[Shape, tuple[int, ...]]:
+    """The points at which an op does one step of work, and which of those axes it sums or folds over."""
+    if op.name == "reduce":
+        return op.operands[0].shape, tuple(sorted(op.dimensions))
+    if op.name == "dot_general":
+        kept = op.result.shape[1:] if "blocks" in op.attributes else op.result.shape
+        shape = (*kept, *[op.operands[0].shape[axis] for axis in op.lhs_contracting_dimensions])
+        return shape, tuple(range(len(kept), len(shape)))
+    return (op.operands[1] if op.name == "dynamic_update_slice" else op.result).shape, ()
+
+
 def control(name: str, operands: Sequence[Value], regions: Sequence[Graph], **attributes: Any) -> list[Value]:
     """A `while` (regions: condition, body) or a `case`. It has an effect if anything in it has."""
     if any(op.has_effect for region in regions for op in region.ops):

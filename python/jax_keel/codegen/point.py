@@ -1,0 +1,204 @@
+"""Evaluates expressions at one point of a loop nest, or at one vector of points."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+
+from jax_keel.codegen import access, elements
+from jax_keel.codegen import index as indexing
+from jax_keel.codegen.access import Counter, Lane
+from jax_keel.codegen.builder import KernelBuilder
+from jax_keel.codegen.elements import Element
+from jax_keel.codegen.expression import Apply, Constant, Fold, Guard, Load, Lookup, Node, Pick, Position
+from jax_keel.codegen.index import ZERO, Atom, Index, Quotient
+from jax_keel.codegen.instructions import Reg
+from jax_keel.codegen.machine import BOOL, I32, I64, U32, U64
+from jax_keel.graph import dtypes
+from jax_keel.graph.dtypes import DType
+
+# A fold inside an expression is written out up to this many steps, so that its loads can be hoisted.
+UNROLLED_FOLD = 32
+
+
+def counter(register: Reg, extent: int) -> Index:
+    """The index that a loop's register holds, which is below `extent`."""
+    return Index({Counter(register, 0, extent - 1): 1})
+
+
+def lane_index(lanes: int) -> Index:
+    return indexing.of(Lane(0, lanes - 1))
+
+
+def registers(values: Sequence[Element]) -> list[Reg]:
+    return [part for value in values for part in elements.parts(value)]
+
+
+def assemble(types: Sequence[DType], parts: Sequence[Reg]) -> list[Element]:
+    """The inverse of `registers`."""
+    supply = iter(parts)
+    return [elements.assemble(dtype, list(itertools.islice(supply, 1 + dtype.is_complex))) for dtype in types]
+
+
+class Point:
+    """Says what each axis is here, in loop counters and the lane, and which lanes count.
+
+        with b.loop(0, vectors) as loop:
+            point = Point(b).at({axis: counter(loop.index, vectors) * 16 + lane_index(16)}, lanes=16)
+            point.store(dtype, point.value(node), b.buffer(1), address)
+
+    A point is valid in the block where it was made. Make a new one with `at` inside each loop or branch.
+    """
+
+    __slots__ = ("b", "bindings", "known", "lanes", "mask")
+
+    def __init__(self, b: KernelBuilder) -> None:
+        self.b = b
+        self.bindings: dict[Atom, Index] = {}
+        # A schedule may put results here itself, and must for every `Given`.
+        self.known: dict[Node, list[Element]] = {}
+        self.lanes = 1
+        self.mask: Reg | None = None
+
+    def at(self, bindings: Mapping[Atom, Index], *, lanes: int | None = None, mask: Reg | None = None) -> Point:
+        """A point further in. It may not bind an axis again, since it keeps what is known here."""
+        inner = Point(self.b)
+        inner.bindings = {**self.bindings, **bindings}
+        inner.known = dict(self.known)
+        inner.lanes = lanes or self.lanes
+        inner.mask = self.mask if mask is None else mask if self.mask is None else self.mask & mask
+        return inner
+
+    def resolve(self, index: Index) -> Index:
+        """The index in terms of registers and the lane."""
+        parts = []
+        for atom, coefficient in index.terms.items():
+            bound = self.bindings.get(atom)
+            if bound is None:
+                if type(atom) is Quotient:
+                    bound = self.resolve(atom.dividend) // atom.divisor
+                elif type(atom) is Lookup:
+                    bound = self._look_up(atom)
+                else:
+                    assert type(atom) in (Counter, Lane), f"{atom} is not bound"
+                    bound = Index({atom: 1})
+                self.bindings[atom] = bound
+            parts.append((bound, coefficient))
+        return indexing.combine(parts, index.constant)
+
+    def _look_up(self, lookup: Lookup) -> Index:
+        b, number = self.b, self.value(lookup.node)
+        assert isinstance(number, Reg)
+        wide = number.lanes == 1 or number.type.bits == 64 or lookup.high >= 1 << 31
+        signed, unsigned = (I64, U64) if wide else (I32, U32)
+        number = b.maximum(number.to(signed), 0).bitcast(unsigned) if number.type.is_signed else number.to(unsigned)
+        clamped = b.minimum(number, b.extent(lookup.high).to(unsigned)).bitcast(signed)
+        return Index({Counter(clamped, lookup.low, lookup.high): 1})
+
+    def index(self, index: Index) -> Reg:
+        return access.evaluate(self.b, self.resolve(index))
+
+    def load(self, dtype: DType, base: Reg, size: int, address: Index, *, fixed: bool = False) -> Element:
+        return access.load(self.b, dtype, base, size, self.resolve(address), self.mask, fixed=fixed)
+
+    def store(self, dtype: DType, value: Element, base: Reg, address: Index) -> None:
+        """The address must differ in every lane."""
+        access.store(self.b, dtype, value, base, self.resolve(address), self.mask)
+
+    def value(self, node: Node) -> Element:
+        return (self.known.get(node) or self.values(node))[0]
+
+    def values(self, node: Node) -> list[Element]:
+        results = self.known.get(node)
+        if results is None:
+            if type(node) is Apply:
+                results = elements.apply(self.b, node.op, [self.value(argument) for argument in node.arguments])
+            elif type(node) is Load:
+                results = [self.load(node.dtype, self.b.buffer(node.buffer), node.size, node.address, fixed=True)]
+            elif type(node) is Constant:
+                results = [elements.constant(self.b, node.dtype, node.value)]
+            elif type(node) is Position:
+                results = [elements.from_index(self.b, node.dtype, self.index(node.index))]
+            elif type(node) is Pick:
+                results = [self.values(node.source)[node.position]]
+            elif type(node) is Guard:
+                results = [self._guard(node)]
+            else:
+                assert type(node) is Fold, f"{node} has no value here"
+                results = self._fold(node)
+            self.known[node] = results
+        return results
+
+    def _holds(self, condition: Index) -> Reg:
+        """Whether an index is not negative: a constant or a scalar wherever the lanes cannot disagree."""
+        b, index = self.b, self.resolve(condition)
+        if not b.generic and (index.low >= 0 or index.high < 0):
+            return b.constant(BOOL, index.low >= 0)
+        parts = access.spread(index)
+        if parts.pattern and not parts.varying.terms and not b.generic:
+            if not parts.uniform.terms:
+                return b.vector(BOOL, [index.constant + offset >= 0 for offset in parts.pattern])
+            coarse = index // self.lanes
+            if not any(map(access.varies, coarse.terms)):
+                index = coarse
+        return access.evaluate(b, index) >= 0
+
+    def _guard(self, guard: Guard) -> Element:
+        b = self.b
+        uniform: Reg = b.constant(BOOL, 1)
+        mask: Reg | None = None
+        for holds in map(self._holds, guard.conditions):
+            if holds.constant == 0:
+                return self.value(guard.otherwise)
+            if holds.lanes == 1:
+                uniform &= holds
+            elif holds.constant is None:
+                mask = holds if mask is None else mask & holds
+
+        def arm(node: Node, lanes: Reg | None) -> list[Reg]:
+            return registers([self.at({}, mask=lanes).value(node)])
+
+        def taken() -> list[Reg]:
+            if mask is None:
+                return arm(guard.then, None)
+            pairs = zip(arm(guard.then, mask), arm(guard.otherwise, ~mask), strict=True)
+            return [b.select(mask, then, otherwise) for then, otherwise in pairs]
+
+        chosen = b.choose(uniform, taken, lambda: arm(guard.otherwise, None), speculate=True)
+        return elements.assemble(guard.dtype, chosen)
+
+    def combine(self, fold: Fold, left: Sequence[Element], right: Sequence[Element]) -> list[Element]:
+        if fold.region is not None:
+            return elements.apply_region(self.b, fold.region, [*left, *right])
+        assert fold.combiner
+        return [elements.combine(self.b, fold.combiner, fold.dtypes[0], left[0], right[0])]
+
+    def step(self, fold: Fold, accumulators: Sequence[Element]) -> list[Element]:
+        """Takes this point's input into the accumulators. A sum of products uses FMA."""
+        term = fold.inputs[0]
+        if fold.combiner == "add" and fold.dtypes[0] in (dtypes.F32, dtypes.F64) and term not in self.known:
+            if type(term) is Apply and term.op.name == "multiply":
+                return [self.b.multiply_add(*registers([*map(self.value, term.arguments), accumulators[0]]))]
+        return self.combine(fold, accumulators, [self.value(node) for node in fold.inputs])
+
+    def _fold(self, fold: Fold) -> list[Element]:
+        values = [self.value(start) for start in fold.starts]
+        if fold.steps <= UNROLLED_FOLD:
+            for place in itertools.product(*(range(axis.extent) for axis in fold.axes)):
+                values = self.at({axis: ZERO + at for axis, at in zip(fold.axes, place, strict=True)}).step(fold, values)
+            return values
+
+        def step(point: Point, carried: list[Reg]) -> list[Reg]:
+            return registers(point.step(fold, assemble(fold.dtypes, carried)))
+
+        carried = [self.b.splat(part, self.lanes) for part in registers(values)]
+        return assemble(fold.dtypes, self._loop_over(fold.axes, carried, step))
+
+    def _loop_over(
+        self, axes: Sequence[indexing.Axis], carried: list[Reg], body: Callable[[Point, list[Reg]], list[Reg]]
+    ) -> list[Reg]:
+        if not axes:
+            return body(self, carried)
+        with self.b.loop(0, self.b.extent(axes[0].extent), carried=carried) as loop:
+            loop.next = self.at({axes[0]: counter(loop.index, axes[0].extent)})._loop_over(axes[1:], loop.carried, body)
+        return loop.results
