@@ -1,0 +1,90 @@
+"""Writes a finished layout as a program."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from jax_keel.graph.ir import Op
+from jax_keel.plan import timing
+from jax_keel.plan.layout import Layout, Place, Step
+from jax_keel.plan.program import Call, Case, Copy, Launch, Operand, Program, Task, While
+
+if TYPE_CHECKING:
+    from jax_keel.codegen.kernel import Code
+
+
+@dataclass
+class Emitted:
+    program: Program
+    # One for each of `program.kernels`.
+    kernels: list[Code] = field(default_factory=list)
+    # What `Task.site` refers to.
+    sites: list[Op] = field(default_factory=list)
+    # A loop of unknown length counts once, and a `case` as its costliest branch.
+    flops: int = 0
+
+
+def emit(layout: Layout) -> Emitted:
+    program = Program(layout.arguments, layout.results, [], layout.constants, arena_bytes=layout.arena_bytes)
+    emitter = _Emitter(Emitted(program))
+    program.tasks = emitter.tasks(layout.steps)
+    program.kernels = list(emitter.kernels)
+    program.handlers = list(emitter.handlers)
+    program.seconds = timing.total_seconds(layout.steps)
+    emitter.emitted.flops = _flops(layout.steps)
+    return emitter.emitted
+
+
+def _operand(place: Place) -> Operand:
+    buffer, offset, value = place
+    root = buffer.root()
+    return Operand(root.space, root.index, root.offset + offset, value.dtype, value.shape)
+
+
+def _flops(steps: list[Step]) -> int:
+    total = 0
+    for step in steps:
+        if step.regions:
+            trips = step.op.attributes.get("trip_count")
+            total += max(map(_flops, step.regions)) * (1 if trips is None else trips)
+        elif step.op.name == "fusion" and not step.is_copy:
+            total += step.op.attributes["kernel"].flops
+    return total
+
+
+class _Emitter:
+    def __init__(self, emitted: Emitted) -> None:
+        self.emitted = emitted
+        self.kernels: dict[str, int] = {}
+        self.handlers: dict[str, int] = {}
+
+    def tasks(self, steps: list[Step]) -> list[Task]:
+        tasks = []
+        for step in steps:
+            site = len(self.emitted.sites)
+            self.emitted.sites.append(step.op)
+            task = self.task(step)
+            task.stream, task.waits, task.site = step.stream, step.waits, site
+            tasks.append(task)
+        return tasks
+
+    def task(self, step: Step) -> Task:
+        name, attributes = step.op.name, step.op.attributes
+        if step.is_copy:
+            return Copy(_operand(step.inputs[0]), _operand(step.outputs[0]))
+        if name == "while":
+            trips = attributes.get("trip_count")
+            predicate = _operand(step.inputs[-1]) if trips is None else None
+            return While(self.tasks(step.regions[0]), predicate, self.tasks(step.regions[1]), trips)
+        if name == "case":
+            return Case(_operand(step.inputs[0]), [self.tasks(branch) for branch in step.regions])
+        inputs, outputs = tuple(map(_operand, step.inputs)), tuple(map(_operand, step.outputs))
+        if name == "custom_call":
+            handler = self.handlers.setdefault(attributes["call_target_name"], len(self.handlers))
+            return Call(handler, inputs, outputs, attributes.get("backend_config") or {})
+        kernel = attributes["kernel"]
+        number = self.kernels.setdefault(kernel.code.name, len(self.kernels))
+        if number == len(self.emitted.kernels):
+            self.emitted.kernels.append(kernel.code)
+        return Launch(number, inputs, outputs, kernel.extents, kernel.chunks, kernel.grain, kernel.scratch_bytes)

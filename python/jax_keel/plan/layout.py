@@ -1,0 +1,97 @@
+"""A program while it is being planned: steps that read and write buffers, on one timeline.
+
+Control flow is laid flat on that timeline. A loop's step spans its body's steps, and whatever the loop takes from
+outside lives through all of them, so one arena serves every level of nesting.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from jax_keel.graph.ir import Op, Value
+from jax_keel.plan.program import Port, Space
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    """Memory that is in use from time `first` to time `last`, both included. `op` makes its first contents."""
+
+    size: int
+    op: Op
+    first: int = -1
+    last: int = -1
+    space: Space = Space.ARENA
+    index: int = 0
+    offset: int = 0
+    # The buffer that this one has been made a part of, and whose address it has.
+    owner: Buffer | None = None
+
+    def root(self) -> Buffer:
+        root = self
+        while root.owner is not None:
+            root = root.owner
+        if root is not self:
+            self.owner = root
+        return root
+
+
+class Place(NamedTuple):
+    """Where a value is."""
+
+    buffer: Buffer
+    offset: int
+    value: Value
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    """One task to be: `op` itself, or a copy that is made for its sake.
+
+    The inputs of a `while` end with its predicate, if it has one.
+    """
+
+    op: Op
+    inputs: list[Place]
+    outputs: list[Place]
+    first: int
+    last: int
+    is_copy: bool = False
+    regions: Sequence[list[Step]] = ()
+    # An estimate for one core.
+    seconds: float = 0.0
+    stream: int = 0
+    waits: tuple[int, ...] = ()
+
+
+@dataclass(slots=True)
+class Vacancy:
+    """A result's buffer holds nothing from time `first` to time `last`, so temporaries may live in it."""
+
+    buffer: Buffer
+    first: int
+    last: int
+
+
+@dataclass
+class Layout:
+    arguments: list[Port]
+    results: list[Port]
+    steps: list[Step] = field(default_factory=list)
+    constants: list[np.ndarray] = field(default_factory=list)
+    # The temporaries. Once placed, each is in the arena or in a vacancy.
+    buffers: list[Buffer] = field(default_factory=list)
+    vacancies: list[Vacancy] = field(default_factory=list)
+    arena_bytes: int = 0
+    # The most bytes that are in use in the arena at once: no placement can do with less.
+    live_bytes: int = 0
+
+    def step_lists(self) -> Iterator[list[Step]]:
+        """The program's own list and those of all control flow, outer before inner."""
+        found = [self.steps]
+        for steps in found:
+            yield steps
+            found.extend(region for step in steps for region in step.regions)

@@ -1,0 +1,148 @@
+"""Orders the ops of each region for a low memory peak and few copies.
+
+A list scheduler follows a priority, with two exceptions. An op that frees as much as it allocates runs as soon as it
+can, while its operands are still in cache; that is also what makes a long sum accumulate as its terms appear. An op
+that overwrites a value waits for the value's other readers, for as long as anything else can run. Where memory
+matters, several priorities are tried and the best order is kept.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Mapping, Sequence
+
+from jax_keel.graph.ir import Graph, Op
+from jax_keel.plan.aliases import Lineage
+from jax_keel.plan.dependencies import Dependencies
+
+# A peak below this fits the cache in any order, so a second attempt would only cost compile time.
+_SMALL_PEAK_BYTES = 1 << 17
+
+
+def order(graph: Graph, donors: Mapping[int, int] | None = None) -> Graph:
+    """Reorders in place. `donors` maps a result to the argument whose memory it takes over."""
+    lineage = Lineage()
+    pending = [(graph, donors or {}, False)]
+    for region, overwritten, atomic in pending:
+        tasks = 0
+        for op in region.ops:
+            tasks += op.name != "view" and op.name != "constant"
+            if op.name == "while":
+                carries = {position: position for position in range(len(op.results))}
+                pending += [(op.regions[0], {}, False), (op.regions[1], carries, op.attributes.get("atomic", False))]
+            elif op.name == "case":
+                continued = {result: operand - 1 for result, operand in lineage.continued(op).items()}
+                pending += [(branch, continued, False) for branch in op.regions]
+        if tasks > 1:
+            region.ops = _best_order(Dependencies(region, overwritten, lineage, atomic=atomic))
+    return graph
+
+
+def _best_order(graph: Dependencies) -> list[Op]:
+    cost, best = _schedule(graph, _sunk(graph))
+    if cost > _SMALL_PEAK_BYTES:
+        for priorities in (_on_demand(graph), range(len(graph.ops))):
+            other_cost, other = _schedule(graph, priorities)
+            if other_cost < cost:
+                cost, best = other_cost, other
+    return graph.with_views(best)
+
+
+def _sunk(graph: Dependencies) -> list[int]:
+    """The user's order, but an op waits for its first user if its results outweigh the operands that this keeps."""
+    count = len(graph.ops)
+    anchors = list(range(count))
+    read_until = [0] * len(graph.sizes)
+    for node, values in enumerate(graph.reads):
+        for value in values:
+            read_until[value] = node
+    for node in range(count - 1, -1, -1):
+        if graph.successors[node]:
+            anchor = min([anchors[successor] for successor in graph.successors[node]])
+            kept = sum([graph.sizes[value] for value in graph.reads[node] if read_until[value] < anchor])
+            if kept < graph.allocated[node]:
+                anchors[node] = anchor
+                for value in graph.reads[node]:
+                    read_until[value] = max(read_until[value], anchor)
+    return [anchor * count + node for node, anchor in enumerate(anchors)]
+
+
+def _on_demand(graph: Dependencies) -> list[int]:
+    """Depth first from the results, the longest chain of operands first."""
+    depths: list[int] = []
+    for predecessors in graph.predecessors:
+        depths.append(1 + max([depths[node] for node in predecessors], default=0))
+    priorities = [-1] * len(depths)
+    seen = [False] * len(depths)
+    stack = [node for node in range(len(depths) - 1, -1, -1) if not graph.successors[node]]
+    count = 0
+    while stack:
+        node = stack.pop()
+        if node < 0:
+            priorities[~node] = count
+            count += 1
+        elif not seen[node]:
+            seen[node] = True
+            stack.append(~node)
+            stack += sorted(graph.predecessors[node], key=depths.__getitem__)
+    return priorities
+
+
+def _schedule(graph: Dependencies, priorities: Sequence[int]) -> tuple[int, list[int]]:
+    """An order, after its cost: the peak of live bytes, plus the bytes that have to be copied."""
+    sizes, reads, allocated = graph.sizes, graph.reads, graph.allocated
+    missing = [len(predecessors) for predecessors in graph.predecessors]
+    unread = [len(readers) for readers in graph.readers]
+    # For a value, its readers that have yet to run and do not overwrite it. For an op, its claims that still have some.
+    bystanders = [len(nodes) for nodes in graph.bystanders]
+    blocked = [sum([bystanders[value] > 0 for value in claims]) if claims else 0 for claims in graph.claims]
+    freed = [sum([sizes[value] for value in values if unread[value] == 1]) for values in reads]
+    done = [False] * len(reads)
+    eager: list[int] = []
+    ready: list[tuple[int, int]] = []
+    reluctant: list[tuple[int, int, int]] = []
+
+    def offer(node: int) -> None:
+        if blocked[node]:
+            copied = sum([graph.full_sizes[value] for value in graph.claims[node] if bystanders[value]])
+            heapq.heappush(reluctant, (copied, priorities[node], node))
+        elif freed[node] >= allocated[node] and (freed[node] or graph.predecessors[node]):
+            eager.append(node)
+        else:
+            heapq.heappush(ready, (priorities[node], node))
+
+    for node, count in enumerate(missing):
+        if not count:
+            offer(node)
+    sequence: list[int] = []
+    live = peak = copied = 0
+    while len(sequence) < len(reads):
+        node = eager.pop() if eager else heapq.heappop(ready or reluctant)[-1]  # type: ignore[misc]
+        if done[node]:
+            continue
+        done[node] = True
+        sequence.append(node)
+        if blocked[node]:
+            copied += sum([graph.full_sizes[value] for value in graph.claims[node] if bystanders[value]])
+        live += allocated[node]
+        peak = max(peak, live - min(freed[node], graph.reusable[node]))
+        live -= freed[node] + graph.unused[node]
+        for successor in reversed(graph.successors[node]):
+            missing[successor] -= 1
+            if not missing[successor]:
+                offer(successor)
+        for value in reads[node]:
+            unread[value] -= 1
+            if unread[value] == 1 and sizes[value]:
+                last = next(reader for reader in graph.readers[value] if not done[reader])
+                freed[last] += sizes[value]
+                if not missing[last] and not blocked[last] and freed[last] >= allocated[last]:
+                    eager.append(last)
+        for value in graph.witnessed[node]:
+            bystanders[value] -= 1
+            if not bystanders[value]:
+                for claimant in graph.claimants[value]:
+                    blocked[claimant] -= 1
+                    if not blocked[claimant] and not missing[claimant]:
+                        offer(claimant)
+    return peak + copied, sequence
