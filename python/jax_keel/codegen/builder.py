@@ -175,6 +175,30 @@ class Builder(Instructions):
         """Calls a function without effects."""
         return self.pure(self._callee_text(code, arguments, spell(type_, lanes)), type_, lanes, arguments)
 
+    def rarely(self, is_rare: Reg, function: Code | str, arguments: Sequence[Reg], usual: Reg) -> Reg:
+        """`usual`, except in the lanes of a mask, which get the result of a function without effects.
+
+        The function is called only if there is such a lane. The whole is numbered and hoisted like one instruction.
+        """
+        if isinstance(function, Code):
+            self._callees[function.name] = function
+        call = self.call_text(function if isinstance(function, str) else function.name, arguments, usual.llvm)
+        key = f"{is_rare} {call} {usual.name}", usual.type
+        if key in self._numbered and self._numbered[key].block.is_open:
+            return self._numbered[key]
+        needed = self.any(is_rare)
+        current = self.block
+        self.block = max([self.floor, *[x.block for x in (needed, usual, *arguments)]], key=lambda block: block.depth)
+        before, label, end = self.block.label, self._label(), self._label()
+        self.declarations.add('!0 = !{!"branch_weights", i32 1, i32 2000}')
+        self.block.lines += [f"br {needed}, label %{label}, label %{end}, !prof !0", f"{label}:"]
+        exact = self.ordered(call, usual.type, usual.lanes)
+        mixed = self.ordered(f"select {is_rare}, {exact}, {usual}", usual.type, usual.lanes)
+        self.block.lines.append(f"br label %{end}")
+        self._numbered[key] = self._join(end, [(before, [usual]), (label, [mixed])])[0]
+        self.block = current
+        return self._numbered[key]
+
     def function(self, result: Reg | None = None) -> Code:
         returns = "void" if result is None else result.llvm
         body = "\n".join(self.entry.lines)

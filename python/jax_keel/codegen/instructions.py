@@ -8,6 +8,7 @@ what is the same in all lanes is computed once. LLVM's own IR passes are never r
 from __future__ import annotations
 
 import hashlib
+import struct
 from collections.abc import Sequence
 
 import numpy as np
@@ -167,6 +168,10 @@ def _suffix(type_: Type, lanes: int) -> str:
     return type_.suffix if lanes == 1 else f"v{lanes}{type_.suffix}"
 
 
+def _are_constants(left: Reg, right: Operand) -> bool:
+    return left.constant is not None and (not isinstance(right, Reg) or right.constant is not None)
+
+
 def digest(text: str | bytes) -> str:
     return hashlib.blake2b(text.encode() if isinstance(text, str) else text, digest_size=12).hexdigest()
 
@@ -265,14 +270,19 @@ class Instructions:
 
     def compare(self, relation: str, left: Reg, right: Operand) -> Reg:
         left, right = self._pair(left, right)
+        if left.constant is not None and right.constant is not None and not left.type.is_float:
+            holds = getattr(left.constant, f"__{relation}__")(left.type.wrap(right.constant))
+            return self.splat(self.constant(BOOL, holds), left.lanes)
         if left.type.is_float:
             opcode = "fcmp une" if relation == "ne" else f"fcmp o{relation}"
         else:
             opcode = f"icmp {'' if relation in ('eq', 'ne') else 's' if left.type.is_signed else 'u'}{relation}"
         return self.pure(f"{opcode} {left.llvm} {left.name}, {right.name}", BOOL, left.lanes, (left, right))
 
-    def is_nan(self, value: Reg) -> Reg:
-        return self.pure(f"fcmp uno {value}, {value.name}", BOOL, value.lanes, (value,))
+    def is_nan(self, value: Reg, other: Reg | None = None) -> Reg:
+        """Whether either is."""
+        value, other = self._pair(value, value if other is None else other)
+        return self.pure(f"fcmp uno {value}, {other.name}", BOOL, value.lanes, (value, other))
 
     def select(self, condition: Reg, then: Operand, otherwise: Operand) -> Reg:
         """At least one of the choices is a register, which gives the type."""
@@ -283,14 +293,21 @@ class Instructions:
             return first if condition.constant else second
         return self.pure(f"select {condition}, {first}, {second}", first.type, lanes, (condition, first, second))
 
+    def blend(self, condition: Reg, then: Reg, otherwise: Reg) -> Reg:
+        """A `select` of floats that never becomes a branch, for a scalar condition that cannot be predicted."""
+        if max(condition.lanes, then.lanes, otherwise.lanes) > 1:
+            return self.select(condition, then, otherwise)
+        word = I32 if then.type.bits == 32 else I64
+        return self.select(condition, then.bitcast(word), otherwise.bitcast(word)).bitcast(then.type)
+
     def minimum(self, left: Reg, right: Operand) -> Reg:
         """For floats, `right` if either is NaN or they are equal: one instruction on x86."""
-        if left.type.is_float:
+        if left.type.is_float or _are_constants(left, right):
             return self.select(left < right, left, right)
         return self.intrinsic("smin" if left.type.is_signed else "umin", left, right)
 
     def maximum(self, left: Reg, right: Operand) -> Reg:
-        if left.type.is_float:
+        if left.type.is_float or _are_constants(left, right):
             return self.select(left > right, left, right)
         return self.intrinsic("smax" if left.type.is_signed else "umax", left, right)
 
@@ -321,6 +338,9 @@ class Instructions:
         if value.type.llvm == type_.llvm:
             constant = None if value.constant is None else type_.wrap(value.constant)
             return Reg(self, value.name, type_, value.lanes, value.block, constant)
+        if value.constant is not None and value.type.is_float and value.type.bits == type_.bits >= 32:
+            data = struct.pack("<f" if type_.bits == 32 else "<d", value.constant)
+            return self.splat(self.constant(type_, int.from_bytes(data, "little")), value.lanes)
         lanes = value.lanes * value.type.bits // type_.bits
         return self.pure(f"bitcast {value} to {spell(type_, lanes)}", type_, lanes, (value,))
 

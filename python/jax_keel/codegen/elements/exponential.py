@@ -1,0 +1,151 @@
+"""Exponentials, logarithms and what is built on them, within 4 ULP. Subnormal numbers count as zero."""
+
+from __future__ import annotations
+
+import math
+
+from jax_keel.codegen.elements import coefficients, floats
+from jax_keel.codegen.elements.floats import absolute, at_least, at_most, bias, bits, fma, mantissa_bits, polynomial
+from jax_keel.codegen.instructions import Reg
+from jax_keel.codegen.machine import F32, F64, U64
+
+_LN2 = math.log(2)
+# The logarithm of 2, times 2**128.
+_LN2_BITS = 0xB17217F7D1CF79ABC9E3B39803F2F6AF
+
+
+def _ln2_pieces(x: Reg) -> list[float]:
+    """The first has room to be multiplied by an exponent exactly."""
+    return floats.pieces(_LN2_BITS, 128, (15, 24) if x.type is F32 else (41, 53))
+
+
+def _split(x: Reg, *, may_overflow: bool = True, scale: float = 1, roughly: bool = False) -> tuple[Reg, Reg]:
+    """(2**n, r) such that `scale * x = n log 2 + scale * r`. The caller has bounded `x` below, so that n >= -bias.
+
+    n stops at the largest exponent, and beyond that r grows. So the polynomials reach to log 2, and overflow by
+    themselves.
+    """
+    shifter = floats.integer_shifter(x) + bias(x)
+    shifted = fma(x, scale / _LN2, shifter)
+    if may_overflow:
+        shifted = at_most(shifted, shifter + bias(x))
+    n = shifted - shifter
+    for piece in [_LN2] if roughly and x.builder.target.has_fma else _ln2_pieces(x):
+        x = fma(n, -piece / scale, x)
+    return (bits(shifted) << mantissa_bits(x)).bitcast(x.type), x
+
+
+def exp(x: Reg) -> Reg:
+    power, r = _split(at_least(x, -bias(x) * _LN2))
+    return polynomial(r, (1, 1, *coefficients.EXP[x.type.bits])) * power
+
+
+def _less_one(power: Reg, fraction: Reg) -> Reg:
+    """`power * (1 + fraction) - 1`, in a form that keeps the sign of a zero."""
+    return fma(power, fraction, -(1 - power))
+
+
+def expm1(x: Reg) -> Reg:
+    power, r = _split(at_least(x, -64))
+    return _less_one(power, r * polynomial(r, (1, *coefficients.EXPM1[x.type.bits])))
+
+
+def tanh(x: Reg) -> Reg:
+    """expm1(2x) / (expm1(2x) + 2)"""
+    limit = 10 if x.type is F32 else 20
+    power, r = _split(at_most(at_least(x, -limit), limit), may_overflow=False, scale=2, roughly=True)
+    doubled = [c * 2 ** (k + 1) for k, c in enumerate((1, *coefficients.TANH[x.type.bits]))]
+    grown = _less_one(power, r * polynomial(r, doubled))
+    return grown / (grown + 2)
+
+
+def logistic(x: Reg) -> Reg:
+    return 1 / (1 + exp(-x))
+
+
+def erf(x: Reg) -> Reg:
+    """1 - exp(-u), where u = -log(erfc |x|) is close to a polynomial."""
+    size = at_most(absolute(x), 4 if x.type is F32 else 6)
+    u = fma(size, polynomial(size, (coefficients.ERF32 | coefficients.ERF64)[x.type.bits]), size)
+    power, r = _split(-u, may_overflow=False, roughly=True)
+    fraction = fma(r * r, polynomial(r, coefficients.TANH[x.type.bits]), r)
+    return floats.with_sign(_less_one(power, fraction), x)
+
+
+def _exponent(x: Reg) -> tuple[Reg, Reg]:
+    """For the n that puts `x / 2**n` between sqrt(1/2) and sqrt(2): -n as a float, and n in the exponent's place."""
+    width = mantissa_bits(x)
+    offset = bits(x) - bits(x.like(math.sqrt(0.5)))
+    field = offset & -(1 << width)
+    if x.type is F32:
+        return 0 - (offset >> width).to(F32), field
+    # Before AVX-512, x86 can neither convert a vector of I64 nor shift it arithmetically.
+    shifter = 2.0**52
+    biased = ((offset + (1023 << 52)).bitcast(U64) >> 52 | bits(x.like(shifter))).bitcast(F64)
+    return shifter + 1023 - biased, field
+
+
+def _log_near_one(f: Reg, tail: tuple[float, ...]) -> Reg:
+    """log(1 + f) = 2 atanh(s), where s = f / (2 + f) and so 2 s = f - s f."""
+    s = f / (f + 2)
+    z = s * s
+    return fma(-s, fma(-z, polynomial(z, tail), f), f)
+
+
+def _assemble_log(x: Reg, minus_n: Reg, f: Reg) -> Reg:
+    """The logarithm of `x = 2**n (1 + f)`."""
+    b = x.builder
+    result = fma(minus_n, -_LN2, _log_near_one(f, coefficients.LOG[x.type.bits]))
+    result = b.select(x < floats.smallest_normal(x), -math.inf, b.select(x < math.inf, result, x))
+    return b.select(x < 0, math.nan, result)
+
+
+def log(x: Reg) -> Reg:
+    minus_n, field = _exponent(x)
+    return _assemble_log(x, minus_n, (bits(x) - field).bitcast(x.type) - 1)
+
+
+def log1p(x: Reg) -> Reg:
+    total = x + 1
+    minus_n, field = _exponent(total)
+    # 4 / 2**n, since 1 / 2**n may be subnormal.
+    scale = (bits(x.like(4)) - field).bitcast(x.type)
+    return _assemble_log(total, minus_n, fma(x, scale, -(4 - scale)) * 0.25)
+
+
+def cbrt(x: Reg) -> Reg:
+    """One Newton step from an estimate, which makes the roots of perfect cubes exact."""
+    size = absolute(x)
+    y = exp(log(size) * (1 / 3))
+    root = y - fma(y, y, -(size / y)) / (3 * y)
+    return floats.with_sign(x.builder.select((y > 0) & (y < math.inf), root, y), x)
+
+
+def _positive_power(x: Reg, y: Reg) -> Reg:
+    """Of F32s, in F64, so that it is almost always correctly rounded. `x` is not negative."""
+    b, wide = x.builder, x.to(F64)
+    minus_n, field = _exponent(wide)
+    logarithm = fma(minus_n, -_LN2, _log_near_one((bits(wide) - field).bitcast(F64) - 1, coefficients.POWER_LOG[64]))
+    logarithm = b.select(wide.eq(0), -math.inf, b.select(wide < math.inf, logarithm, wide))
+    power, r = _split(at_most(at_least(logarithm * y.to(F64), -128), 128), may_overflow=False, roughly=True)
+    return (polynomial(r, (1, 1, *coefficients.POWER_EXP[64])) * power).to(F32)
+
+
+def power(x: Reg, y: Reg) -> Reg:
+    """With the special cases of C's pow."""
+    b = x.builder
+    if y.constant in (0, 1, 2, -1):
+        return x.like(1) if y.constant == 0 else x if y.constant == 1 else x * x if y.constant == 2 else 1 / x
+    if y.constant == 0.5:
+        return b.select(x.eq(-math.inf), math.inf, absolute(floats.sqrt(x)))
+    if x.type is F64 or x.lanes == y.lanes == 1:
+        # The C library's tables beat a polynomial on one lane, and give float64 its last bit.
+        return floats.from_libm(b, "pow", [x, y])
+    size = absolute(x)
+    result = b.select(y.eq(0) | (size.eq(1) & ~b.is_nan(y)) | x.eq(1), 1, _positive_power(size, y))
+    if x.constant is not None and x.constant > 0:
+        return result
+    is_whole = b.intrinsic("trunc", y).eq(y)
+    is_odd = is_whole & b.intrinsic("trunc", y * 0.5).ne(y * 0.5)
+    result = b.select(is_odd, floats.with_sign(result, x), result)
+    return b.select((x < 0) & (x > -math.inf) & ~is_whole, math.nan, result)

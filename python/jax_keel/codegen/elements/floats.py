@@ -1,0 +1,178 @@
+"""Exact operations on F32 and F64 registers, and the pieces that the elementary functions are made of."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+from jax_keel.codegen.builder import Builder
+from jax_keel.codegen.instructions import Operand, Reg
+from jax_keel.codegen.kernel import Code
+from jax_keel.codegen.machine import F32, I32, I64, Type
+from jax_keel.target import Target
+
+
+def mantissa_bits(x: Reg) -> int:
+    return 23 if x.type is F32 else 52
+
+
+def bias(x: Reg) -> int:
+    return 127 if x.type is F32 else 1023
+
+
+def smallest_normal(x: Reg) -> float:
+    return 2.0 ** (1 - bias(x))
+
+
+def bits(x: Reg) -> Reg:
+    return x.bitcast(I32 if x.type is F32 else I64)
+
+
+def absolute(x: Reg) -> Reg:
+    return x.like(abs(x.constant)) if x.constant is not None else x.builder.intrinsic("fabs", x)
+
+
+def sqrt(x: Reg) -> Reg:
+    return x.builder.intrinsic("sqrt", x)
+
+
+def sign_bit(x: Reg) -> Reg:
+    return bits(x) & 1 << (x.type.bits - 1)
+
+
+def with_sign(magnitude: Reg, sign: Reg) -> Reg:
+    return magnitude.builder.intrinsic("copysign", magnitude, sign)
+
+
+def is_finite(x: Reg) -> Reg:
+    return absolute(x) < math.inf
+
+
+def is_infinite(x: Reg) -> Reg:
+    return absolute(x).eq(math.inf)
+
+
+def at_least(x: Reg, low: float) -> Reg:
+    """One instruction, and it keeps NaN."""
+    return x.builder.maximum(x.like(low), x)
+
+
+def at_most(x: Reg, high: float) -> Reg:
+    return x.builder.minimum(x.like(high), x)
+
+
+def maximum(x: Reg, y: Reg) -> Reg:
+    """NaN if either is, and -0 is below +0."""
+    b = x.builder
+    if b.target.architecture == "aarch64":
+        return b.intrinsic("maximum", x, y)
+    if x.constant is not None:
+        x, y = y, x
+    if y.constant is not None and not math.isnan(y.constant):
+        is_positive_zero = y.constant == 0 and math.copysign(1, y.constant) > 0
+        return b.select(x <= y, y, x) if is_positive_zero else at_least(x, y.constant)
+    both = bits(b.maximum(x, y)) & bits(b.maximum(y, x))
+    return b.select(b.is_nan(x, y), math.nan, both.bitcast(x.type))
+
+
+def minimum(x: Reg, y: Reg) -> Reg:
+    b = x.builder
+    if b.target.architecture == "aarch64":
+        return b.intrinsic("minimum", x, y)
+    if x.constant is not None:
+        x, y = y, x
+    if y.constant is not None and not math.isnan(y.constant):
+        is_negative_zero = y.constant == 0 and math.copysign(1, y.constant) < 0
+        return b.select(x >= y, y, x) if is_negative_zero else at_most(x, y.constant)
+    # The two orders differ only for zeros and NaN, and then a union of bits is -0 or NaN.
+    return (bits(b.minimum(x, y)) | bits(b.minimum(y, x))).bitcast(x.type)
+
+
+def total_order_key(x: Reg) -> Reg:
+    """A signed integer that orders -NaN < -inf < -0 < +0 < +inf < +NaN."""
+    word = bits(x)
+    return x.builder.select(word < 0, word ^ ((1 << (x.type.bits - 1)) - 1), word)
+
+
+def sign(x: Reg) -> Reg:
+    b = x.builder
+    return b.select(b.is_nan(x), x, with_sign(b.select(x.ne(0), x.like(1), 0), x))
+
+
+def round_half_away(x: Reg) -> Reg:
+    almost_half = 0.5 - 2.0 ** -(mantissa_bits(x) + 2)
+    return x.builder.intrinsic("trunc", x + with_sign(x.like(almost_half), x))
+
+
+def remainder(x: Reg, y: Reg) -> Reg:
+    """Exact, with the sign of `x`."""
+    b = x.builder
+    if not b.target.has_fma:
+        return x % y
+    top, bottom = absolute(x), absolute(y)
+    quotient = b.intrinsic("trunc", top / bottom)
+    # Rounding can make the quotient one too large, and never too small.
+    rest = fma(-quotient, bottom, top)
+    rest = b.select(bits(rest) < 0, rest + bottom, rest)
+    is_usual = (quotient < 2.0 ** mantissa_bits(x)) & (bottom < math.inf)
+    return unless(~is_usual, with_sign(rest, x), "fmod", x, y)
+
+
+def fma(x: Reg, y: Operand, z: Operand) -> Reg:
+    return x.builder.multiply_add(x, y, z)
+
+
+def polynomial(x: Reg, coefficients: Sequence[float]) -> Reg:
+    """Lowest power first. A long one runs as two chains, of even and odd powers, which halves its latency."""
+    if len(coefficients) > 8:
+        square = x * x
+        rest = fma(_horner(square, coefficients[3::2]), x, _horner(square, coefficients[2::2]))
+        return fma(fma(rest, x, coefficients[1]), x, coefficients[0])
+    return _horner(x, coefficients)
+
+
+def _horner(x: Reg, coefficients: Sequence[float]) -> Reg:
+    result = x.like(coefficients[-1])
+    for coefficient in coefficients[-2::-1]:
+        result = fma(result, x, coefficient)
+    return result
+
+
+def integer_shifter(x: Reg) -> float:
+    """Adding this rounds a number to an integer, and leaves that integer in the low bits of the sum."""
+    return 1.5 * 2.0 ** mantissa_bits(x)
+
+
+@functools.cache
+def pieces(numerator: int, scale: int, widths: tuple[int, ...]) -> list[float]:
+    """Positive floats of these many significant bits, whose sum is nearly `numerator / 2**scale`."""
+    found = []
+    for width in widths:
+        dropped = numerator.bit_length() - width
+        found.append(math.ldexp(numerator >> dropped, dropped - scale))
+        numerator &= (1 << dropped) - 1
+    return found
+
+
+def from_libm(b: Builder, name: str, operands: Sequence[Reg]) -> Reg:
+    """The C library's function, called for each lane."""
+    type_, operands = operands[0].type, b.unify(*operands)
+    symbol = name + "f" * (type_ is F32)
+    lanes = range(operands[0].lanes)
+    return b.pack([b.pure_call(symbol, [b.extract(x, lane) for x in operands], type_, 1) for lane in lanes])
+
+
+@functools.cache
+def _out_of_line(target: Target, name: str, type_: Type, lanes: int, count: int) -> Code:
+    b = Builder(target, [(type_, lanes)] * count)
+    return b.function(from_libm(b, name, b.parameters))
+
+
+def unless(is_rare: Reg, usual: Reg, name: str, *operands: Reg) -> Reg:
+    """`usual`, except in rare lanes, which get the C library's function. Other lanes never affect a lane's result."""
+    b = usual.builder
+    arguments = [b.splat(x, usual.lanes) for x in operands]
+    function = name + "f" * (usual.type is F32)
+    code = _out_of_line(b.target, name, usual.type, usual.lanes, len(operands)) if usual.lanes > 1 else function
+    return b.rarely(is_rare, code, arguments, usual)

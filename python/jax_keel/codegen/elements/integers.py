@@ -1,0 +1,119 @@
+"""Integer maps. None traps: where StableHLO leaves a result open, it is stock XLA's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from jax_keel.codegen import machine
+from jax_keel.codegen.instructions import Reg
+from jax_keel.codegen.machine import BOOL, F32, F64, I32
+
+_THREEFRY_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_THREEFRY_PARITY = 0x1BD11BDA
+
+
+def _with_signedness(x: Reg, signed: bool) -> Reg:
+    return x.bitcast(machine.integer(x.type.bits, signed=signed))
+
+
+def _safe_divisor(x: Reg, y: Reg) -> Reg:
+    """1 where dividing would trap. That gives the wanted quotient and remainder of INT_MIN / -1."""
+    traps = y.eq(0)
+    if x.type.is_signed and y.constant in (None, -1):
+        traps |= x.eq(1 << (x.type.bits - 1)) & y.eq(-1)
+    return x.builder.select(traps, 1, y)
+
+
+def _is_divided_as_floats(x: Reg, y: Reg) -> bool:
+    """No CPU divides vectors of integers, but a float with twice the bits gives the exact quotient."""
+    return y.constant is None and max(x.lanes, y.lanes) > 1 and x.type.bits <= 32
+
+
+def _quotient(x: Reg, y: Reg) -> Reg:
+    if not _is_divided_as_floats(x, y):
+        return x // y
+    if x.type.bits == 32:
+        return (x.to(F64) / y.to(F64)).to(x.type)
+    return (x.to(I32).to(F32) / y.to(I32).to(F32)).to(I32).to(x.type)
+
+
+def divide(x: Reg, y: Reg) -> Reg:
+    return x.builder.select(y.eq(0), -1, _quotient(x, _safe_divisor(x, y)))
+
+
+def remainder(x: Reg, y: Reg) -> Reg:
+    divisor = _safe_divisor(x, y)
+    rest = x - _quotient(x, divisor) * divisor if _is_divided_as_floats(x, y) else x % divisor
+    return x.builder.select(y.eq(0), x, rest)
+
+
+def power(x: Reg, y: Reg) -> Reg:
+    """By squaring. A negative power is 0, except of 1 and -1."""
+    b = x.builder
+    exponent = _with_signedness(y, False)
+    lanes = max(x.lanes, y.lanes)
+
+    def step(state: list[Reg]) -> list[Reg]:
+        result, base, rest = state
+        return [b.select((rest & 1).ne(0), result * base, result), base * base, rest >> 1]
+
+    if y.type.is_signed:
+        exponent = b.select(y < 0, exponent & 1, exponent)
+    result = b.repeat([b.splat(x.like(1), lanes), x, exponent], lambda state: b.any(state[2].ne(0)), step)[0]
+    return b.select((y < 0) & absolute(x).ne(1), 0, result) if y.type.is_signed else result
+
+
+def absolute(x: Reg) -> Reg:
+    return x.builder.intrinsic("abs", x, flags=[x.builder.constant(BOOL, 0)]) if x.type.is_signed else x
+
+
+def sign(x: Reg) -> Reg:
+    b = x.builder
+    return b.minimum(b.maximum(x, -1) if x.type.is_signed else x, 1)
+
+
+def _unsigned(x: Reg, width: int) -> Reg:
+    """The `width` bits of an element, which may have been sign-extended to fill its register."""
+    return _with_signedness(x, False) & ((1 << width) - 1)
+
+
+def _shift(x: Reg, count: Reg, width: int, shift: Callable[[Reg, Reg], Reg]) -> Reg:
+    count = _unsigned(count, width)
+    if count.constant is not None and count.constant >= width:
+        return x.like(0)
+    return x.builder.select(count < width, shift(_unsigned(x, width), count), 0).bitcast(x.type)
+
+
+def shift_left(x: Reg, count: Reg, width: int) -> Reg:
+    return _shift(x, count, width, Reg.__lshift__)
+
+
+def shift_right_logical(x: Reg, count: Reg, width: int) -> Reg:
+    return _shift(x, count, width, Reg.__rshift__)
+
+
+def shift_right_arithmetic(x: Reg, count: Reg, width: int) -> Reg:
+    spare = x.type.bits - width
+    extended = _with_signedness(x, True) << spare >> spare
+    return (extended >> x.builder.minimum(_unsigned(count, width), width - 1)).bitcast(x.type)
+
+
+def count_leading_zeros(x: Reg, width: int) -> Reg:
+    count = x.builder.intrinsic("ctlz", _unsigned(x, width), flags=[x.builder.constant(BOOL, 0)])
+    return (count - (x.type.bits - width)).bitcast(x.type)
+
+
+def popcnt(x: Reg, width: int) -> Reg:
+    return x.builder.intrinsic("ctpop", _unsigned(x, width)).bitcast(x.type)
+
+
+def threefry2x32(key0: Reg, key1: Reg, x: Reg, y: Reg) -> list[Reg]:
+    """The Threefry block cipher with 20 rounds (Salmon et al., 2011)."""
+    keys = key0, key1, key0 ^ key1 ^ _THREEFRY_PARITY
+    x, y = x + key0, y + key1
+    for group in range(1, 6):
+        for rotation in _THREEFRY_ROTATIONS[(group - 1) % 2]:
+            x += y
+            y = x ^ x.builder.intrinsic("fshl", y, y, rotation)
+        x, y = x + keys[group % 3], y + (keys[(group + 1) % 3] + group)
+    return [x, y]

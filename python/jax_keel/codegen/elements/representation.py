@@ -1,0 +1,109 @@
+"""How an element of each type lies in memory and in registers.
+
+A register always holds a value of its element's type exactly: a narrow float is an F32 that has been rounded, and a
+narrow integer is extended to a byte. So a result never depends on whether it passed through memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jax_keel.codegen import machine
+from jax_keel.codegen.builder import Builder
+from jax_keel.codegen.elements import narrow
+from jax_keel.codegen.instructions import Reg
+from jax_keel.codegen.machine import BOOL, F32, F64, U8, Type
+from jax_keel.graph import dtypes
+from jax_keel.graph.dtypes import DType, Kind
+
+
+class Complex(NamedTuple):
+    real: Reg
+    imag: Reg
+
+
+Element = Reg | Complex
+
+
+class _Decoded(Reg):
+    """A register that remembers the bits it came from, so that storing it again is free and exact."""
+
+    __slots__ = ("dtype", "stored")
+
+    def __init__(self, value: Reg, dtype: DType, stored: Reg) -> None:
+        super().__init__(value.builder, value.name, value.type, value.lanes, value.block, value.constant)
+        self.dtype = dtype
+        self.stored = stored
+
+
+def is_narrow_float(dtype: DType) -> bool:
+    return dtype.bits < 32 and dtype.kind is Kind.FLOAT
+
+
+def register_type(dtype: DType) -> Type:
+    """For a complex type, that of each part."""
+    if dtype.kind is Kind.BOOL:
+        return BOOL
+    if dtype.is_integer:
+        return machine.integer(8 * dtype.size, signed=dtype.kind is Kind.SIGNED)
+    return F64 if dtype is dtypes.F64 or dtype is dtypes.C128 else F32
+
+
+def storage_type(dtype: DType) -> Type:
+    """What to load and store. For a complex type, that of each part."""
+    if dtype.kind is Kind.BOOL or is_narrow_float(dtype):
+        return machine.integer(8 * dtype.size, signed=False)
+    return register_type(dtype)
+
+
+def decode(b: Builder, dtype: DType, stored: Reg) -> Reg:
+    """From the storage type to the register type."""
+    if dtype.bits >= 32:
+        return stored
+    if dtype.kind is Kind.BOOL:
+        return stored.ne(0)
+    if dtype.is_float:
+        return _Decoded(narrow.widen(b, dtype, stored), dtype, stored)
+    return fit(b, dtype, stored)
+
+
+def encode(b: Builder, dtype: DType, value: Reg) -> Reg:
+    """From the register type to the storage type, rounding if need be."""
+    if dtype.bits >= 32:
+        return value
+    if dtype.kind is Kind.BOOL:
+        return value.to(U8)
+    if dtype.is_float:
+        return value.stored if type(value) is _Decoded and value.dtype is dtype else narrow.shorten(b, dtype, value)
+    return value & ((1 << dtype.bits) - 1)
+
+
+def fit(b: Builder, dtype: DType, value: Reg) -> Reg:
+    """Rounds or wraps a value of the register type to one that `dtype` has."""
+    if dtype.bits >= 32 or dtype.kind is Kind.BOOL:
+        return value
+    if dtype is dtypes.BF16 and type(value) is not _Decoded:
+        rounded = narrow.round_to_bfloat(b, value)
+        return _Decoded(rounded.bitcast(F32), dtype, (rounded >> 16).to(machine.U16))
+    if dtype.is_float:
+        return decode(b, dtype, encode(b, dtype, value))
+    spare = value.type.bits - dtype.bits
+    return value << spare >> spare
+
+
+def constant(b: Builder, dtype: DType, value: Any) -> Element:
+    """`value` is a Python or NumPy scalar that `dtype` has."""
+    type_ = register_type(dtype)
+    if dtype.is_complex:
+        return Complex(b.constant(type_, complex(value).real), b.constant(type_, complex(value).imag))
+    return b.constant(type_, float(value) if dtype.is_float else int(value))
+
+
+def parts(value: Element) -> list[Reg]:
+    return [value] if isinstance(value, Reg) else list(value)
+
+
+def assemble(dtype: DType, registers: Sequence[Reg]) -> Element:
+    """The inverse of `parts`."""
+    return Complex(*registers) if dtype.is_complex else registers[0]
