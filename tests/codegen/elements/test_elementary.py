@@ -1,0 +1,96 @@
+"""Elementary functions against NumPy in a higher precision."""
+
+import math
+
+import numpy as np
+import pytest
+from maps import HOST, WIDE, WITHOUT_FMA, all_pairs, assert_identical, run_map, ulp_errors
+
+HIGHER = {np.float32: np.float64, np.float64: np.longdouble}
+UNARY = {
+    "exponential": np.exp,
+    "exponential_minus_one": np.expm1,
+    "log": np.log,
+    "log_plus_one": np.log1p,
+    "tanh": np.tanh,
+    "logistic": lambda x: 1 / (1 + np.exp(-x)),
+    "erf": lambda x: np.array([math.erf(value) for value in x.astype(float).tolist()], x.dtype),
+    "cbrt": np.cbrt,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "sine": np.sin,
+    "cosine": np.cos,
+    "tan": np.tan,
+}
+BINARY = {"atan2": np.arctan2, "power": np.power, "remainder": np.fmod}
+SETTINGS = {"vector": (8, HOST), "scalar": (1, HOST), "wide": (16, WIDE), "without-fma": (4, WITHOUT_FMA)}
+
+
+def specials(dtype):
+    info = np.finfo(dtype)
+    sizes = np.array([0, 0.5, 1, 2, 3, 2.5, 1e10, info.tiny, info.max, np.inf, np.nan], dtype)
+    return np.concatenate([sizes, -sizes])
+
+
+def samples(dtype, count=6000, seed=0):
+    """Every binade, the usual range, the edges of overflow, and the neighbours of multiples of pi / 2."""
+    rng, info = np.random.default_rng(seed), np.finfo(dtype)
+    edges = np.log([float(info.max), float(info.tiny)]).astype(dtype)
+    sizes = [
+        2 ** rng.uniform(info.minexp, info.maxexp, count),
+        2 ** rng.uniform(-12, 12, count),
+        rng.uniform(0, 6, count),
+        *(abs(edge) + rng.uniform(-1, 1, count // 4) for edge in edges),
+        *(abs(edge) + np.arange(-3, 4) * np.spacing(edge) for edge in edges),
+        np.round(2 ** rng.uniform(0, 40, count)) * (np.pi / 2),
+    ]
+    values = np.concatenate(sizes).astype(dtype)
+    return np.concatenate([values, -values, specials(dtype)])
+
+
+def assert_accurate(name, reference, arrays, setting):
+    lanes, target = SETTINGS[setting]
+    with np.errstate(all="ignore"):
+        exact = reference(*(x.astype(HIGHER[x.dtype.type]) for x in arrays))
+    actual = run_map(name, *arrays, lanes=lanes, target=target)
+    errors = ulp_errors(actual, exact)
+    worst = errors.argmax()
+    assert errors[worst] <= 4, f"{name}{[x[worst] for x in arrays]} is {actual[worst]}, not {exact[worst]}"
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.parametrize("dtype", HIGHER)
+@pytest.mark.parametrize("name", UNARY)
+def test_unary_functions_are_within_four_ulp(name, dtype, setting):
+    assert_accurate(name, UNARY[name], [samples(dtype)], setting)
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.parametrize("dtype", HIGHER)
+@pytest.mark.parametrize("name", BINARY)
+def test_binary_functions_are_within_four_ulp(name, dtype, setting):
+    rng, x = np.random.default_rng(1), samples(dtype, 2000)
+    with np.errstate(all="ignore"):
+        # Exponents that bring the power anywhere into range.
+        fitting = (rng.uniform(-1, 1, x.size) * np.finfo(dtype).maxexp / np.log2(np.abs(x))).astype(dtype)
+    left, right = all_pairs(specials(dtype))
+    arrays = np.concatenate([x, x, x, left]), np.concatenate([rng.permutation(x), fitting, np.round(fitting), right])
+    assert_accurate(name, BINARY[name], arrays, setting)
+
+
+@pytest.mark.parametrize("dtype", HIGHER)
+def test_results_that_can_be_exact_are(dtype):
+    n = np.arange(1, 200, dtype=dtype)
+    assert_identical(run_map("cbrt", n**3), n)
+    assert_identical(run_map("power", n, np.full_like(n, 3)), n * n * n)
+    assert_identical(run_map("power", np.full_like(n, 2), n - 100), np.ldexp(dtype(1), (n - 100).astype(int)))
+    assert_identical(run_map("remainder", n * 7, np.full_like(n, 7)), n * 0)
+    for name, at in (("exponential", 0), ("cosine", 0), ("sine", np.pi / 2), ("tanh", 30), ("erf", 7)):
+        assert run_map(name, np.array([at], dtype)) == 1, name
+
+
+def test_a_huge_argument_does_not_change_its_neighbours():
+    x = np.linspace(-50, 50, 4096, dtype=np.float32)
+    mixed = x.copy()
+    mixed[::8] = 1e30
+    keep = np.arange(x.size) % 8 != 0
+    assert_identical(run_map("sine", mixed)[keep], run_map("sine", x)[keep])
