@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from jax_keel.codegen import elements
@@ -142,14 +144,29 @@ def _load(b: KernelBuilder, type_: Type, base: Reg, size: int, address: Index, m
                     inside &= ~b.first_lanes(0 - start, width)
         wide = b.load(type_, _advance(b, base, type_, first), width, inside, fixed=fixed)
         return b.shuffle(wide, [offset - lowest for offset in parts.pattern])
+    if mask is None and not parts.varying.terms and not b.target.cheap_masks and not b.generic:
+        first_lane = _advance(b, base, type_, parts.uniform)
+        return b.pack([b.load(type_, b.offset(first_lane, type_, offset), fixed=fixed) for offset in parts.pattern])
     return b.load(type_, _pointers(b, base, type_, address, parts), mask=mask, fixed=fixed)
+
+
+def _store_dense(b: KernelBuilder, value: Reg, pointer: Reg, mask: Reg | None) -> None:
+    if mask is None or b.target.cheap_masks:
+        b.store(value, pointer, mask)
+        return
+
+    def store_under(lanes: Reg | None) -> list[Reg]:
+        b.store(value, pointer, lanes)
+        return []
+
+    b.choose(b.any(~mask), lambda: store_under(mask), lambda: store_under(None))
 
 
 def _store(b: KernelBuilder, value: Reg, base: Reg, address: Index, mask: Reg | None) -> None:
     parts, type_ = spread(address), value.type
     lanes = len(parts.pattern)
     if _is_dense(parts):
-        b.store(b.splat(value, lanes or 1), _advance(b, base, type_, parts.uniform), mask)
+        _store_dense(b, b.splat(value, lanes or 1), _advance(b, base, type_, parts.uniform), mask)
     elif b.target.cheap_masks and (width := _shuffle_width(b, parts)):
         lowest = min(parts.pattern)
         lane_at = {offset - lowest: lane for lane, offset in enumerate(parts.pattern)}
@@ -160,6 +177,10 @@ def _store(b: KernelBuilder, value: Reg, base: Reg, address: Index, mask: Reg | 
             nothing = b.splat(b.constant(BOOL, 0), lanes)
             wanted = b.shuffle(mask, [lane_at.get(offset, lanes) for offset in range(width)], nothing)
         b.store(wide, _advance(b, base, type_, parts.uniform + lowest), wanted)
+    elif mask is None and not parts.varying.terms and not b.target.cheap_masks and not b.generic:
+        first_lane = _advance(b, base, type_, parts.uniform)
+        for lane, offset in enumerate(parts.pattern):
+            b.store(b.extract(value, lane), b.offset(first_lane, type_, offset))
     else:
         b.store(value, _pointers(b, base, type_, address, parts), mask)
 
@@ -189,3 +210,31 @@ def store(b: KernelBuilder, dtype: DType, value: Element, base: Reg, address: In
     else:
         for half, part in enumerate(value):
             _store(b, part, base, address * 2 + half, mask)
+
+
+def store_interleaved(
+    b: KernelBuilder, dtype: DType, values: Sequence[Element], base: Reg, addresses: Sequence[Index], mask: Reg | None
+) -> None:
+    """Several stores under one mask: as one, if together their lanes cover a stretch of memory."""
+    parts = [spread(address) for address in addresses]
+    first = parts[0]
+    lanes = len(first.pattern)
+    source = {
+        part.uniform.constant + offset: position * lanes + lane
+        for position, part in enumerate(parts)
+        for lane, offset in enumerate(part.pattern)
+        if part.uniform.terms == first.uniform.terms and not part.varying.terms
+    }
+    covers = len(source) == len(values) * lanes > 0 and max(source) - min(source) + 1 == len(source)
+    if dtype.is_complex or _is_dense(first) or not covers:
+        for value, address in zip(values, addresses, strict=True):
+            store(b, dtype, value, base, address, mask)
+        return
+    vectors = [b.splat(elements.encode(b, dtype, elements.parts(value)[0]), lanes) for value in values]
+    while len(vectors) > 1:
+        pairs = itertools.zip_longest(vectors[::2], vectors[1::2])
+        vectors = [b.shuffle(left, range(2 * left.lanes), right) for left, right in pairs]
+    picks = [source[offset] for offset in sorted(source)]
+    woven = b.shuffle(vectors[0], picks)
+    pointer = _advance(b, base, woven.type, Index(first.uniform.terms, min(source)))
+    _store_dense(b, woven, pointer, None if mask is None else b.shuffle(mask, [pick % lanes for pick in picks]))

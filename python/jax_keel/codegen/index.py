@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 _serials = itertools.count()
 
@@ -165,6 +165,16 @@ def combine(parts: Iterable[tuple[Index, int]], constant: int = 0) -> Index:
             else:
                 terms.pop(atom, None)
     return Index(terms, constant)
+
+
+def substitute(index: Index, replacements: Mapping[Atom, Index]) -> Index:
+    parts = []
+    for atom, coefficient in index.terms.items():
+        if type(atom) is Quotient:
+            parts.append((substitute(atom.dividend, replacements) // atom.divisor, coefficient))
+        else:
+            parts.append((replacements.get(atom) or Index({atom: 1}), coefficient))
+    return combine(parts, index.constant)
 
 
 def strides(shape: Sequence[int]) -> list[int]:

@@ -1,0 +1,21 @@
+"""The general schedule: any maps, views and folds as one nest of loops.
+
+    for each row:                        the axes that no fold runs over, shared between threads
+        for each stage:                  one sweep for each fold that needs the result of another
+            for each point of the row:   maps, and one step of each fold
+            the maps on the folds' results
+
+`body` says what is computed, `loops` chooses the axes and the one that is vectorised, and `emit` writes the code.
+"""
+
+from jax_keel.codegen.kernel import Kernel
+from jax_keel.codegen.nest.body import Body
+from jax_keel.codegen.nest.emit import emit
+from jax_keel.codegen.nest.loops import choose_loops
+from jax_keel.graph.ir import Op
+from jax_keel.target import Target
+
+
+def schedule(fusion: Op, target: Target, *, generic: bool = False) -> Kernel:
+    body = Body(fusion)
+    return emit(body, choose_loops(body, target, generic), target, generic)

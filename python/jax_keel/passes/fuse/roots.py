@@ -1,0 +1,307 @@
+"""Decides which ops are computed once (roots), and which are recomputed inside each root that needs them.
+
+A forward sweep sums up what recomputing each value would take. A backward sweep then knows, at each op, every way
+in which roots read it, and weighs that against a round trip through memory.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from jax_keel.codegen import elements
+from jax_keel.graph import ops
+from jax_keel.graph.ir import PARAMETER, Graph, Op, Value
+from jax_keel.graph.vocabulary import MAPS, STRIDED_VIEWS, STRUCTURED, VIEWS
+from jax_keel.passes.fuse.relation import SAME, Relation, through_view
+from jax_keel.plan.program import ALIGNMENT
+
+# Lowering recurses on the depth of inlined ops, and LLVM's time is quadratic in a kernel's size.
+MAX_DEPTH = 40
+MAX_OPS = 240
+# A value that is read in more ways than this is computed once, however cheap it is.
+MAX_READS = 24
+# How many ops may be written out again to spare one value its trip through memory.
+MAX_REPEATED_OPS = 24
+# A fold of up to TINY_FOLD steps counts as a map. Up to SHORT_FOLD it may be inlined where it is read once.
+TINY_FOLD = 4
+SHORT_FOLD = 32
+# A rough machine, on purpose the same for every target.
+_LANES = 8
+_BYTES_PER_CYCLE = 16
+_KERNEL_CYCLES = 400
+
+_FUSABLE = MAPS | VIEWS | STRUCTURED | {"iota"}
+_FOLDS = ("reduce", "dot_general")
+
+
+def is_literal(op: Op) -> bool:
+    """A constant that goes into the code."""
+    return op.name == "constant" and op.results[0].size == 1
+
+
+def family_of(op: Op) -> str | None:
+    """None for an op that `fuse` leaves as it is."""
+    if op.name not in _FUSABLE:
+        return None
+    return op.name if op.name in ("scatter", "cumulative", "sort") else op.attributes.get("family", "nest")
+
+
+def updated_operands(op: Op) -> list[Value]:
+    return op.operands[: len(op.results)] if op.name in ("dynamic_update_slice", "scatter") else []
+
+
+def _steps(fold: Op) -> int:
+    shape, reduced = ops.iteration_space(fold)
+    return math.prod([shape[axis] for axis in reduced])
+
+
+@dataclass(slots=True)
+class Root:
+    """An op that is computed once. One without a family is no kernel, and reads its operands whole."""
+
+    family: str | None
+    # The root and what is inlined into it.
+    cone: list[Op] = field(default_factory=list)
+    reads: dict[Value, Relation] = field(default_factory=dict)
+    # It stays a kernel of its own, so that it can run before the update that overwrites what it reads.
+    is_pinned: bool = False
+
+
+@dataclass(slots=True)
+class _Burden:
+    """What one element takes to recompute from memory."""
+
+    ops: int = 0
+    cycles: float = 0.0
+    leaves: frozenset[Value] = frozenset()
+
+
+@dataclass(slots=True)
+class _Read:
+    count: float
+    relation: Relation
+    depth: int
+    # Tiles and overlapping windows come back to each element many times, and want plain strides.
+    is_repeated: bool = False
+
+
+# The root, and the views on the way from it. Reads with one key are at one index, so they share their work.
+_Reads = dict[tuple[Op, Hashable], _Read]
+_NOTHING = _Burden()
+
+
+class Roots:
+    """`kernels` has every root, last first."""
+
+    def __init__(self, graph: Graph, generic: bool) -> None:
+        self.generic = generic
+        self.position = {op: position for position, op in enumerate(graph.ops)}
+        self.kernels: dict[Op, Root] = {}
+        self._stored = {result.producer for result in graph.results}
+        self._pinned: set[Op] = set()
+        self._burdens: dict[Op, _Burden] = {}
+        self._reads: dict[Value, _Reads] = {}
+        users = graph.users()
+        for op in graph.ops:
+            if op.name not in _FUSABLE:
+                self._stored.update([operand.producer for operand in op.operands])
+            elif updated := updated_operands(op):
+                self._protect_update(op, updated, users)
+        for op in graph.ops:
+            self._weigh(op, users)
+        for op in reversed(graph.ops):
+            if not is_literal(op):
+                self._decide(op)
+        for parameter in graph.parameters:
+            self._record_reads(parameter)
+
+    def _protect_update(self, update: Op, updated: list[Value], users: dict[Value, list[Op]]) -> None:
+        """An update is only in place if every read of the old array can finish before it starts."""
+        for array in updated:
+            self._stored.add(array.producer)
+            for reader in users[array]:
+                if reader.name in ("dynamic_slice", "slice", "gather") and 4 * reader.result.size <= array.size:
+                    if array.nbytes > 1024:
+                        self._pinned.add(reader)
+        for operand in update.operands[len(updated) :]:
+            if self._may_read(operand, updated):
+                self._stored.add(operand.producer)
+
+    def _may_read(self, value: Value, arrays: list[Value]) -> bool:
+        earliest = min([self.position.get(array.producer, -1) for array in arrays])
+        pending, seen = [value], {value}
+        while pending and len(seen) < MAX_OPS:
+            value = pending.pop()
+            if value in arrays:
+                return True
+            op = value.producer
+            if op.name in _FUSABLE and op not in self._pinned and self.position[op] > earliest:
+                pending.extend([operand for operand in op.operands if operand not in seen])
+                seen.update(op.operands)
+        return False
+
+    def _can_inline(self, op: Op) -> bool:
+        if op.name in _FOLDS:
+            if self.generic or "blocks" in op.attributes or family_of(op) != "nest":
+                return False
+            return _steps(op) <= SHORT_FOLD
+        return op.name in _FUSABLE and op.name not in STRUCTURED
+
+    def _weigh(self, op: Op, users: dict[Value, list[Op]]) -> None:
+        if op in self._pinned or not self._can_inline(op):
+            return
+        count, cycles = (1, elements.cost(op)) if op.name in MAPS else (0, 0.0)
+        if op.name not in MAPS and op.name not in STRIDED_VIEWS:
+            count, cycles = 2, _LANES if op.name == "gather" else 1.0
+        leaves: set[Value] = set()
+        size = op.results[0].size
+        for operand in set(op.operands):
+            burden = self._burden_of(operand, users)
+            count += burden.ops
+            cycles += burden.cycles if 8 * operand.size > size or op.name != "broadcast_in_dim" else 0
+            leaves.update(burden.leaves)
+        if op.name in _FOLDS:
+            steps = _steps(op)
+            count, cycles = (count + 1) * steps, (cycles + 1) * steps
+        if op.name in MAPS:
+            # Summed products join the contractions' epilogues one by one, and do not all wait in memory.
+            products = [x for x in leaves if x.size == size and x.producer.attributes.get("family") == "contraction"]
+            if len(products) > 1 and op.name == "add":
+                self._stored.add(op)
+        if op not in self._stored:
+            self._burdens[op] = _Burden(count, cycles, frozenset(leaves) if len(leaves) < 16 else frozenset(op.operands))
+
+    def _burden_of(self, value: Value, users: dict[Value, list[Op]]) -> _Burden:
+        """A shared value that is heavy will most likely be a root, so its readers count it as memory."""
+        burden = self._burdens.get(value.producer)
+        if burden is None:
+            return _NOTHING if is_literal(value.producer) else _Burden(0, 0.0, frozenset((value,)))
+        is_shared = len(users[value]) > 1 and burden.ops and len(set(users[value])) > 1
+        if is_shared and not _is_worth_repeating(burden, value.size, value.nbytes, 2, 2 * value.size):
+            return _Burden(0, 0.0, frozenset((value,)))
+        return burden
+
+    def _decide(self, op: Op) -> None:
+        reads = self._reads.get(op.results[0], {}) if op.results else {}
+        if len(op.results) > 1:
+            reads = {key: read for result in op.results for key, read in self._reads.get(result, {}).items()}
+        if op in self._burdens and op not in self._stored and self._should_inline(op, reads):
+            for root in {root for root, _ in reads}:
+                self.kernels[root].cone.append(op)
+            self._pass_on(op, reads)
+            return
+        for result in op.results:
+            self._record_reads(result)
+        if (offset := self._view_offset(op)) is not None:
+            op.name, op.attributes = "view", {"offset": offset}
+            self._stored.add(op.operands[0].producer)
+        family = family_of(op)
+        root = self.kernels[op] = Root(family, [op], is_pinned=op in self._pinned)
+        if family is None:
+            root.reads = dict.fromkeys(op.operands)
+        else:
+            self._start(op, family)
+
+    def _view_offset(self, op: Op) -> int | None:
+        """Where the bytes of a view that must be in memory lie in its operand, if they are there already."""
+        if op.name not in STRIDED_VIEWS or op in self._pinned or is_literal(op.operands[0].producer):
+            return None
+        operand = op.operands[0]
+        if op.name != "slice":
+            return 0 if op.result.size == operand.size and through_view(op, SAME) == SAME else None
+        if operand.producer in self._burdens or self.generic or any(stride != 1 for stride in op.strides):
+            return None
+        axis = next((axis for axis, extent in enumerate(op.result.shape) if extent != 1), operand.rank)
+        if op.result.shape[axis + 1 :] != operand.shape[axis + 1 :]:
+            return None
+        offset = 0
+        for start, extent in zip(op.start_indices, operand.shape, strict=True):
+            offset = offset * extent + start
+        offset *= operand.dtype.size
+        return offset if offset % ALIGNMENT == 0 else None
+
+    def _should_inline(self, op: Op, reads: _Reads) -> bool:
+        burden = self._burdens[op]
+        size = op.results[0].size
+        is_view = op.name in STRIDED_VIEWS or op.name == "iota"
+        count = 0.0
+        for (root, _), read in reads.items():
+            if read.depth > MAX_DEPTH + 8 * is_view or (len(self.kernels[root].cone) > MAX_OPS and not is_view):
+                return False
+            if read.is_repeated and not is_view and op.name not in ("convert", "dynamic_slice") and size > 1:
+                return False
+            count += read.count
+        if is_view:
+            return len(reads) <= MAX_READS or not burden.ops or op.name == "broadcast_in_dim"
+        if op.name in _FOLDS and _steps(op) > TINY_FOLD:
+            # As a root it still joins the maps that follow, and can be one stage of a softmax.
+            ((root, _), *others) = reads
+            is_pool = op.name == "dot_general" or op.operands[0].producer.name == "windows"
+            return not others and count <= size and (is_pool or root.name in _FOLDS)
+        if len(reads) == 1 and (count <= size or size == 1):
+            return True
+        nbytes = sum([result.nbytes for result in op.results])
+        return len(reads) <= MAX_READS and _is_worth_repeating(burden, size, nbytes, len(reads), count)
+
+    def _record_reads(self, value: Value) -> None:
+        for (root, _), read in self._reads.pop(value, {}).items():
+            known = self.kernels[root].reads
+            known[value] = read.relation if known.get(value, read.relation) == read.relation else None
+
+    def _add(self, value: Value, key: tuple[Op, Hashable], read: _Read) -> None:
+        if value.producer is PARAMETER or not is_literal(value.producer):
+            reads = self._reads.setdefault(value, {})
+            known = reads.get(key)
+            if known is None or known.depth < read.depth:
+                reads[key] = read
+
+    def _start(self, root: Op, family: str) -> None:
+        """Notes how a root reads its operands."""
+        if root.name in MAPS or root.name in VIEWS:
+            self._pass_on(root, {(root, None): _Read(root.results[0].size, SAME, 0)})
+            return
+        points = math.prod(ops.iteration_space(root)[0])
+        for slot, operand in enumerate(root.operands):
+            is_input = slot < len(root.results) if root.name == "reduce" else slot == 1
+            if family == "nest" and root.name != "dot_general" and is_input:
+                self._add(operand, (root, None), _Read(points, SAME, 1))
+            else:
+                count = points if root.name == "dot_general" else operand.size
+                self._add(operand, (root, (None, slot)), _Read(count, None, 1, family == "contraction"))
+
+    def _pass_on(self, op: Op, reads: _Reads) -> None:
+        """Notes how the readers of an inlined op thereby read its operands."""
+        if op.name in MAPS:
+            for key, read in reads.items():
+                deeper = _Read(read.count, read.relation, read.depth + 1, read.is_repeated)
+                for operand in op.operands:
+                    self._add(operand, key, deeper)
+            return
+        size = op.results[0].size
+        overlaps = op.name == "windows" and size > op.operands[0].size
+        for (root, path), read in reads.items():
+            for slot, operand in enumerate(op.operands):
+                count, relation, step = read.count, None, (path, op.name, slot, size)
+                if op.name in STRIDED_VIEWS:
+                    relation = through_view(op, read.relation)
+                    step += (op.result.shape, *op.attributes.values())
+                else:
+                    step += (op,)
+                    if op.name in _FOLDS:
+                        count *= _steps(op)
+                    elif op.name != "gather" or slot:
+                        count *= min(operand.size / size, 1)
+                key = root, path if op.name == "reshape" else step
+                self._add(operand, key, _Read(count, relation, read.depth + 1, read.is_repeated or overlaps))
+
+
+def _is_worth_repeating(burden: _Burden, size: int, nbytes: int, ways: int, count: float) -> bool:
+    """Whether a value that is read in `ways` ways, `count` elements in all, is better recomputed than stored."""
+    if burden.ops * (ways - 1) > MAX_REPEATED_OPS:
+        return False
+    leaf_bytes = sum([leaf.nbytes if leaf.size <= size else size * leaf.dtype.size for leaf in burden.leaves])
+    arithmetic = max(count - size, 0) * burden.cycles / _LANES if size > 1 else 0
+    repeating = arithmetic / 2 + (ways - 1) * leaf_bytes / _BYTES_PER_CYCLE
+    return repeating <= _KERNEL_CYCLES + ways * nbytes / _BYTES_PER_CYCLE

@@ -1,0 +1,83 @@
+"""The compiler: a StableHLO module in, an executable out, by one list of stages."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from jax_keel.bridge.request import Request, request
+from jax_keel.codegen.jit import Builds
+from jax_keel.codegen.schedule import schedule
+from jax_keel.graph import mlir
+from jax_keel.graph.ir import Graph
+from jax_keel.graph.reader import Module, read
+from jax_keel.passes.fuse import fuse
+from jax_keel.passes.select import is_small, select
+from jax_keel.passes.simplify import simplify
+from jax_keel.passes.unify import unify
+from jax_keel.plan.emit import emit
+from jax_keel.plan.layout import Layout
+from jax_keel.plan.memory import lay_out
+from jax_keel.plan.order import order
+from jax_keel.target import Target, host_target
+
+
+@dataclass
+class Session:
+    """One compilation. A small program gets generic kernels, which take their extents at run time."""
+
+    module: Module
+    request: Request
+    target: Target
+    is_small: bool = False
+    builds: Builds = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.builds = Builds(self.target)
+
+
+Stage = Callable[[Graph, Session], Graph]
+# Is told the name of each stage that has run, and the graph that it left.
+Observer = Callable[[str, Graph, Session], None]
+
+
+def _select(graph: Graph, session: Session) -> Graph:
+    session.is_small = is_small(graph)
+    return select(graph, session.target)
+
+
+STAGES: dict[str, Stage] = {
+    "unify": lambda graph, s: unify(graph),
+    "simplify": lambda graph, s: simplify(graph),
+    "select": _select,
+    "fuse": lambda graph, s: fuse(graph, generic=s.is_small),
+    "schedule": lambda graph, s: schedule(graph, s.target, generic=s.is_small, started=s.builds.start),
+    "order": lambda graph, s: order(graph, s.module.donors),
+}
+
+# These see every compilation. The tests put the verifier here.
+observers: list[Observer] = []
+
+
+def plan(session: Session, *more_observers: Observer) -> Layout:
+    """Runs the stages, and gives every value its place in memory."""
+    module, watching = session.module, [*observers, *more_observers]
+    graph = module.graph
+    for name, stage in {"read": lambda graph, _: graph, **STAGES}.items():
+        graph = stage(graph, session)
+        for observer in watching:
+            observer(name, graph, session)
+    return lay_out(graph, module.donors, module.spare_donors, budget=session.request.options.memory_budget)
+
+
+def compile_module(code: mlir.Code) -> Executable:
+    from jax_keel import handlers
+    from jax_keel.plan.executable import Executable, load
+
+    module = read(code)
+    session = Session(module, request(module.attributes), host_target())
+    emitted = emit(plan(session))
+    built = session.builds.finish(emitted.kernels)
+    bound = [handlers.resolve(name, session.request) for name in emitted.program.handlers]
+    program = load(emitted.program, built.addresses, bound, emitted.sites, built)
+    return Executable(program, module.name, lambda: b"", {"flops": emitted.flops}, built.code_bytes, lambda: "")
