@@ -54,6 +54,11 @@ def _is_concatenation(op: Op) -> bool:
     return len(others) == 1 and ops.concatenate(op.operands, op.dimension).type == op.result.type
 
 
+def _folded_types(op: Op) -> list:
+    """Of one block's results, if the fold has blocks."""
+    return [(x.dtype, x.shape[1:] if "blocks" in op.attributes else x.shape) for x in op.results]
+
+
 def _is_reduction(op: Op) -> bool:
     count = len(op.results)
     inputs, initials = op.operands[:count], op.operands[count:]
@@ -61,7 +66,7 @@ def _is_reduction(op: Op) -> bool:
     scalars = [(x.dtype, ()) for x in inputs]
     region = op.regions[0]
     fits = _types(initials) == scalars == _types(region.results) and _types(region.parameters) == scalars * 2
-    return fits and _types(expected) == _types(op.results)
+    return fits and _types(expected) == _folded_types(op)
 
 
 def _is_dot(op: Op) -> bool:
@@ -70,7 +75,7 @@ def _is_dot(op: Op) -> bool:
     batching = op.lhs_batching_dimensions, op.rhs_batching_dimensions
     pairs = [*zip(*contracting, strict=True), *zip(*batching, strict=True)]
     fits = lhs.dtype is rhs.dtype and all(lhs.shape[left] == rhs.shape[right] for left, right in pairs)
-    return fits and ops.dot_general(lhs, rhs, contracting, batching).shape == op.result.shape
+    return fits and ops.dot_general(lhs, rhs, contracting, batching).shape == _folded_types(op)[0][1]
 
 
 def _is_while(op: Op) -> bool:
