@@ -97,7 +97,9 @@ def test_any_convolution_keeps_its_results(seed):
 
 def products(graph):
     dots = find(graph, "dot_general")
-    return sum(op.result.size * math.prod(op.operands[0].shape[a] for a in op.lhs_contracting_dimensions) for op in dots)
+    return sum(
+        op.result.size * math.prod(op.operands[0].shape[a] for a in op.lhs_contracting_dimensions) for op in dots
+    )
 
 
 def strided(stride):

@@ -1,0 +1,32 @@
+"""The contraction family: dots, and so convolutions, by register tiles.
+
+`problem` sees a dot as a batch of matrix products, `tiling` cuts it up, and `blocks` writes a small kernel that
+prepares `operands`, calls the shared functions of `micro`, and finishes the `results`.
+"""
+
+from __future__ import annotations
+
+from jax_keel.codegen.contraction import problem, tiling
+from jax_keel.codegen.contraction.blocks import Blocks
+from jax_keel.codegen.kernel import Kernel
+from jax_keel.codegen.lowering import Lowering
+from jax_keel.graph.ir import Op
+from jax_keel.target import Target
+
+# A matrix product with fewer multiplications than this does not repay its tables and calls.
+_LEAST_PRODUCTS = 4096
+
+
+def accepts(dot: Op, target: Target) -> bool:
+    """Whether tiles pay: each element of both operands must be used several times."""
+    if not (dot.operands[0].dtype.is_float and dot.result.dtype.is_float):
+        return False
+    sizes = problem.sizes(dot)
+    narrow, wide = sorted((sizes.lhs, sizes.rhs))
+    return narrow >= 2 and wide >= 8 and sizes.depth >= 4 and sizes.products >= _LEAST_PRODUCTS * sizes.batch
+
+
+def schedule(fusion: Op, target: Target) -> Kernel:
+    region = fusion.regions[0]
+    dot = region.ops[fusion.roots[0]]
+    return Blocks(tiling.choose(problem.pose(dot, Lowering(region)), target), region, dot, target).kernel()

@@ -1,0 +1,122 @@
+"""The kernel round the shared tile functions: chunks, blocks of the depth, and strips of rows."""
+
+from __future__ import annotations
+
+import math
+
+from jax_keel.codegen import index as indexing
+from jax_keel.codegen import strips
+from jax_keel.codegen.builder import KernelBuilder
+from jax_keel.codegen.contraction import micro
+from jax_keel.codegen.contraction.micro import Tile
+from jax_keel.codegen.contraction.operands import Left, Right
+from jax_keel.codegen.contraction.results import Results
+from jax_keel.codegen.contraction.spans import Span
+from jax_keel.codegen.contraction.tiling import Reading, Tiling, round_up
+from jax_keel.codegen.instructions import Reg
+from jax_keel.codegen.kernel import Kernel
+from jax_keel.codegen.machine import I64
+from jax_keel.codegen.point import Point, counter
+from jax_keel.graph.ir import Graph, Op
+from jax_keel.target import CYCLE_SECONDS, Target
+
+# The last strip repeats its last row to fill the tile, unless that wastes more than this part of all the work.
+_REPEATED_ROWS = 0.02
+
+
+class Blocks:
+    def __init__(self, tiling: Tiling, region: Graph, dot: Op, target: Target) -> None:
+        self.b = b = KernelBuilder(target)
+        self.tiling, self.problem = tiling, tiling.problem
+        self.left, self.right = Left(b, tiling), Right(b, tiling)
+        self.results = Results(b, tiling, region, dot)
+        self.row_table = b.scratch(16 * tiling.rows)
+
+    def kernel(self) -> Kernel:
+        b, tiling, problem = self.b, self.tiling, self.problem
+        grid = (
+            problem.batch.extent,
+            -(-problem.columns.extent // tiling.columns),
+            -(-problem.rows.extent // tiling.rows),
+        )
+        with b.loop(b.begin, b.end) as loop:
+            chunk = counter(loop.index, math.prod(grid))
+            batch, column_block, row_block = indexing.unflatten(chunk, grid)
+            point = Point(b).at({problem.batch: batch})
+            rows = Span.block(point, problem.rows, tiling.rows, row_block)
+            columns = Span.block(point, problem.columns, tiling.columns, column_block)
+            self._fill_rows(point, rows)
+            if tiling.depth >= problem.depth.extent:
+                steps = Span.block(point, problem.depth, tiling.depth, indexing.ZERO)
+                # Chunks that differ only in their rows follow each other, and share what this prepares.
+                with b.when(loop.index.eq(b.begin) | rows.first.eq(0)):
+                    self._prepare(point, columns, steps)
+                self._multiply(point, rows, columns, steps)
+            else:
+                count = -(-problem.depth.extent // tiling.depth)
+                with b.loop(0, count) as depth:
+                    steps = Span.block(point, problem.depth, tiling.depth, counter(depth.index, count))
+                    self._prepare(point, columns, steps)
+                    self._multiply(point, rows, columns, steps)
+            self.results.finish_block(point, rows, columns)
+        sums = problem.batch.extent * problem.rows.extent * problem.columns.extent
+        cycles = tiling.cycles + strips.cycles(self.results.nodes) * sums / self.results.lanes
+        return b.kernel(
+            chunks=math.prod(grid),
+            seconds=cycles * CYCLE_SECONDS,
+            flops=2 * sums * problem.depth.extent,
+            reuses=self.results.reuses(),
+        )
+
+    def _fill_rows(self, point: Point, rows: Span) -> None:
+        b, axis, height = self.b, rows.axis, self.tiling.tile.rows
+        ragged = axis.extent % height != 0
+        with b.loop(0, (rows.count + (height - 1)) // height * height if ragged else rows.count) as loop:
+            position = b.minimum(loop.index, rows.count - 1) if ragged else loop.index
+            row = point.at({axis: counter(rows.first + position, axis.extent)})
+            entry = b.offset(self.row_table, I64, loop.index * 2)
+            b.store(self.left.row_offset(row, position), entry)
+            b.store(self.results.row_offset(row, position), b.offset(entry, I64, 1))
+
+    def _prepare(self, point: Point, columns: Span, steps: Span) -> None:
+        self.left.fill_depths(point, steps)
+        self.right.pack(point, columns, steps)
+
+    def _multiply(self, point: Point, rows: Span, columns: Span, steps: Span) -> None:
+        b, tile, type_ = self.b, self.tiling.tile, self.results.type
+        left, right = self.left.base(point, rows, steps), self.right.base(point, columns, steps)
+        sums = self.results.base(columns)
+        whole, rest = divmod(columns.axis.extent, tile.columns)
+        if not self.results.is_direct and self.right.reading is not Reading.IN_PLACE:
+            # Scratch has room for whole vectors.
+            rest = round_up(rest, self.results.lanes)
+        panels = columns.count // tile.columns
+        strides = b.extent(self.right.stride), b.extent(self.right.panel_stride)
+
+        def multiply_strip(strip: Span, position: Reg) -> None:
+            def call(shape: Tile, first: Reg, count: Reg) -> None:
+                arguments = [left, b.offset(self.row_table, I64, position * 2), self.left.depths, steps.count]
+                arguments += [b.offset(right, type_, first * strides[1]), *strides, count]
+                arguments += [b.offset(sums, type_, first * tile.columns), steps.first]
+                b.call(micro.multiply(b.target, type_, shape), arguments)
+
+            def across(height: int) -> list[Reg]:
+                if not rest:
+                    call(Tile(height, tile.columns), b.extent(0), panels)
+                    return []
+                if whole:
+                    with b.when(panels > 0):
+                        call(Tile(height, tile.columns), b.extent(0), panels)
+                with b.when(columns.stop.eq(columns.axis.extent)):
+                    call(Tile(height, rest), panels, b.extent(1))
+                return []
+
+            # Even heights keep the number of tile functions down.
+            short = round_up(rows.axis.extent % tile.rows, 2)
+            if short and tile.rows - short > _REPEATED_ROWS * rows.axis.extent:
+                b.choose(strip.count < tile.rows, lambda: across(short), lambda: across(tile.rows))
+            else:
+                across(tile.rows)
+            self.results.finish_strip(point, strip, position, columns, steps)
+
+        rows.pieces(b, tile.rows, multiply_strip)

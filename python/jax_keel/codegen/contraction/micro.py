@@ -1,0 +1,112 @@
+"""The functions that do a contraction's arithmetic and shuffles. They know no shape, so all kernels share them."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+from jax_keel.codegen.builder import Builder
+from jax_keel.codegen.instructions import Reg
+from jax_keel.codegen.kernel import Code
+from jax_keel.codegen.machine import I64, POINTER, Type
+from jax_keel.target import Target
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The sums that registers hold. The last vector is cut short unless the lanes divide `columns`."""
+
+    rows: int
+    columns: int
+
+
+@functools.cache
+def multiply(target: Target, type_: Type, tile: Tile) -> Code:
+    """`f(left, rows, depths, depth, right, right_stride, panel_stride, panels, sums, accumulate)`
+
+    For each of `panels` tiles side by side, and with j counting the columns of a tile:
+
+        sums[rows[i].sum + panel * tile.columns + j] (+)=
+            sum over k < depth of left[rows[i].left + depths[k]] * right[panel * panel_stride + k * right_stride + j]
+
+    `rows` holds pairs of offsets, and may repeat a pair. Since both of the left operand's axes go through tables,
+    it may be any transpose, slice, gather or set of windows, read in place.
+    """
+    b = Builder(target, (POINTER, POINTER, POINTER, I64, POINTER, I64, I64, I64, POINTER, I64))
+    left, rows, depths, depth, right, right_stride, panel_stride, panels, sums, accumulate = b.parameters
+    lanes = target.lanes(type_.size)
+    starts = range(0, tile.columns, lanes)
+
+    def load(pointer: Reg, start: int) -> Reg:
+        return b.load(type_, b.offset(pointer, type_, start), lanes, b.first_lanes(tile.columns - start, lanes))
+
+    def row_pointer(base: Reg, position: int) -> Reg:
+        return b.offset(base, type_, b.load(I64, b.offset(rows, I64, position)))
+
+    lefts = [row_pointer(left, 2 * row) for row in range(tile.rows)]
+    end = b.offset(depths, I64, depth)
+    zeros = [b.splat(b.constant(type_, 0), lanes)] * (tile.rows * len(starts))
+    with b.loop(0, panels) as panel:
+        with b.loop(0 - depth, 0, carried=[b.offset(right, type_, panel.index * panel_stride), *zeros]) as step:
+            pointer, *totals = step.carried
+            offset = b.load(I64, b.offset(end, I64, step.index))
+            vectors = [load(pointer, start) for start in starts]
+            step.next = [b.offset(pointer, type_, right_stride)]
+            for row in lefts:
+                factor = b.load(type_, b.offset(row, type_, offset))
+                step.next += [b.multiply_add(factor, vector, totals.pop(0)) for vector in vectors]
+        corner = b.offset(sums, type_, panel.index * tile.columns)
+        targets = [row_pointer(corner, 2 * row + 1) for row in range(tile.rows)]
+        places = [(pointer, start) for pointer in targets for start in starts]
+        fresh = step.results[1:]
+        totals = b.choose(
+            accumulate.ne(0), lambda: [load(*at) + x for at, x in zip(places, fresh, strict=True)], lambda: fresh
+        )
+        for (pointer, start), total in zip(places, totals, strict=True):
+            b.store(b.shuffle(total, range(min(lanes, tile.columns - start))), b.offset(pointer, type_, start))
+    return b.function()
+
+
+def _transposed(b: Builder, vectors: list[Reg]) -> list[Reg]:
+    """Shuffles that stay within 16 bytes are the cheap ones, so those squares come first and then move whole."""
+    lanes, group = len(vectors), 16 // vectors[0].type.size
+    half = group // 2
+    for _ in range(group.bit_length() - 1):
+        pairs = [row // group * group + row % group // 2 for row in range(lanes)]
+        picks = [pair + lane % 2 * lanes for lane, pair in enumerate(pairs)]
+        vectors = [
+            b.shuffle(vectors[pair], [pick + row % 2 * half for pick in picks], vectors[pair + half])
+            for row, pair in enumerate(pairs)
+        ]
+    while group < lanes:
+        picks = [lane - group + lanes if lane & group else lane for lane in range(lanes)]
+        vectors = [
+            b.shuffle(vectors[row & ~group], [pick + (row & group) for pick in picks], vectors[row | group])
+            for row in range(lanes)
+        ]
+        group *= 2
+    return vectors
+
+
+@functools.cache
+def transpose(target: Target, type_: Type) -> Code:
+    """`f(source, source_stride, destination, destination_stride, rows, columns)`, of the source's rows and columns.
+
+    It moves whole squares of vectors, so both arrays must have room for the counts rounded up.
+    """
+    b = Builder(target, (POINTER, I64, POINTER, I64, I64, I64))
+    source, source_stride, destination, destination_stride, rows, columns = b.parameters
+    lanes = target.lanes(type_.size)
+
+    def lines(base: Reg, stride: Reg, first: Reg, offset: Reg) -> list[Reg]:
+        pointers = [b.offset(base, type_, first * stride + offset)]
+        while len(pointers) < lanes:
+            pointers.append(b.offset(pointers[-1], type_, stride))
+        return pointers
+
+    with b.loop(0, rows, lanes) as row, b.loop(0, columns, lanes) as column:
+        vectors = [b.load(type_, line, lanes) for line in lines(source, source_stride, row.index, column.index)]
+        targets = lines(destination, destination_stride, column.index, row.index)
+        for vector, line in zip(_transposed(b, vectors), targets, strict=True):
+            b.store(vector, line)
+    return b.function()

@@ -1,0 +1,143 @@
+"""Brings a block of each operand into the form that `micro.multiply` reads: where it lies, or packed in scratch."""
+
+from __future__ import annotations
+
+from jax_keel.codegen import elements
+from jax_keel.codegen import index as indexing
+from jax_keel.codegen.builder import KernelBuilder
+from jax_keel.codegen.contraction import micro
+from jax_keel.codegen.contraction.problem import part, stride
+from jax_keel.codegen.contraction.spans import Span
+from jax_keel.codegen.contraction.tiling import Reading, Tiling, round_up
+from jax_keel.codegen.expression import Load, Node
+from jax_keel.codegen.index import Index
+from jax_keel.codegen.instructions import Reg
+from jax_keel.codegen.machine import I64
+from jax_keel.codegen.point import Point, counter
+
+
+def store_value(point: Point, node: Node, base: Reg, offset: Reg) -> None:
+    b, value = point.b, point.value(node)
+    assert isinstance(value, Reg)
+    b.store(b.splat(value, point.lanes), b.offset(base, value.type, offset))
+
+
+class Operand:
+    def __init__(self, b: KernelBuilder, tiling: Tiling, node: Node) -> None:
+        self.b = b
+        self.tiling = tiling
+        self.problem = tiling.problem
+        self.node = node
+        self.type = elements.register_type(self.problem.dtype)
+        self.lanes = b.target.lanes(self.type.size)
+
+    def _in_panels(self, position: Index, width: int) -> Index:
+        """Where a row or column starts in a block that is stored as [panel][depth][width]."""
+        return position // width * (self.tiling.depth * width) + position % width
+
+    def _pack_across(self, point: Point, span: Span, steps: Span, block: Reg, width: int) -> None:
+        lanes = self.lanes
+
+        def pack_step(point: Point, step: Reg) -> None:
+            def pack_vector(point: Point, position: Reg) -> None:
+                vector = counter(position >> (lanes.bit_length() - 1), span.axis.extent + 1)
+                store_value(point, self.node, line, point.index(self._in_panels(vector * lanes, width)))
+
+            line = self.b.offset(block, self.type, step * width)
+            span.vectors(point, lanes, pack_vector)
+
+        steps.each(point, pack_step)
+
+    def _pack_along(self, point: Point, span: Span, steps: Span, block: Reg, line_length: int) -> None:
+        def pack_line(point: Point, position: Reg) -> None:
+            line = self.b.offset(block, self.type, position * line_length)
+            steps.vectors(point, self.lanes, lambda point, step: store_value(point, self.node, line, step))
+
+        span.each(point, pack_line)
+
+    @property
+    def _line_length(self) -> int:
+        """A vector longer than the depth of a block, so that lines do not share cache sets."""
+        return self.tiling.depth + self.lanes
+
+
+class Left(Operand):
+    """Element (row, step) of a block is at `base + row_offset(row) + depths[step]`."""
+
+    def __init__(self, b: KernelBuilder, tiling: Tiling) -> None:
+        super().__init__(b, tiling, tiling.problem.left)
+        problem, self.reading = self.problem, tiling.left
+        self.depths = b.scratch(8 * tiling.depth)
+        self._step: int | None
+        if self.reading is Reading.IN_PLACE:
+            assert type(self.node) is Load
+            self._start = b.buffer(self.node.buffer)
+            self._depth_part = part(self.node.address, problem.depth)
+            self._row_part = self.node.address - self._depth_part
+            self._step = stride(self._depth_part, problem.depth)
+        else:
+            self._start = b.scratch(round_up(tiling.rows, self.lanes) * self._line_length * self.type.size)
+            self._step = self.lanes if self.reading is Reading.ACROSS else 1
+        if self._step is not None:
+            with b.loop(0, tiling.depth) as loop:
+                b.store(loop.index * self._step, b.offset(self.depths, I64, loop.index))
+
+    def row_offset(self, point: Point, position: Reg) -> Reg:
+        """`position` counts from the block's first row."""
+        if self.reading is Reading.IN_PLACE:
+            return point.index(self._row_part)
+        if self.reading is Reading.ALONG:
+            return position * self._line_length
+        return point.index(self._in_panels(counter(position, self.tiling.rows), self.lanes))
+
+    def fill_depths(self, point: Point, steps: Span) -> None:
+        def fill(point: Point, step: Reg) -> None:
+            self.b.store(point.index(self._depth_part), self.b.offset(self.depths, I64, step))
+
+        if self._step is None:
+            steps.each(point, fill)
+
+    def base(self, point: Point, rows: Span, steps: Span) -> Reg:
+        if self.reading is Reading.ACROSS:
+            self._pack_across(point, rows, steps, self._start, self.lanes)
+        elif self.reading is Reading.ALONG:
+            self._pack_along(point, rows, steps, self._start, self._line_length)
+        elif self._step:
+            return self.b.offset(self._start, self.type, steps.first * self._step)
+        return self._start
+
+
+class Right(Operand):
+    """Element (step, column) of a block's panel is at `base + panel * panel_stride + step * stride + column`."""
+
+    def __init__(self, b: KernelBuilder, tiling: Tiling) -> None:
+        super().__init__(b, tiling, tiling.problem.right)
+        self.reading, width = tiling.right, tiling.tile.columns
+        if self.reading is Reading.IN_PLACE:
+            assert type(self.node) is Load
+            self.stride, self.panel_stride = self.node.address.stride(self.problem.depth), width
+        else:
+            self.stride, self.panel_stride = width, tiling.depth * width
+            self._block = b.scratch(tiling.columns * tiling.depth * self.type.size)
+
+    def pack(self, point: Point, columns: Span, steps: Span) -> None:
+        b, width = self.b, self.tiling.tile.columns
+
+        def pack_panel(panel: Span, position: Reg) -> None:
+            lines = b.scratch(width * self._line_length * self.type.size)
+            self._pack_along(point, panel, steps, lines, self._line_length)
+            packed = b.offset(self._block, self.type, position * self.tiling.depth)
+            arguments = [lines, b.extent(self._line_length), packed, b.extent(width), panel.count, steps.count]
+            b.call(micro.transpose(b.target, self.type), arguments)
+
+        if self.reading is Reading.ACROSS:
+            self._pack_across(point, columns, steps, self._block, width)
+        elif self.reading is Reading.ALONG:
+            columns.pieces(b, width, pack_panel)
+
+    def base(self, point: Point, columns: Span, steps: Span) -> Reg:
+        if self.reading is not Reading.IN_PLACE:
+            return self._block
+        assert type(self.node) is Load
+        corner: dict[indexing.Atom, Index] = {x.axis: counter(x.first, x.axis.extent) for x in (columns, steps)}
+        return self.b.offset(self.b.buffer(self.node.buffer), self.type, point.at(corner).index(self.node.address))

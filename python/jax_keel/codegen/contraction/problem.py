@@ -1,0 +1,132 @@
+"""A dot as `sum[batch, row, column] = left[batch, row, depth] * right[batch, depth, column]`.
+
+Each of the four is one flat axis, however many of the dot's axes it stands for. Vectors run along the columns.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from jax_keel.codegen import elements
+from jax_keel.codegen import index as indexing
+from jax_keel.codegen.expression import Apply, Load, Lookup, Node, walk
+from jax_keel.codegen.index import Atom, Axis, Index, Quotient
+from jax_keel.codegen.lowering import Lowering, Place, accumulator_type, convert, dot_operand_places
+from jax_keel.graph.dtypes import DType
+from jax_keel.graph.ir import Op
+
+# Cycles for each lane of a vector whose elements are not neighbours in memory.
+SCATTERED_CYCLES = 1.5
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """What a dot's shapes alone say."""
+
+    batch: int
+    lhs: int
+    rhs: int
+    depth: int
+
+    @property
+    def products(self) -> int:
+        return self.batch * self.lhs * self.rhs * self.depth
+
+
+def sizes(dot: Op) -> Sizes:
+    lhs, rhs = dot.operands
+    batch = math.prod(lhs.shape[axis] for axis in dot.lhs_batching_dimensions)
+    depth = math.prod(lhs.shape[axis] for axis in dot.lhs_contracting_dimensions)
+    return Sizes(batch, lhs.size // (batch * depth), rhs.size // (batch * depth), depth)
+
+
+@dataclass(frozen=True)
+class Problem:
+    dtype: DType
+    batch: Axis
+    rows: Axis
+    columns: Axis
+    depth: Axis
+    left: Node
+    right: Node
+    # Where the sum lies in the dot's result.
+    place: Place
+    address: Index
+
+
+def pose(dot: Op, lowering: Lowering) -> Iterator[Problem]:
+    """The ways to see a dot. Either operand may be the right one, and its outer axes may count as batch."""
+    shape, (lhs, _) = dot.result.shape, dot.operands
+    natural = dot.attributes.get("permutation") or range(len(shape))
+    batched, lhs_end = len(dot.lhs_batching_dimensions), lhs.rank - len(dot.lhs_contracting_dimensions)
+    groups: list[list[int]] = [[], [], []]
+    for axis, extent in enumerate(shape):
+        if extent > 1:
+            groups[(natural[axis] >= batched) + (natural[axis] >= lhs_end)].append(axis)
+    batch, *free = groups
+    for side in sorted((0, 1), key=lambda side: free[side][-1:], reverse=True):
+        for outer in range(len(free[side])):
+            yield _problem(dot, lowering, side, sorted(batch + free[side][:outer]), free[1 - side], free[side][outer:])
+
+
+def _problem(dot: Op, lowering: Lowering, side: int, *groups: Sequence[int]) -> Problem:
+    rank, dtype = dot.result.rank, accumulator_type(dot.result.dtype)
+    shape = (*dot.result.shape, *(dot.operands[0].shape[axis] for axis in dot.lhs_contracting_dimensions))
+    place, axes = [indexing.ZERO] * len(shape), []
+    for group in (*groups, range(rank, len(shape))):
+        extents = [shape[axis] for axis in group]
+        axes.append(Axis(math.prod(extents)))
+        for axis, at in zip(group, indexing.unflatten(indexing.of(axes[-1]), extents), strict=True):
+            place[axis] = at
+    pairs = zip(dot.operands, dot_operand_places(dot, tuple(place)), strict=True)
+    factors = [convert(lowering.element(value, at), value.dtype, dtype) for value, at in pairs]
+    batch, rows, columns, depth = axes
+    address = indexing.flatten(place[:rank], dot.result.shape)
+    return Problem(dtype, batch, rows, columns, depth, factors[1 - side], factors[side], tuple(place[:rank]), address)
+
+
+def depends(atom: Atom, axis: Axis) -> bool:
+    if type(atom) is Quotient:
+        return any(depends(inner, axis) for inner in atom.dividend.terms)
+    if type(atom) is Lookup:
+        indices = (index for node, _ in walk([atom.node]) for index in node.indices())
+        return any(axis in index.atoms() for index in indices)
+    return atom is axis
+
+
+def part(index: Index, axis: Axis) -> Index:
+    """The terms that depend on an axis."""
+    return Index({atom: coefficient for atom, coefficient in index.terms.items() if depends(atom, axis)})
+
+
+def stride(index: Index, axis: Axis) -> int | None:
+    """The one step that an index takes along the whole of an axis, if there is one."""
+    return index.stride(axis) if all(atom is axis for atom in part(index, axis).terms) else None
+
+
+def is_contiguous(index: Index, axis: Axis, lanes: int) -> bool:
+    """Whether each aligned vector along an axis has neighbouring addresses, or a single one."""
+    return index.stride(axis) in (0, 1, -1) and all(
+        atom is axis or (type(atom) is Quotient and _is_aligned(atom, axis, lanes)) for atom in part(index, axis).terms
+    )
+
+
+def _is_aligned(quotient: Quotient, axis: Axis, lanes: int) -> bool:
+    others = quotient.dividend - indexing.of(axis)
+    steps = (quotient.divisor, others.constant, *others.terms.values())
+    return not part(others, axis).terms and all(step % lanes == 0 for step in steps)
+
+
+def vector_cycles(root: Node, axis: Axis, lanes: int) -> float:
+    """An estimate for evaluating one vector along an axis."""
+    cycles = 0.0
+    for node, times in walk([root]):
+        if type(node) is Apply:
+            cycles += times * elements.cost(node.op)
+        elif type(node) is Load:
+            cycles += times * (1 if is_contiguous(node.address, axis, lanes) else SCATTERED_CYCLES * lanes)
+        else:
+            cycles += times * len(node.indices())
+    return cycles

@@ -1,0 +1,102 @@
+"""Where the tiles put their sums, and the epilogue that turns sums into a fusion's results."""
+
+from __future__ import annotations
+
+from jax_keel.codegen import elements
+from jax_keel.codegen import index as indexing
+from jax_keel.codegen.builder import KernelBuilder
+from jax_keel.codegen.contraction import micro
+from jax_keel.codegen.contraction.problem import stride
+from jax_keel.codegen.contraction.spans import Span
+from jax_keel.codegen.contraction.tiling import Tiling, round_up
+from jax_keel.codegen.expression import Given, Load, walk
+from jax_keel.codegen.instructions import Reg
+from jax_keel.codegen.lowering import Lowering, convert
+from jax_keel.codegen.point import Point
+from jax_keel.graph.ir import Graph, Op
+
+
+class Results:
+    """Sums go straight into the result if that is all there is to do, and otherwise through worker scratch."""
+
+    def __init__(self, b: KernelBuilder, tiling: Tiling, region: Graph, dot: Op) -> None:
+        self.b, self.tiling, self.region = b, tiling, region
+        self.problem = problem = tiling.problem
+        self.type = elements.register_type(problem.dtype)
+        self.lanes = b.target.lanes(self.type.size)
+        self._sum = Given()
+        lowering = Lowering(region)
+        lowering.given[dot.result] = convert(self._sum, problem.dtype, dot.result.dtype)
+        self.nodes = [
+            lowering.element(result, indexing.reshape(problem.place, dot.result.shape, result.shape))
+            for result in region.results
+        ]
+        self.is_direct = self.nodes == [self._sum] and stride(problem.address, problem.columns) == 1
+        # Otherwise each strip of rows is finished as soon as it is summed, and all strips use the same scratch.
+        self._holds_block = tiling.transposes or tiling.depth < problem.depth.extent
+        if self.is_direct:
+            self._start = b.buffer(len(region.parameters))
+        else:
+            rows = round_up(tiling.rows, self.lanes) if self._holds_block else tiling.tile.rows
+            self._start = b.scratch(rows * tiling.columns * self.type.size)
+
+    def row_offset(self, point: Point, position: Reg) -> Reg:
+        """`position` counts from the block's first row."""
+        if self.is_direct:
+            return point.index(self.problem.address - indexing.of(self.problem.columns))
+        return (position if self._holds_block else position % self.tiling.tile.rows) * self.tiling.columns
+
+    def base(self, columns: Span) -> Reg:
+        return self.b.offset(self._start, self.type, columns.first) if self.is_direct else self._start
+
+    def finish_strip(self, point: Point, strip: Span, position: Reg, columns: Span, steps: Span) -> None:
+        if self.is_direct or self.tiling.transposes:
+            return
+        b, width = self.b, self.tiling.columns
+        if self._holds_block:
+            with b.when(steps.stop.eq(self.problem.depth.extent)):
+                self._finish(point, strip, columns, b.offset(self._start, self.type, position * width), width)
+        else:
+            self._finish(point, strip, columns, self._start, width)
+
+    def finish_block(self, point: Point, rows: Span, columns: Span) -> None:
+        b, height = self.b, round_up(self.tiling.rows, self.lanes)
+
+        def finish_columns(group: Span, position: Reg) -> None:
+            lines = b.scratch(self.lanes * height * self.type.size)
+            sums, width = b.offset(self._start, self.type, position), b.extent(self.tiling.columns)
+            b.call(
+                micro.transpose(b.target, self.type), [sums, width, lines, b.extent(height), rows.count, group.count]
+            )
+            self._finish(point, group, rows, lines, height)
+
+        if self.tiling.transposes:
+            columns.pieces(b, self.lanes, finish_columns)
+
+    def _finish(self, point: Point, outer: Span, inner: Span, sums: Reg, line_length: int) -> None:
+        b, region = self.b, self.region
+
+        def finish_line(point: Point, line: Reg) -> None:
+            def finish_vector(point: Point, position: Reg) -> None:
+                pointer = b.offset(b.offset(sums, self.type, line * line_length), self.type, position)
+                point.known[self._sum] = [b.load(self.type, pointer, point.lanes)]
+                values = [point.value(node) for node in self.nodes]
+                for number, (result, value) in enumerate(zip(region.results, values, strict=True)):
+                    point.store(result.dtype, value, b.buffer(len(region.parameters) + number), self.problem.address)
+
+            inner.vectors(point, self.lanes, finish_vector)
+
+        outer.each(point, finish_line)
+
+    def reuses(self) -> list[tuple[int, int]]:
+        """A result may overwrite an operand that only the epilogue reads, and only at the element being stored."""
+        problem, region = self.problem, self.region
+        barred = {node.buffer for node, _ in walk([problem.left, problem.right]) if type(node) is Load}
+        loads = [node for node, _ in walk(self.nodes) if type(node) is Load]
+        barred |= {load.buffer for load in loads if load.address != problem.address}
+        return [
+            (number, buffer)
+            for number, result in enumerate(region.results)
+            for buffer, operand in enumerate(region.parameters)
+            if buffer not in barred and (operand.size, operand.nbytes) == (result.size, result.nbytes)
+        ]

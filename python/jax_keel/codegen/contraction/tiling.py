@@ -1,0 +1,197 @@
+"""Chooses how a contraction is cut up, from a model of its cycles. Only shapes and the target have a say."""
+
+from __future__ import annotations
+
+import enum
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from jax_keel.codegen.contraction.micro import Tile
+from jax_keel.codegen.contraction.problem import (
+    SCATTERED_CYCLES,
+    Problem,
+    depends,
+    is_contiguous,
+    part,
+    stride,
+    vector_cycles,
+)
+from jax_keel.codegen.expression import Load
+from jax_keel.target import Target
+
+# Each row of a tile takes a general register, of which x86 has few.
+MOST_ROWS = 8
+# A sum's next FMA waits this long for its last.
+FMA_LATENCY = 4
+# Cycles for entering and leaving a tile's loop, a chunk, and one entry of a table.
+TILE_CYCLES, CHUNK_CYCLES, TABLE_CYCLES = 12, 150, 3
+# Cycles for each vector that is stored into a packed block, and that is transposed.
+PACK_CYCLES, TRANSPOSE_CYCLES = 1.5, 3.0
+# Cycles for each byte of an operand that is read once more, from beyond the core's own caches.
+REREAD_CYCLES = 0.03
+# How much the time with each number of threads counts. A split must serve all, since it cannot follow the count.
+THREAD_WEIGHTS = {2: 0.8, 8: 0.17, 64: 0.03}
+# A thread is not worth less work than this.
+THREAD_CYCLES = 30_000
+# A way of posing the problem whose cycles come this close to the arithmetic's ends the search.
+GOOD_ENOUGH = 1.25
+
+
+class Reading(enum.Enum):
+    """How an operand reaches the tiles."""
+
+    IN_PLACE = enum.auto()
+    # Copied into worker scratch, by vectors along its rows or columns.
+    ACROSS = enum.auto()
+    # Likewise, by vectors along the depth.
+    ALONG = enum.auto()
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A chunk is a block of `rows` by `columns` sums. It takes in the depth `depth` steps at a time."""
+
+    problem: Problem
+    tile: Tile
+    rows: int
+    columns: int
+    depth: int
+    left: Reading
+    right: Reading
+    # The results are stored by vectors along the rows.
+    transposes: bool
+    cycles: float
+    # The cycles, plus those that threads are expected to wait for each other.
+    score: float
+
+
+def round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
+
+
+def step_cycles(rows: int, vectors: int) -> float:
+    """For one step along the depth, with two FMAs and two loads a cycle."""
+    return max(rows * vectors / 2, (rows + vectors + 1) / 2, FMA_LATENCY)
+
+
+def _arithmetic(rows: int, vectors: int, tile_rows: int, tile_vectors: int) -> float:
+    """Cycles for one step along the depth of all tiles, the smaller ones at the edges included."""
+    heights = ((tile_rows, rows // tile_rows), (rows % tile_rows, 1))
+    widths = ((tile_vectors, vectors // tile_vectors), (vectors % tile_vectors, 1))
+    return sum(m * n * step_cycles(height, width) for height, m in heights for width, n in widths if height and width)
+
+
+def choose_tile(rows: int, columns: int, lanes: int, target: Target) -> tuple[Tile, float]:
+    """The tile, and the cycles of one step along the depth of the whole result."""
+    vectors, usual = -(-columns // lanes), target.vector_registers // 8
+    options = []
+    for width in (1, 2, 3, 4, 8):
+        # Besides the sums, registers hold a row of the right operand and one element of the left.
+        height = 1 if rows == 1 else min((target.vector_registers - 1 - width) // width, rows, MOST_ROWS)
+        if height and width <= vectors:
+            cycles = _arithmetic(rows, vectors, height, width)
+            # The usual tile is most likely compiled already.
+            options.append((cycles * (1 if width == usual else 1.03), -width, height, cycles))
+    _, width, height, cycles = min(options)
+    return Tile(height, -width * lanes), cycles
+
+
+def _even_sizes(extent: int, multiple: int, limits: Iterable[int]) -> set[int]:
+    """For each limit, the size that cuts the extent into the fewest blocks, as evenly as can be."""
+    counts = {-(-extent // max(limit // multiple * multiple, multiple)) for limit in limits}
+    return {round_up(-(-extent // count), multiple) for count in counts}
+
+
+def _left_readings(problem: Problem, lanes: int) -> Iterator[tuple[Reading, float]]:
+    """With the cycles for each element of a block."""
+    left, rows, depth = problem.left, problem.rows, problem.depth
+    if type(left) is Load and not any(depends(atom, rows) for atom in part(left.address, depth).terms):
+        yield Reading.IN_PLACE, 0
+        return
+    across, along = (
+        (vector_cycles(left, axis, lanes) + PACK_CYCLES) / min(lanes, axis.extent) for axis in (rows, depth)
+    )
+    yield (Reading.ACROSS, across) if across < along else (Reading.ALONG, along)
+
+
+def _right_readings(problem: Problem, lanes: int) -> Iterator[tuple[Reading, float]]:
+    right, columns, depth = problem.right, problem.columns, problem.depth
+    if type(right) is Load and stride(right.address, columns) == 1 and stride(right.address, depth) is not None:
+        yield Reading.IN_PLACE, 0
+    across = (vector_cycles(right, columns, lanes) + PACK_CYCLES) / min(lanes, columns.extent)
+    along = (vector_cycles(right, depth, lanes) + PACK_CYCLES + TRANSPOSE_CYCLES) / min(lanes, depth.extent)
+    yield (Reading.ACROSS, across) if across <= along else (Reading.ALONG, along)
+
+
+def _in_place_penalty(problem: Problem, columns: int, depth: int, target: Target) -> float:
+    """The part by which tiles are slower on an unpacked right operand, whose lines share few cache sets."""
+    assert type(problem.right) is Load
+    size = problem.dtype.size
+    step = abs(problem.right.address.stride(problem.depth)) * size
+    unaligned = 0.05 if step % target.vector_bytes else 0
+    if step * depth <= target.l1_bytes or (step <= columns * size and step <= 256):
+        return unaligned
+    return unaligned + (0.25 if step % 2048 == 0 else 0.1)
+
+
+def _score(chunks: int, cycles: float, once: float) -> float:
+    """`once` is what every thread does for itself."""
+    score = 0.0
+    for threads, weight in THREAD_WEIGHTS.items():
+        used = min(threads, max(int(cycles / THREAD_CYCLES), 2))
+        rounds = max(-(-chunks // used), chunks / used + 0.3)
+        score += weight * min(used * (rounds * cycles / chunks + once), 6 * cycles + once)
+    return score
+
+
+def tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
+    size = problem.dtype.size
+    lanes = target.lanes(size)
+    batch, rows, columns, depth = (
+        axis.extent for axis in (problem.batch, problem.rows, problem.columns, problem.depth)
+    )
+    tile, step = choose_tile(rows, columns, lanes, target)
+    tiles, vectors = -(-rows // tile.rows) * -(-columns // tile.columns), rows * -(-columns // lanes)
+    transposes, storing = False, 0.0
+    if not is_contiguous(problem.address, problem.columns, lanes):
+        transposes = rows >= lanes and is_contiguous(problem.address, problem.rows, lanes)
+        storing = vectors * (TRANSPOSE_CYCLES + PACK_CYCLES if transposes else SCATTERED_CYCLES * lanes)
+    ((left, left_cycles),) = _left_readings(problem, lanes)
+    whole_rows = math.lcm(tile.rows, lanes) if transposes or left is Reading.ACROSS else tile.rows
+    budget = target.l2_bytes // 2 // size
+    depths = _even_sizes(depth, lanes, (256, 512, 1024))
+    widths = _even_sizes(columns, tile.columns, (32, 64, 128, 256, 512))
+    heights = _even_sizes(rows, whole_rows, (24, 48, 96, 192, 384, 768))
+    for (right, right_cycles), steps, width in itertools.product(_right_readings(problem, lanes), depths, widths):
+        if steps * width > budget and width > min(widths):
+            continue
+        depth_blocks, column_blocks = -(-depth // steps), -(-columns // width)
+        penalty = _in_place_penalty(problem, width, steps, target) if right is Reading.IN_PLACE else 0
+        fixed = step * depth * (1 + penalty) + storing + depth_blocks * (tiles * TILE_CYCLES + vectors)
+        fixed += column_blocks * rows * (TABLE_CYCLES + depth * (left_cycles + REREAD_CYCLES * size))
+        packing = columns * depth * (right_cycles + REREAD_CYCLES * size)
+        for height in heights:
+            held = (depth_blocks > 1 or transposes) * width + (left is not Reading.IN_PLACE) * steps
+            if height * held > budget and height > min(heights):
+                continue
+            row_blocks = -(-rows // height)
+            chunks = batch * row_blocks * column_blocks
+            # A block that spans the whole depth stays packed for the next chunk.
+            packings = 1 if depth_blocks == 1 else row_blocks
+            cycles = batch * (fixed + packings * packing) + chunks * CHUNK_CYCLES
+            once = packing / column_blocks * min(row_blocks - 1, 2) if depth_blocks == 1 else 0
+            score = _score(chunks, cycles, once)
+            yield Tiling(problem, tile, height, width, steps, left, right, transposes, cycles, score)
+
+
+def choose(problems: Iterable[Problem], target: Target) -> Tiling:
+    best: Tiling | None = None
+    for problem in problems:
+        best = min([*([best] if best else []), *tilings(problem, target)], key=lambda tiling: tiling.score)
+        products = math.prod(axis.extent for axis in (problem.batch, problem.rows, problem.columns, problem.depth))
+        if best.cycles < GOOD_ENOUGH * products / (2 * target.lanes(problem.dtype.size)):
+            break
+    assert best is not None
+    return best

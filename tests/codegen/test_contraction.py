@@ -1,0 +1,184 @@
+"""Register tiles give NumPy's products for every layout, tail and fused neighbour, and stay inside their buffers."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from kernels import run_kernel
+
+from jax_keel import target as targets
+from jax_keel.codegen import contraction, jit
+from jax_keel.codegen.contraction import problem, tiling
+from jax_keel.codegen.contraction.blocks import Blocks
+from jax_keel.codegen.lowering import Lowering
+from jax_keel.graph import dtypes, ops
+from jax_keel.graph.ir import Op
+
+HOST = targets.host_target()
+WIDE = dataclasses.replace(HOST, vector_bytes=64, vector_registers=32, cheap_masks=True)
+NARROW = dataclasses.replace(HOST, vector_bytes=16, vector_registers=32)
+# Blocks are so small that modest arrays have many.
+CRAMPED = dataclasses.replace(HOST, l1_bytes=1 << 10, l2_bytes=8 << 10)
+
+
+def integers(*shape, dtype=np.float32):
+    """Sums of their products are exact, in any order."""
+    return np.random.default_rng(sum(shape)).integers(-4, 5, shape).astype(dtype)
+
+
+def fusion_of(function, arrays):
+    region = ops.build([(dtypes.from_numpy(array.dtype), array.shape) for array in arrays], function)
+    roots = [position for position, op in enumerate(region.ops) if op.name == "dot_general"]
+    return Op("fusion", region.parameters, [result.type for result in region.results], {"roots": roots}, [region])
+
+
+def every_way(fusion, target):
+    """A kernel for each way to pose the dot and to read its operands, whatever the model thinks of it."""
+    region = fusion.regions[0]
+    dot = region.ops[fusion.roots[0]]
+    for posed in problem.pose(dot, Lowering(region)):
+        options = sorted(tiling.tilings(posed, target), key=lambda option: -option.depth * option.rows * option.columns)
+        for option in {option.right: option for option in options}.values():
+            yield Blocks(option, region, dot, target).kernel()
+
+
+def check(function, arrays, *expected, target=HOST, exhaustive=False):
+    fusion = fusion_of(function, arrays)
+    for kernel in [contraction.schedule(fusion, target), *(every_way(fusion, target) if exhaustive else ())]:
+        actual = run_kernel(kernel, arrays, [result.type for result in fusion.results], target)
+        for ours, theirs in zip(actual, expected, strict=True):
+            np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
+def matmul(x, y, dtype=None):
+    return ops.dot_general(x, y, ([1], [0]), dtype=dtype)
+
+
+def permuted(value, permutation):
+    dot = value.producer
+    shape = [value.shape[axis] for axis in permutation]
+    return ops.make(dot.name, dot.operands, value.dtype, shape, **dot.attributes, permutation=permutation)
+
+
+SHAPES = [(1, 70, 33), (2, 5, 9), (7, 1, 17), (13, 37, 3), (16, 96, 64), (50, 300, 41), (131, 1100, 150)]
+
+
+@pytest.mark.parametrize("target", [HOST, WIDE, NARROW], ids=["host", "wide", "narrow"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("rows", "depth", "columns"), SHAPES)
+def test_products_of_awkward_shapes(rows, depth, columns, dtype, target):
+    x, y = integers(rows, depth, dtype=dtype), integers(depth, columns, dtype=dtype)
+    check(matmul, [x, y], x @ y, target=target)
+
+
+@pytest.mark.parametrize("target", [CRAMPED, WIDE], ids=["cramped", "wide"])
+@pytest.mark.parametrize("axes", [(1, 0), (0, 0), (1, 1), (0, 1)])
+def test_transposed_operands_in_every_way(axes, target):
+    x, y = integers(53, 275), integers(275, 75)
+    arrays = [x if axes[0] else x.T.copy(), y.T.copy() if axes[1] else y]
+    check(lambda x, y: ops.dot_general(x, y, ([axes[0]], [axes[1]])), arrays, x @ y, target=target, exhaustive=True)
+
+
+@pytest.mark.parametrize("permutation", [(0, 1, 2, 3), (0, 2, 1, 3), (3, 0, 1, 2), (2, 3, 1, 0)])
+def test_batches_with_a_permuted_result(permutation):
+    x, y = integers(2, 19, 3, 24), integers(2, 24, 3, 21)
+    expected = np.einsum("bqhk,bkhd->bhqd", x, y).transpose(permutation)
+
+    def function(x, y):
+        return permuted(ops.dot_general(x, y, ([3], [1]), ([0, 2], [0, 2])), permutation)
+
+    check(function, [x, y], expected, exhaustive=True)
+
+
+@pytest.mark.parametrize(("channels", "stride"), [(3, 1), (32, 2)])
+def test_windows_are_operands(channels, stride):
+    x, kernel = integers(2, 11, 12, channels), integers(3, 3, channels, 20)
+    patches = np.lib.stride_tricks.sliding_window_view(x, (3, 3), (1, 2))[:, ::stride, ::stride]
+    y = np.einsum("nhwcij,ijco->nhwo", patches, kernel[::-1])
+
+    def windows(x):
+        return ops.windows(x, (1, 2), (3, 3), (stride, stride), (1, 1))
+
+    def forward(x, kernel):
+        return ops.dot_general(windows(x), ops.reverse(kernel, [0]), ([4, 5, 3], [0, 1, 2]))
+
+    def filter_gradient(x, y):
+        return permuted(ops.dot_general(windows(x), y, ([0, 1, 2], [0, 1, 2])), (1, 2, 0, 3))
+
+    check(forward, [x, kernel], y, exhaustive=True)
+    check(filter_gradient, [x, y], np.einsum("nhwcij,nhwo->ijco", patches, y), exhaustive=True)
+
+
+@pytest.mark.parametrize("axes", [(1, 0), (0, 1)])
+def test_maps_pads_and_concatenations_are_applied_while_packing(axes):
+    x, y = integers(37, 37), integers(30, 30)
+
+    def function(x, y):
+        wider = ops.pad(ops.concatenate([y, y], 0), ops.constant(2, y.dtype), (-24, 3), (1, 4))
+        return ops.dot_general(ops.map("abs", x), wider, ([axes[0]], [axes[1]]))
+
+    wider = np.pad(np.concatenate([y, y])[24:], ((0, 1), (3, 4)), constant_values=2)
+    check(function, [x, y], np.tensordot(abs(x), wider, axes), exhaustive=True)
+
+
+def test_gathered_rows_and_dynamic_slices_are_operands():
+    table, stack = integers(40, 24), integers(3, 24, 35)
+    rows, layer = np.array([5, 39, 77, -1, 0, 5, 8, 9, 30], np.int32), np.array(2, np.int32)
+
+    def function(table, rows, stack, layer):
+        numbers = {"offset_dims": [1], "collapsed_slice_dims": [0], "start_index_map": [0], "index_vector_dim": 1}
+        weights = ops.dynamic_slice(stack, [layer, ops.index(0), ops.index(0)], (1, 24, 35))
+        return matmul(ops.gather(table, rows, slice_sizes=(1, 24), **numbers), ops.reshape(weights, (24, 35)))
+
+    check(function, [table, rows, stack, layer], table[rows.clip(0, 39)] @ stack[2], exhaustive=True)
+
+
+def layer(x, y, bias, skip):
+    total = ops.map("add", matmul(x, y), ops.broadcast_in_dim(bias, skip.shape, [1]))
+    return ops.reshape(ops.map("maximum", total, skip), [skip.size]), ops.compare("GT", total, skip)
+
+
+@pytest.mark.parametrize("target", [HOST, WIDE, CRAMPED], ids=["host", "wide", "cramped"])
+@pytest.mark.parametrize("depth", [20, 1030])
+def test_an_epilogue_gives_several_results(depth, target):
+    x, y, bias, skip = arrays = [integers(45, depth), integers(depth, 43), integers(43), integers(45, 43)]
+    total = x @ y + bias
+    check(layer, arrays, np.maximum(total, skip).ravel(), total > skip, target=target, exhaustive=True)
+
+
+def test_a_result_may_overwrite_only_what_the_epilogue_reads_in_step():
+    square = integers(32, 32)
+    assert contraction.schedule(fusion_of(layer, [square, square, integers(32), square]), HOST).reuses == ((0, 3),)
+
+
+@pytest.mark.parametrize("operand", ["bfloat16", "float16", "float8_e4m3fn"])
+@pytest.mark.parametrize("widened", [False, True])
+def test_narrow_floats_are_summed_in_float32_and_rounded_once(operand, widened):
+    narrow = dtypes.by_name(operand)
+    result = dtypes.F32 if widened else narrow
+    x, y = integers(21, 301), integers(301, 35)
+    arrays = [x.astype(narrow.numpy), y.astype(narrow.numpy)]
+    check(lambda x, y: matmul(x, y, result), arrays, (x @ y).astype(result.numpy))
+
+
+def test_infinities_and_nans_reach_only_their_own_sums():
+    x, y = integers(13, 20) + 5, integers(20, 11) + 5
+    x[12, 19], y[3, 10] = np.inf, np.nan
+    check(matmul, [x, y], (x[:, :, None] * y).sum(1), exhaustive=True)
+
+
+def test_shapes_share_their_tile_functions():
+    kernels = [contraction.schedule(fusion_of(matmul, [integers(n, 80), integers(80, n)]), HOST) for n in (192, 384)]
+    assert kernels[0].code.name != kernels[1].code.name
+    assert [code.name for code in kernels[0].code.callees] == [code.name for code in kernels[1].code.callees]
+
+
+def test_a_large_product_has_work_for_many_threads():
+    square = np.empty((2048, 2048), np.float32)
+    assert contraction.schedule(fusion_of(matmul, [square, square]), HOST).chunks >= 64
+
+
+@pytest.mark.parametrize("target", targets.TARGETS.values(), ids=targets.TARGETS)
+def test_code_is_generated_for_every_target(target):
+    fusion = fusion_of(layer, [integers(45, 300), integers(300, 75), integers(75), integers(45, 75)])
+    assert jit.object_code([kernel.code for kernel in every_way(fusion, target)], target).startswith(b"\x7fELF")
