@@ -77,7 +77,7 @@ def remove_dead(graph: Graph) -> None:
 def frozen(value: Any) -> Hashable:
     """An attribute, or a dict of them, in a form that can be hashed and compared."""
     if isinstance(value, dict):
-        return tuple([(name, frozen(item)) for name, item in value.items()])
+        return tuple([(name, frozen(item)) for name, item in sorted(value.items())])
     if isinstance(value, np.ndarray | np.generic):
         return (value.dtype, value.shape, value.tobytes()) if value.nbytes <= _COMPARED_BYTES else id(value)
     if isinstance(value, list | tuple):
@@ -111,7 +111,7 @@ def _find_twin(op: Op, seen: dict[Hashable, Op]) -> Op:
         key += tuple(map(structure, op.regions))
     if op.name not in ("constant", "custom_call"):
         try:
-            return seen.setdefault((key, *attributes.items()), op)
+            return seen.setdefault((key, frozenset(attributes.items())) if attributes else key, op)
         except TypeError:
             pass
     return seen.setdefault((key, frozen(attributes)), op)

@@ -1,0 +1,72 @@
+"""Dead code across control flow: carries, invariants and results that nothing needs, at any depth."""
+
+from __future__ import annotations
+
+from jax_keel.graph.ir import PARAMETER, Graph, Op, Value
+from jax_keel.graph.vocabulary import CONTROL
+
+
+def remove_dead_values(graph: Graph) -> None:
+    bodies = graph.bodies()
+    if len(bodies) == 1:
+        return
+    live, needed = _find_live(graph, bodies)
+    for body in bodies:
+        body.ops = [op for op in body.ops if op in needed]
+        for op in body.ops:
+            if op.name in CONTROL:
+                _trim(op, live)
+
+
+def _find_live(graph: Graph, bodies: list[Graph]) -> tuple[set[Value], set[Op]]:
+    # What else is live once a parameter or a result of control flow is.
+    implied: dict[Value, list[Value]] = {}
+    for body in bodies:
+        for op in body.ops:
+            if op.name in CONTROL:
+                _link(op, implied)
+    live: set[Value] = set()
+    needed = {op for body in bodies for op in body.ops if op.has_effect}
+    pending = [*graph.results, *(x for op in needed for x in _always_read(op))]
+    while pending:
+        value = pending.pop()
+        if value not in live:
+            live.add(value)
+            pending += implied.get(value, ())
+            if value.producer not in needed and value.producer is not PARAMETER:
+                needed.add(value.producer)
+                pending += _always_read(value.producer)
+    return live, needed
+
+
+def _always_read(op: Op) -> list[Value]:
+    return op.regions[0].results if op.name == "while" else op.operands[:1] if op.name == "case" else op.operands
+
+
+def _link(op: Op, implied: dict[Value, list[Value]]) -> None:
+    is_loop = op.name == "while"
+    for position, operand in enumerate(op.operands[not is_loop :]):
+        carried = op.results[position : position + 1] if is_loop else []
+        for region in op.regions:
+            implied[region.parameters[position]] = [operand, *carried]
+    for position, result in enumerate(op.results):
+        if is_loop:
+            implied[result] = [op.operands[position], op.regions[1].results[position]]
+        else:
+            implied[result] = [region.results[position] for region in op.regions]
+
+
+def _trim(op: Op, live: set[Value]) -> None:
+    is_loop = op.name == "while"
+    results = [position for position, result in enumerate(op.results) if result in live]
+    read = {n for region in op.regions for n, parameter in enumerate(region.parameters) if parameter in live}
+    inputs = sorted(read.union(results) if is_loop else read)
+    first = 0 if is_loop else 1
+    op.operands = op.operands[:first] + [op.operands[first + position] for position in inputs]
+    op.results = [op.results[position] for position in results]
+    for index, result in enumerate(op.results):
+        result.index = index
+    for region in op.regions:
+        region.parameters = [region.parameters[position] for position in inputs]
+    for region in op.regions[is_loop:]:
+        region.results = [region.results[position] for position in results]
