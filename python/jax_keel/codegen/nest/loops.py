@@ -134,8 +134,8 @@ def choose_loops(body: Body, target: Target, generic: bool) -> Loops:
     lanes = target.lanes(survey.element_bytes())
     is_ordered = any(fold.combiner is None for fold in survey.folds)
     candidates: list[Axis | None] = [*reversed(kept if is_ordered else axes.loops)]
-    if not (generic and candidates):
-        candidates.append(None)
+    # Generic code takes the last axis that is not short, so that few shapes need another.
+    candidates = sorted(candidates, key=_is_short)[:1] or [None] if generic else [*candidates, None]
     options = []
     for vector in candidates:
         unrolled = [] if generic else _unrolled(survey, loops, axes.loops, vector)
@@ -149,6 +149,10 @@ def choose_loops(body: Body, target: Target, generic: bool) -> Loops:
     loops.flops = (survey.flops + len(survey.folds)) * body.size
     loops.reuses = body.reuses(survey.loads)
     return loops
+
+
+def _is_short(axis: Axis | None) -> bool:
+    return axis is None or axis.extent < SHORT_AXIS
 
 
 def _unrolled(survey: _Survey, loops: Loops, order: list[Axis], vector: Axis | None) -> list[Axis]:

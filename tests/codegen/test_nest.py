@@ -1,0 +1,111 @@
+"""The general schedule gives stock JAX's results, at awkward sizes, without touching a byte outside its buffers."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from interpreter import WIDE, fused, interpret
+from jax_keel.codegen import jit
+from jax_keel.codegen.schedule import schedule
+from jax_keel.target import AVX512, NEON, host_target
+
+
+def normalize(x, axis):
+    return (x - x.mean(axis, keepdims=True)) * lax.rsqrt(x.var(axis, keepdims=True) + 1e-5)
+
+
+def pool(x):
+    return lax.reduce_window(x, -jnp.inf, lax.max, (1, 3, 2, 1), (1, 2, 2, 1), "SAME")
+
+
+def in_order(x):
+    return lax.reduce(x, 0.0, lambda a, b: jnp.where(jnp.abs(b) > jnp.abs(a), b, a), (1,))
+
+
+def pairs(x):
+    return jax.grad(lambda x: lax.rsqrt(((x[:, None] - x[None]) ** 2).sum(-1) + 0.1).sum())(x)
+
+
+CASES = {
+    "scalar": (lambda x: jnp.exp(x) + 1, ()),
+    "map with a tail": (lambda x: (jnp.tanh(x) * x, x > 0), (3, 37)),
+    "map on threads": (lambda x: x * 2 + 1, (100_003,)),
+    "two outer rows": (lambda x, y: x + y, (2, 50_001), (2, 1)),
+    "broadcasts": (lambda x, r, c: x * r + c, (5, 41, 67), (67,), (41, 1)),
+    "trailing three": (lambda x, y: x * y, (1001, 3), (3,)),
+    "transpose": (lambda x: x.transpose(2, 0, 1) + 1, (7, 33, 45)),
+    "large transpose": (lambda x: x.T, (259, 130)),
+    "regrouped transpose": (lambda x: x.reshape(6, 10, 4).swapaxes(0, 1).reshape(15, 16) * 2, (12, 20)),
+    "reverse and stride": (lambda x: x[::-1, 1::2] + x[:, ::-2][:, :18], (9, 37)),
+    "pad": (lambda x: lax.pad(x, 1.5, ((1, -1, 0), (3, 2, 2))), (6, 19)),
+    "concatenate": (lambda x, y: jnp.concatenate([x, jnp.sin(y), x], 1), (5, 13), (5, 32)),
+    "stack": (lambda x: jnp.stack([x, x * 2, -x], -1), (83,)),
+    "many pieces": (lambda x: jnp.concatenate([x * i for i in range(40)]), (5,)),
+    "gather": (lambda x, i: x[(i * 9).astype(int)] * 2, (20, 11), (35,)),
+    "gather elements": (lambda x, i: jnp.take_along_axis(x, (abs(i) * 3).astype(int) % 11, 1), (20, 11), (20, 3)),
+    "update": (lambda x, u: lax.dynamic_update_slice(x, u * 2, (u[0, 0].astype(int), 99)), (9, 30), (2, 11)),
+    "update from itself": (lambda x: x.at[1:].set(x[:-1] * 2), (70, 9)),
+    "row sums": (lambda x: x.sum(1), (13, 101)),
+    "column sums": (lambda x: (x * x).sum(0), (101, 77)),
+    "narrow column sums": (lambda x: x.sum(0), (30_001, 3)),
+    "middle axis": (lambda x: x.max((0, 2)), (40, 5, 333)),
+    "whole sum": (lambda x: (jnp.diff(x, axis=1) ** 2).sum(), (37, 41, 43)),
+    "argmax": (lambda x: (x.argmax(1), x.argmin(0), x.argmax()), (301, 119)),
+    "any and all": (lambda x: ((x > 2).any(1), (x > -2).all(0)), (45, 70)),
+    "a user's region": (in_order, (21, 50)),
+    "softmax": (lambda x: jax.nn.softmax(x), (50, 103)),
+    "short softmax": (lambda x: jax.nn.log_softmax(x), (131, 10)),
+    "softmax down columns": (lambda x: jax.nn.softmax(x, 1), (3, 40, 27)),
+    "layer norm's gradient": (jax.grad(lambda x: jnp.sin(normalize(x, -1)).sum()), (4, 9, 72)),
+    "batch norm's gradient": (jax.grad(lambda x: jnp.sin(normalize(x, (0, 1))).sum()), (40, 50, 24)),
+    "pool": (pool, (2, 9, 11, 5)),
+    "pairs": (pairs, (70, 3)),
+    "nearest": (lambda x, c: ((x[:, None] - c) ** 2).sum(-1).argmin(1), (203, 16), (9, 16)),
+    "integer product": (lambda x, y: (x * 9).astype(int) @ (y * 9).astype(int), (5, 2100), (2100, 9)),
+    "complex": (lambda x: (lax.complex(x, x + 1) ** 2).sum(0), (9, 21)),
+    "random": (lambda x: jax.random.uniform(jax.random.key(x.astype(int)), (7, 33)), ()),
+}
+
+
+def arguments_of(shapes):
+    rng = np.random.default_rng(0)
+    return [rng.standard_normal(shape).astype(np.float32) for shape in shapes]
+
+
+@pytest.mark.parametrize("form", ["host", "wide", "generic"])
+@pytest.mark.parametrize("name", CASES)
+def test_agrees_with_stock(name, form):
+    function, *shapes = CASES[name]
+    arguments = arguments_of(shapes)
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = jax.tree.leaves(jax.jit(function)(*arguments))
+    actual = interpret(function, *arguments, generic=form == "generic", target=WIDE if form == "wide" else None)
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert ours.dtype == theirs.dtype
+        if ours.dtype.kind in "biu":
+            np.testing.assert_array_equal(ours, theirs)
+        else:
+            np.testing.assert_allclose(ours, theirs, rtol=2e-5, atol=2e-5 * np.nanmax(np.abs(theirs)))
+
+
+def kernels_of(function, arguments, target, generic=False):
+    graph = schedule(fused(function, *arguments, generic=generic, target=target), target, generic=generic)
+    return [op.kernel for op in graph.ops if op.name == "fusion"]
+
+
+@pytest.mark.parametrize("target", [NEON, AVX512], ids=lambda target: target.name)
+def test_code_is_generated_for_other_cpus(target):
+    for function, *shapes in CASES.values():
+        codes = [kernel.code for kernel in kernels_of(function, arguments_of(shapes), target)]
+        assert jit.object_code(codes, target).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("function", [jnp.sin, jnp.sum, jnp.mean, jnp.var, jnp.argmax, jnp.transpose, jax.nn.softmax])
+def test_generic_code_serves_many_shapes(function):
+    names = [
+        [kernel.code.name for kernel in kernels_of(function, arguments_of([shape]), host_target(), generic=True)]
+        for shape in [(20, 17), (21, 17), (45, 19), (130, 23)]
+    ]
+    assert names[1:] == names[:-1]

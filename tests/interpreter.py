@@ -1,0 +1,40 @@
+"""Runs the kernels of a JAX function one by one on guarded buffers, without the runtime."""
+
+import dataclasses
+
+import jax
+import numpy as np
+
+from graphs import graph_of
+from jax_keel.codegen.schedule import schedule
+from jax_keel.graph.verifier import verify
+from jax_keel.passes.fuse import fuse
+from jax_keel.passes.select import select
+from jax_keel.target import host_target
+from kernels import run_kernel
+
+# The code that AVX-512 gets, in a form that any CPU runs.
+WIDE = dataclasses.replace(host_target(), vector_bytes=64, vector_registers=32, cheap_masks=True)
+
+
+def fused(function, *arguments, generic=False, target=None):
+    graph = fuse(select(graph_of(function, *arguments), target or host_target()), generic=generic)
+    verify(graph, "fuse")
+    return graph
+
+
+def interpret(function, *arguments, generic=False, target=None):
+    target = target or host_target()
+    graph = schedule(fused(function, *arguments, generic=generic, target=target), target, generic=generic)
+    values = dict(zip(graph.parameters, map(np.asarray, jax.tree.leaves(arguments)), strict=True))
+    for op in graph.ops:
+        inputs = [values[operand] for operand in op.operands]
+        if op.name == "fusion":
+            outputs = run_kernel(op.kernel, inputs, [result.type for result in op.results], target)
+        elif op.name == "view":
+            data = inputs[0].tobytes()[op.offset : op.offset + op.result.nbytes]
+            outputs = [np.frombuffer(data, op.result.dtype.numpy).reshape(op.result.shape)]
+        else:
+            outputs = [op.value]
+        values.update(zip(op.results, outputs, strict=True))
+    return [values[result] for result in graph.results]
