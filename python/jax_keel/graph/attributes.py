@@ -106,6 +106,8 @@ def _custom_call(attributes: Any) -> Attributes:
             found["backend_config"] = {}
         else:
             found["api_version"] = version
+    if "called_computations" in attributes and (called := attributes["called_computations"]):
+        found["called_computations"] = tuple(symbol.value for symbol in called)
     if "operand_layouts" in attributes:
         found |= {name: get(name, ()) for name in ("operand_layouts", "result_layouts")}
     return found

@@ -5,7 +5,18 @@ An op that no rule knows stays, for `partition`. So do optimization barriers, un
 
 from jax_keel.graph.ir import Graph
 from jax_keel.graph.rewrite import rewrite
-from jax_keel.passes.unify import bitcasts, convolutions, custom_calls, empty, reductions, synonyms
+from jax_keel.passes.unify import (
+    bitcasts,
+    convolutions,
+    custom_calls,
+    empty,
+    fourier,
+    random_bits,
+    reductions,
+    scatters,
+    sorts,
+    synonyms,
+)
 
 RULES = (
     empty.RULES
@@ -13,6 +24,10 @@ RULES = (
     + bitcasts.RULES
     + reductions.RULES
     + convolutions.RULES
+    + scatters.RULES
+    + sorts.RULES
+    + fourier.RULES
+    + random_bits.RULES
     + custom_calls.RULES
     # Last, so that the rules above see a custom call's arrays in their logical order.
     + custom_calls.LAYOUT_RULES

@@ -1,0 +1,71 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from families import TARGETS, assert_equals_stock, kernel_of, run_family
+
+rng = np.random.default_rng(0)
+
+
+def whole(*shape, dtype=np.float32):
+    """Sums of these are exact in any order."""
+    return rng.integers(-3, 4, shape).astype(dtype)
+
+
+def indices(limit, *shape):
+    """Some are out of range at either end."""
+    return rng.integers(-limit - 3, limit + 3, shape, dtype=np.int32)
+
+
+def add_rows(x, at, updates):
+    return x.at[at].add(updates)
+
+
+@pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+@pytest.mark.parametrize(
+    ("count", "row"), [(2, ()), (64, ()), (203, ()), (130, (3,)), (70, (67,)), (9, (1100,)), (20, (5, 3)), (5, (2, 70))]
+)
+def test_rows_are_added_and_those_out_of_range_dropped(count, row, target):
+    assert_equals_stock("scatter", add_rows, whole(17, *row), indices(17, count), whole(count, *row), target=target)
+
+
+@pytest.mark.parametrize("dtype", [bool, np.int8, jnp.bfloat16, np.float16, np.complex64])
+@pytest.mark.parametrize("row", [(), (21,)])
+def test_every_type(dtype, row):
+    arguments = whole(9, *row, dtype=dtype), indices(9, 30), whole(30, *row, dtype=dtype)
+    assert_equals_stock("scatter", lambda x, at, updates: x.at[at].max(updates), *arguments)
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (lambda x, i, u: x.at[:, i].add(u), [(5, 9), (12,), (5, 12)]),
+        (lambda x, i, u: x.at[:, i, 1:].max(u), [(3, 9, 20), (4, 3), (3, 4, 3, 19)]),
+        (lambda x, i, u: x.at[i[0], :, i[1]].multiply(u), [(9, 4, 9), (2, 11), (11, 4)]),
+        (jax.vmap(lambda x, i, u: x.at[i].min(u)), [(6, 9), (6, 70), (6, 70)]),
+        (jax.vmap(lambda x, i, u: x.at[i].set(u)), [(6, 9, 4), (6, 2), (6, 2, 4)]),
+        (lambda x, i, u: x.at[i].add(2 * u[i[::-1]]), [(9, 40), (100,), (9, 40)]),
+        (lambda x, i, u: x.at[i].apply(lambda old: old * 2 + 1), [(9,), (20,), ()]),
+    ],
+)
+def test_any_axes_batches_and_regions(function, shapes):
+    assert_equals_stock("scatter", function, whole(*shapes[0]), indices(9, *shapes[1]), whole(*shapes[2]))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.uint32])
+def test_a_window_that_is_partly_out_of_range_is_dropped_whole(dtype):
+    def function(x, at, updates):
+        return lax.scatter_add(x, at, updates, lax.ScatterDimensionNumbers((1, 2), (), (1, 0)), mode="drop")
+
+    assert_equals_stock("scatter", function, whole(7, 30), indices(8, 90, 2).astype(dtype), whole(90, 3, 24))
+
+
+def test_chunks_own_rows_and_apply_updates_in_order():
+    x, at = np.zeros((50, 128), np.float32), rng.integers(50, size=3000, dtype=np.int32)
+    updates = rng.standard_normal((3000, 128), np.float32)
+    assert kernel_of("scatter", add_rows, x, at, updates)[0].chunks > 1
+    (found,) = run_family("scatter", add_rows, x, at, updates)
+    np.add.at(x, at, updates)
+    np.testing.assert_array_equal(found, x)

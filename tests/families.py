@@ -1,0 +1,38 @@
+"""Runs a function that is one scatter, cumulative op or sort, with all else inlined, as one kernel of that family."""
+
+import dataclasses
+import importlib
+
+import jax
+import numpy as np
+
+from graphs import graph_of
+from jax_keel.graph.ir import Op
+from jax_keel.target import NEON, host_target
+from kernels import run_kernel
+
+TARGETS = {
+    "host": host_target(),
+    "wide": dataclasses.replace(host_target(), vector_bytes=64, cheap_masks=True),
+    "narrow": dataclasses.replace(host_target(), vector_bytes=NEON.vector_bytes),
+}
+
+
+def kernel_of(family, function, *arguments, target=TARGETS["host"]):
+    graph = graph_of(function, *arguments)
+    (root,) = [position for position, op in enumerate(graph.ops) if op.name == family]
+    types = [result.type for result in graph.results]
+    fusion = Op("fusion", graph.parameters, types, {"family": family, "roots": (root,)}, (graph,))
+    return importlib.import_module(f"jax_keel.codegen.{family}").schedule(fusion, target), types
+
+
+def run_family(family, function, *arguments, target=TARGETS["host"]):
+    kernel, types = kernel_of(family, function, *arguments, target=target)
+    return run_kernel(kernel, arguments, types, target)
+
+
+def assert_equals_stock(family, function, *arguments, target=TARGETS["host"]):
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = jax.tree.leaves(jax.jit(function)(*arguments))
+    for found, wanted in zip(run_family(family, function, *arguments, target=target), expected, strict=True):
+        np.testing.assert_array_equal(found, np.asarray(wanted), strict=True)
