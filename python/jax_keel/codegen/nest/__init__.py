@@ -12,10 +12,14 @@ from jax_keel.codegen.kernel import Kernel
 from jax_keel.codegen.nest.body import Body
 from jax_keel.codegen.nest.emit import emit
 from jax_keel.codegen.nest.loops import choose_loops
+from jax_keel.codegen.nest.transposing import emit_transposing, find_crossing
 from jax_keel.graph.ir import Op
 from jax_keel.target import Target
 
 
 def schedule(fusion: Op, target: Target, *, generic: bool = False) -> Kernel:
     body = Body(fusion)
-    return emit(body, choose_loops(body, target, generic), target, generic)
+    loops = choose_loops(body, target, generic)
+    if not generic and (crossing := find_crossing(body, loops, target)):
+        return emit_transposing(body, loops, crossing, target)
+    return emit(body, loops, target, generic)

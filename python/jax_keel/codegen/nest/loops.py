@@ -212,11 +212,14 @@ def _cycles(
     cycles = points * survey.cycles[True] + rows * survey.cycles[False] + sum(runs.values())
     if vector in loops.reduced:
         cycles += rows * survey.fold_cycles * 3 * math.log2(min(lanes, vector.extent))
+    # Where lanes may disagree at a branch, both arms run, and load under masks.
+    diverges = any(access.is_condition and vector in access.axes for access in survey.accesses)
     for access in survey.accesses:
         repeats = max([runs.get(axis, 1) for axis in access.axes], default=1)
         repeats *= math.prod([axis.extent for axis in unrolled if axis in access.axes])
         used = min(lanes, vector.extent) if vector and not generic else lanes
-        cycles += repeats * access.times * _access_cycles(access, vector, unrolled, used, target)
+        each = _access_cycles(access, vector, unrolled, used, target)
+        cycles += repeats * access.times * each * (4 if diverges and each > 2 and not target.cheap_masks else 1)
         if access.size and vector in access.axes and access.at_points and loops.reduced and vector in loops.kept:
             # A column sweep uses only part of each cache line that it fetches.
             cycles += repeats * 0.25

@@ -91,11 +91,9 @@ class Sweeper:
         """Visits every place."""
         if not axes:
             return visit(place, carried)
-        return self._over(axes, self.b.constant(I64, 0), self._extent(self.trips(axes[0])), place, carried, visit)
-
-    def _extent(self, value: int) -> Reg:
-        # Generic code is the same for one trip as for many.
-        return self.b.extent(value + 2) - 2 if self.b.generic else self.b.extent(value)
+        b, lanes = self.b, self.loops.lanes if axes[0] is self.loops.vector else 1
+        trips = (b.extent(axes[0].extent) + (lanes - 1)) // lanes if b.generic else b.extent(self.trips(axes[0]))
+        return self._over(axes, b.constant(I64, 0), trips, place, carried, visit)
 
     def _whole_trips(self, axis: Axis) -> int:
         """The trips that the main code makes, which leaves at most one to a tail."""
@@ -109,7 +107,8 @@ class Sweeper:
         if axis is not loops.vector:
             return replace(place, axes={**place.axes, axis: index})
         mask = b.first_lanes(b.extent(axis.extent) - trip * loops.lanes, loops.lanes) if loops.is_masked else None
-        return Place({**place.axes, axis: index * loops.lanes + lane_index(loops.lanes)}, loops.lanes, mask)
+        first = counter(trip * loops.lanes, trips * loops.lanes) if b.generic else index * loops.lanes
+        return Place({**place.axes, axis: first + lane_index(loops.lanes)}, loops.lanes, mask)
 
     def _tail(self, axis: Axis, place: Place) -> Place:
         """Where masks are dear, the tail is a vector of just the lanes that are left."""

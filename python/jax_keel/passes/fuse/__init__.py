@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from jax_keel.graph.ir import Graph, Op, Value
+from jax_keel.graph.ir import Graph, Op, Value, clone
+from jax_keel.graph.rewrite import remove_dead
 from jax_keel.passes.fuse.groups import Group, form_groups
-from jax_keel.passes.fuse.roots import Roots, is_literal
+from jax_keel.passes.fuse.roots import Roots, is_literal, whole_operands
 
 # In generic code other constants are operands, because they often follow from a shape, as a mean's divisor does.
 _COMMON_CONSTANTS = (0, 1, -1, 2, 0.5)
@@ -29,7 +30,30 @@ def _is_common(constant: Op) -> bool:
     return value in _COMMON_CONSTANTS or not np.isfinite(value)
 
 
+def _unshare(graph: Graph) -> None:
+    """Gives each use that needs a fill or a reshape in memory a copy of that op, which leaves the others free of it."""
+    ordered: list[Op] = []
+
+    def own(value: Value) -> Value:
+        op = value.producer
+        is_fill = op.name == "iota" or (op.name == "broadcast_in_dim" and is_literal(op.operands[0].producer))
+        if not is_fill and op.name != "reshape":
+            return value
+        ordered.append(clone(op, op.operands))
+        return ordered[-1].result
+
+    for op in graph.ops:
+        for slot, operand in enumerate(whole_operands(op)):
+            op.operands[slot] = own(operand)
+        ordered.append(op)
+    graph.results = [own(result) for result in graph.results]
+    if len(ordered) > len(graph.ops):
+        graph.ops = ordered
+        remove_dead(graph)
+
+
 def _fuse_body(graph: Graph, generic: bool) -> None:
+    _unshare(graph)
     roots = Roots(graph, generic)
     groups = form_groups(roots)
     wanted = set(graph.results)

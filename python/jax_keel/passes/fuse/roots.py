@@ -18,7 +18,7 @@ from jax_keel.passes.fuse.relation import SAME, Relation, through_view
 from jax_keel.plan.program import ALIGNMENT
 
 # Lowering recurses on the depth of inlined ops, and LLVM's time is quadratic in a kernel's size.
-MAX_DEPTH = 40
+MAX_DEPTH = 96
 MAX_OPS = 240
 # A value that is read in more ways than this is computed once, however cheap it is.
 MAX_READS = 24
@@ -50,6 +50,11 @@ def family_of(op: Op) -> str | None:
 
 def updated_operands(op: Op) -> list[Value]:
     return op.operands[: len(op.results)] if op.name in ("dynamic_update_slice", "scatter") else []
+
+
+def whole_operands(op: Op) -> list[Value]:
+    """The leading operands that must be in memory."""
+    return updated_operands(op) if op.name in _FUSABLE else op.operands
 
 
 def _steps(fold: Op) -> int:
@@ -103,25 +108,25 @@ class Roots:
         self._pinned: set[Op] = set()
         self._burdens: dict[Op, _Burden] = {}
         self._reads: dict[Value, _Reads] = {}
-        users = graph.users()
+        self._users = graph.users()
         for op in graph.ops:
             if op.name not in _FUSABLE:
                 self._stored.update([operand.producer for operand in op.operands])
             elif updated := updated_operands(op):
-                self._protect_update(op, updated, users)
+                self._protect_update(op, updated)
         for op in graph.ops:
-            self._weigh(op, users)
+            self._weigh(op)
         for op in reversed(graph.ops):
             if not is_literal(op):
                 self._decide(op)
         for parameter in graph.parameters:
             self._record_reads(parameter)
 
-    def _protect_update(self, update: Op, updated: list[Value], users: dict[Value, list[Op]]) -> None:
+    def _protect_update(self, update: Op, updated: list[Value]) -> None:
         """An update is only in place if every read of the old array can finish before it starts."""
         for array in updated:
             self._stored.add(array.producer)
-            for reader in users[array]:
+            for reader in self._users[array]:
                 if reader.name in ("dynamic_slice", "slice", "gather") and 4 * reader.result.size <= array.size:
                     if array.nbytes > 1024:
                         self._pinned.add(reader)
@@ -137,7 +142,7 @@ class Roots:
             if value in arrays:
                 return True
             op = value.producer
-            if op.name in _FUSABLE and op not in self._pinned and self.position[op] > earliest:
+            if self._can_inline(op) and op not in self._pinned and self.position[op] > earliest:
                 pending.extend([operand for operand in op.operands if operand not in seen])
                 seen.update(op.operands)
         return False
@@ -149,7 +154,7 @@ class Roots:
             return _steps(op) <= SHORT_FOLD
         return op.name in _FUSABLE and op.name not in STRUCTURED
 
-    def _weigh(self, op: Op, users: dict[Value, list[Op]]) -> None:
+    def _weigh(self, op: Op) -> None:
         if op in self._pinned or not self._can_inline(op):
             return
         count, cycles = (1, elements.cost(op)) if op.name in MAPS else (0, 0.0)
@@ -158,9 +163,9 @@ class Roots:
         leaves: set[Value] = set()
         size = op.results[0].size
         for operand in set(op.operands):
-            burden = self._burden_of(operand, users)
+            burden = self._burden_of(operand, size if op.name == "broadcast_in_dim" else 0)
             count += burden.ops
-            cycles += burden.cycles if 8 * operand.size > size or op.name != "broadcast_in_dim" else 0
+            cycles += burden.cycles if operand.size > 1 or size == 1 else 0
             leaves.update(burden.leaves)
         if op.name in _FOLDS:
             steps = _steps(op)
@@ -171,16 +176,18 @@ class Roots:
             if len(products) > 1 and op.name == "add":
                 self._stored.add(op)
         if op not in self._stored:
-            self._burdens[op] = _Burden(count, cycles, frozenset(leaves) if len(leaves) < 16 else frozenset(op.operands))
+            self._burdens[op] = _Burden(count, cycles, frozenset(leaves if len(leaves) < 16 else op.operands))
 
-    def _burden_of(self, value: Value, users: dict[Value, list[Op]]) -> _Burden:
-        """A shared value that is heavy will most likely be a root, so its readers count it as memory."""
+    def _burden_of(self, value: Value, spread: int) -> _Burden:
+        """A heavy value that is shared, or spread over more elements, will most likely be a root: mere memory."""
         burden = self._burdens.get(value.producer)
         if burden is None:
             return _NOTHING if is_literal(value.producer) else _Burden(0, 0.0, frozenset((value,)))
-        is_shared = len(users[value]) > 1 and burden.ops and len(set(users[value])) > 1
-        if is_shared and not _is_worth_repeating(burden, value.size, value.nbytes, 2, 2 * value.size):
-            return _Burden(0, 0.0, frozenset((value,)))
+        ways = 2 if len(self._users[value]) > 1 and len(set(self._users[value])) > 1 else 1
+        count = max(ways * value.size, spread)
+        if burden.ops and count > value.size:
+            if not self._is_worth_repeating(burden, value.size, value.nbytes, ways, count):
+                return _Burden(0, 0.0, frozenset((value,)))
         return burden
 
     def _decide(self, op: Op) -> None:
@@ -222,10 +229,19 @@ class Roots:
         offset *= operand.dtype.size
         return offset if offset % ALIGNMENT == 0 else None
 
+    def _ends_chain(self, view: Op) -> bool:
+        """Whether it is the only reader of work that it transposes. Then that is best stored as it is read."""
+        if view.name != "transpose":
+            return False
+        value = view.operands[0]
+        while len(self._users[value]) == 1 and value.producer.name == "reshape":
+            value = value.producer.operands[0]
+        return len(self._users[value]) == 1 and value.producer.name in _FOLDS and value.producer in self._burdens
+
     def _should_inline(self, op: Op, reads: _Reads) -> bool:
         burden = self._burdens[op]
         size = op.results[0].size
-        is_view = op.name in STRIDED_VIEWS or op.name == "iota"
+        is_view = (op.name in STRIDED_VIEWS and not self._ends_chain(op)) or op.name == "iota"
         count = 0.0
         for (root, _), read in reads.items():
             if read.depth > MAX_DEPTH + 8 * is_view or (len(self.kernels[root].cone) > MAX_OPS and not is_view):
@@ -243,7 +259,7 @@ class Roots:
         if len(reads) == 1 and (count <= size or size == 1):
             return True
         nbytes = sum([result.nbytes for result in op.results])
-        return len(reads) <= MAX_READS and _is_worth_repeating(burden, size, nbytes, len(reads), count)
+        return len(reads) <= MAX_READS and self._is_worth_repeating(burden, size, nbytes, len(reads), count)
 
     def _record_reads(self, value: Value) -> None:
         for (root, _), read in self._reads.pop(value, {}).items():
@@ -296,12 +312,12 @@ class Roots:
                 key = root, path if op.name == "reshape" else step
                 self._add(operand, key, _Read(count, relation, read.depth + 1, read.is_repeated or overlaps))
 
-
-def _is_worth_repeating(burden: _Burden, size: int, nbytes: int, ways: int, count: float) -> bool:
-    """Whether a value that is read in `ways` ways, `count` elements in all, is better recomputed than stored."""
-    if burden.ops * (ways - 1) > MAX_REPEATED_OPS:
-        return False
-    leaf_bytes = sum([leaf.nbytes if leaf.size <= size else size * leaf.dtype.size for leaf in burden.leaves])
-    arithmetic = max(count - size, 0) * burden.cycles / _LANES if size > 1 else 0
-    repeating = arithmetic / 2 + (ways - 1) * leaf_bytes / _BYTES_PER_CYCLE
-    return repeating <= _KERNEL_CYCLES + ways * nbytes / _BYTES_PER_CYCLE
+    def _is_worth_repeating(self, burden: _Burden, size: int, nbytes: int, ways: int, count: float) -> bool:
+        """Whether a value that is read in `ways` ways, `count` elements in all, is better recomputed than stored."""
+        if burden.ops * (ways - 1) > MAX_REPEATED_OPS:
+            return False
+        leaf_bytes = sum([leaf.nbytes if leaf.size <= size else size * leaf.dtype.size for leaf in burden.leaves])
+        arithmetic = max(count - size, 0) * burden.cycles / _LANES if size > 1 else 0
+        repeating = arithmetic / 2 + (ways - 1) * leaf_bytes / _BYTES_PER_CYCLE
+        # Without the one term that does not grow with the shape, generic code decides alike for all.
+        return repeating <= ways * nbytes / _BYTES_PER_CYCLE + (0 if self.generic and size > 1 else _KERNEL_CYCLES)
