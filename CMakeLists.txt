@@ -32,6 +32,11 @@ add_library(runtime OBJECT ${RUNTIME_SOURCES})
 target_include_directories(runtime PUBLIC "${PROJECT_SOURCE_DIR}")
 target_include_directories(runtime SYSTEM PUBLIC "${JAXLIB_DIR}/include")
 target_link_libraries(runtime PUBLIC Threads::Threads)
+if(NOT KEEL_SANITIZE)
+  # These rely on loops being unrolled and vectorised.
+  set_source_files_properties(xla_ffi/handlers/argsort.cc xla_ffi/handlers/fft.cc PROPERTIES
+                              COMPILE_OPTIONS "-O3;-Wno-psabi")
+endif()
 
 if(KEEL_SANITIZE)
   enable_testing()
