@@ -1,0 +1,48 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from graphs import graph_of, names
+from stock import assert_same_bits
+
+rng = np.random.default_rng(0)
+
+
+def pooling_gradient(window, strides, padding):
+    def gradient(x):
+        pooled, pull_back = jax.vjp(lambda x: lax.reduce_window(x, -jnp.inf, lax.max, window, strides, padding), x)
+        return pull_back(jnp.arange(1.0, pooled.size + 1).reshape(pooled.shape))
+
+    return gradient
+
+
+@pytest.mark.parametrize("row", [-9, -1, 0, 3, 4])
+def test_one_index_updates_a_slice_unless_it_is_out_of_range(row):
+    def function(x, row, update):
+        return x.at[row, 1:4].add(update)
+
+    arguments = rng.random((4, 5), np.float32), np.int32(row), rng.random(3, np.float32)
+    assert not names(graph_of(function, *arguments))["scatter"]
+    assert_same_bits(function, *arguments)
+
+
+def test_a_pooling_gradient_is_maps_and_views():
+    found = names(graph_of(pooling_gradient((1, 3, 3, 1), (1, 2, 2, 1), "SAME"), np.zeros((2, 9, 9, 8), np.float32)))
+    assert not found["scatter"] and not found["reduce"]
+
+
+@pytest.mark.parametrize(
+    ("window", "strides", "padding"),
+    [
+        ((1, 2, 2), (1, 2, 2), "VALID"),
+        ((3, 3, 1), (2, 2, 1), "SAME"),
+        ((2, 1, 2), (3, 2, 1), "VALID"),
+        ((5, 5, 1), (4, 5, 1), "SAME"),
+        ((5, 1, 4), (1, 1, 1), "VALID"),
+    ],
+)
+def test_the_first_of_equal_maxima_takes_the_gradient(window, strides, padding):
+    x = rng.choice([0, 1, 2, 3, np.nan], (9, 11, 10), p=[0.3, 0.3, 0.2, 0.18, 0.02]).astype(np.float32)
+    assert_same_bits(pooling_gradient(window, strides, padding), x)
