@@ -4,7 +4,6 @@ import dataclasses
 
 import numpy as np
 import pytest
-from kernels import run_kernel
 
 from jax_keel import target as targets
 from jax_keel.codegen import contraction, jit
@@ -13,6 +12,7 @@ from jax_keel.codegen.contraction.blocks import Blocks
 from jax_keel.codegen.lowering import Lowering
 from jax_keel.graph import dtypes, ops
 from jax_keel.graph.ir import Op
+from kernels import run_kernel
 
 HOST = targets.host_target()
 WIDE = dataclasses.replace(HOST, vector_bytes=64, vector_registers=32, cheap_masks=True)

@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from graphs import find, graph_of, names, unified_graph
 from jax import lax
+
+from graphs import find, graph_of, names, unified_graph
 
 
 def windows(op, x):

@@ -75,7 +75,9 @@ def _is_dot(op: Op) -> bool:
     batching = op.lhs_batching_dimensions, op.rhs_batching_dimensions
     pairs = [*zip(*contracting, strict=True), *zip(*batching, strict=True)]
     fits = lhs.dtype is rhs.dtype and all(lhs.shape[left] == rhs.shape[right] for left, right in pairs)
-    return fits and ops.dot_general(lhs, rhs, contracting, batching).shape == _folded_types(op)[0][1]
+    natural = ops.dot_general(lhs, rhs, contracting, batching)
+    permuted = ops.transpose(natural, op.attributes.get("permutation", range(natural.rank)))
+    return fits and permuted.shape == _folded_types(op)[0][1]
 
 
 def _is_while(op: Op) -> bool:

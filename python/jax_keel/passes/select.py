@@ -38,14 +38,11 @@ def is_small(graph: Graph) -> bool:
 
 
 def select(graph: Graph, target: Target) -> Graph:
-    @rule("dot_general")
-    def choose_family(op: Op) -> None:
-        from jax_keel.codegen import contraction
+    if any(op.name == "dot_general" for body in graph.bodies() for op in body.ops):
+        from jax_keel.passes.contractions import arrange_dots
 
-        if "family" not in op.attributes:
-            op.attributes["family"] = "contraction" if contraction.accepts(op, target) else "nest"
-
-    return rewrite(graph, choose_family + _RULES)
+        arrange_dots(graph, target)
+    return rewrite(graph, _RULES)
 
 
 def _block_count(op: Op) -> int:

@@ -22,12 +22,17 @@ from jax_keel.target import CYCLE_SECONDS, Target
 
 # The last strip repeats its last row to fill the tile, unless that wastes more than this part of all the work.
 _REPEATED_ROWS = 0.02
+# The tiles are optimised on their own. Optimising the rest gains a tenth of the epilogue's time, which must be above
+# this to matter.
+_PLAIN_CYCLES = 100_000
 
 
 class Blocks:
     def __init__(self, tiling: Tiling, region: Graph, dot: Op, target: Target) -> None:
         self.b = b = KernelBuilder(target)
         self.tiling, self.problem = tiling, tiling.problem
+        # Which block of the right operand scratch holds. It is negative until a worker has begun.
+        self.held = b.scratch(8)
         self.left, self.right = Left(b, tiling), Right(b, tiling)
         self.results = Results(b, tiling, region, dot)
         self.row_table = b.scratch(16 * tiling.rows)
@@ -39,7 +44,10 @@ class Blocks:
             -(-problem.columns.extent // tiling.columns),
             -(-problem.rows.extent // tiling.rows),
         )
+        with b.when(b.load(I64, self.held) < 0):
+            self.left.start()
         with b.loop(b.begin, b.end) as loop:
+            number = loop.index // grid[2]
             chunk = counter(loop.index, math.prod(grid))
             batch, column_block, row_block = indexing.unflatten(chunk, grid)
             point = Point(b).at({problem.batch: batch})
@@ -49,7 +57,7 @@ class Blocks:
             if tiling.depth >= problem.depth.extent:
                 steps = Span.block(point, problem.depth, tiling.depth, indexing.ZERO)
                 # Chunks that differ only in their rows follow each other, and share what this prepares.
-                with b.when(loop.index.eq(b.begin) | rows.first.eq(0)):
+                with b.when(b.load(I64, self.held).ne(number)):
                     self._prepare(point, columns, steps)
                 self._multiply(point, rows, columns, steps)
             else:
@@ -59,8 +67,11 @@ class Blocks:
                     self._prepare(point, columns, steps)
                     self._multiply(point, rows, columns, steps)
             self.results.finish_block(point, rows, columns)
+            b.store(number, self.held)
         sums = problem.batch.extent * problem.rows.extent * problem.columns.extent
-        cycles = tiling.cycles + strips.cycles(self.results.nodes) * sums / self.results.lanes
+        finishing = strips.cycles(self.results.nodes) * sums / self.results.lanes
+        cycles = tiling.cycles + finishing
+        b.is_plain = finishing < max(_PLAIN_CYCLES, tiling.cycles / 2)
         return b.kernel(
             chunks=math.prod(grid),
             seconds=cycles * CYCLE_SECONDS,

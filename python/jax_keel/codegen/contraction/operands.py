@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from jax_keel.codegen import elements
+from jax_keel.codegen import access, elements
 from jax_keel.codegen import index as indexing
 from jax_keel.codegen.builder import KernelBuilder
 from jax_keel.codegen.contraction import micro
 from jax_keel.codegen.contraction.problem import part, stride
 from jax_keel.codegen.contraction.spans import Span
 from jax_keel.codegen.contraction.tiling import Reading, Tiling, round_up
-from jax_keel.codegen.expression import Load, Node
+from jax_keel.codegen.expression import Load, Node, walk
 from jax_keel.codegen.index import Index
 from jax_keel.codegen.instructions import Reg
 from jax_keel.codegen.machine import I64
 from jax_keel.codegen.point import Point, counter
+
+# How far ahead of its loads a packing loop prefetches.
+PREFETCH_STEPS = 8
 
 
 def store_value(point: Point, node: Node, base: Reg, offset: Reg) -> None:
@@ -33,7 +36,7 @@ class Operand:
 
     def _in_panels(self, position: Index, width: int) -> Index:
         """Where a row or column starts in a block that is stored as [panel][depth][width]."""
-        return position // width * (self.tiling.depth * width) + position % width
+        return position // width * (self._line_length * width) + position % width
 
     def _pack_across(self, point: Point, span: Span, steps: Span, block: Reg, width: int) -> None:
         lanes = self.lanes
@@ -42,6 +45,7 @@ class Operand:
             def pack_vector(point: Point, position: Reg) -> None:
                 vector = counter(position >> (lanes.bit_length() - 1), span.axis.extent + 1)
                 store_value(point, self.node, line, point.index(self._in_panels(vector * lanes, width)))
+                self._prefetch(point)
 
             line = self.b.offset(block, self.type, step * width)
             span.vectors(point, lanes, pack_vector)
@@ -54,6 +58,15 @@ class Operand:
             steps.vectors(point, self.lanes, lambda point, step: store_value(point, self.node, line, step))
 
         span.each(point, pack_line)
+
+    def _prefetch(self, point: Point) -> None:
+        """A block's lines are short and far apart, which the CPU's own prefetchers do not follow."""
+        for node, _ in walk([self.node]):
+            if type(node) is Load and (step := node.address.stride(self.problem.depth)):
+                parts = access.spread(point.resolve(node.address))
+                if parts.pattern and not parts.varying.terms:
+                    ahead = point.index(parts.uniform + PREFETCH_STEPS * step)
+                    self.b.prefetch(self.b.offset(self.b.buffer(node.buffer), elements.storage_type(node.dtype), ahead))
 
     @property
     def _line_length(self) -> int:
@@ -78,9 +91,12 @@ class Left(Operand):
         else:
             self._start = b.scratch(round_up(tiling.rows, self.lanes) * self._line_length * self.type.size)
             self._step = self.lanes if self.reading is Reading.ACROSS else 1
+
+    def start(self) -> None:
+        """Fills the table of depths, if it is the same for all blocks."""
         if self._step is not None:
-            with b.loop(0, tiling.depth) as loop:
-                b.store(loop.index * self._step, b.offset(self.depths, I64, loop.index))
+            with self.b.loop(0, self.tiling.depth) as loop:
+                self.b.store(loop.index * self._step, self.b.offset(self.depths, I64, loop.index))
 
     def row_offset(self, point: Point, position: Reg) -> Reg:
         """`position` counts from the block's first row."""
@@ -117,8 +133,8 @@ class Right(Operand):
             assert type(self.node) is Load
             self.stride, self.panel_stride = self.node.address.stride(self.problem.depth), width
         else:
-            self.stride, self.panel_stride = width, tiling.depth * width
-            self._block = b.scratch(tiling.columns * tiling.depth * self.type.size)
+            self.stride, self.panel_stride = width, self._line_length * width
+            self._block = b.scratch(tiling.columns * self._line_length * self.type.size)
 
     def pack(self, point: Point, columns: Span, steps: Span) -> None:
         b, width = self.b, self.tiling.tile.columns
@@ -126,7 +142,7 @@ class Right(Operand):
         def pack_panel(panel: Span, position: Reg) -> None:
             lines = b.scratch(width * self._line_length * self.type.size)
             self._pack_along(point, panel, steps, lines, self._line_length)
-            packed = b.offset(self._block, self.type, position * self.tiling.depth)
+            packed = b.offset(self._block, self.type, position * self._line_length)
             arguments = [lines, b.extent(self._line_length), packed, b.extent(width), panel.count, steps.count]
             b.call(micro.transpose(b.target, self.type), arguments)
 

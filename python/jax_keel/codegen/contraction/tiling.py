@@ -21,6 +21,7 @@ from jax_keel.codegen.contraction.problem import (
 from jax_keel.codegen.expression import Load
 from jax_keel.target import Target
 
+LINE_BYTES = 64
 # Each row of a tile takes a general register, of which x86 has few.
 MOST_ROWS = 8
 # A sum's next FMA waits this long for its last.
@@ -28,7 +29,7 @@ FMA_LATENCY = 4
 # Cycles for entering and leaving a tile's loop, a chunk, and one entry of a table.
 TILE_CYCLES, CHUNK_CYCLES, TABLE_CYCLES = 12, 150, 3
 # Cycles for each vector that is stored into a packed block, and that is transposed.
-PACK_CYCLES, TRANSPOSE_CYCLES = 1.5, 3.0
+PACK_CYCLES, TRANSPOSE_CYCLES = 2.5, 3.0
 # Cycles for each byte of an operand that is read once more, from beyond the core's own caches.
 REREAD_CYCLES = 0.03
 # How much the time with each number of threads counts. A split must serve all, since it cannot follow the count.
@@ -104,12 +105,27 @@ def _even_sizes(extent: int, multiple: int, limits: Iterable[int]) -> set[int]:
     return {round_up(-(-extent // count), multiple) for count in counts}
 
 
+def _depth_step(problem: Problem) -> int:
+    assert type(problem.left) is Load
+    return abs(problem.left.address.stride(problem.depth)) * problem.dtype.size
+
+
+def _left_penalty(problem: Problem, columns: int, depth: int, target: Target) -> float:
+    """The part by which tiles are slower on an unpacked left operand, if each step is in another cache line."""
+    step = _depth_step(problem)
+    if step < LINE_BYTES:
+        return 0
+    lines = target.l1_bytes // max(math.gcd(step, 4096), LINE_BYTES)
+    return 0.25 * target.lanes(problem.dtype.size) * 2 / columns + 0.15 * (2 * depth > lines) + 0.3 * (depth > 256)
+
+
 def _left_readings(problem: Problem, lanes: int) -> Iterator[tuple[Reading, float]]:
     """With the cycles for each element of a block."""
     left, rows, depth = problem.left, problem.rows, problem.depth
     if type(left) is Load and not any(depends(atom, rows) for atom in part(left.address, depth).terms):
         yield Reading.IN_PLACE, 0
-        return
+        if _depth_step(problem) < LINE_BYTES:
+            return
     across, along = (
         (vector_cycles(left, axis, lanes) + PACK_CYCLES) / min(lanes, axis.extent) for axis in (rows, depth)
     )
@@ -125,7 +141,7 @@ def _right_readings(problem: Problem, lanes: int) -> Iterator[tuple[Reading, flo
     yield (Reading.ACROSS, across) if across <= along else (Reading.ALONG, along)
 
 
-def _in_place_penalty(problem: Problem, columns: int, depth: int, target: Target) -> float:
+def _right_penalty(problem: Problem, columns: int, depth: int, target: Target) -> float:
     """The part by which tiles are slower on an unpacked right operand, whose lines share few cache sets."""
     assert type(problem.right) is Load
     size = problem.dtype.size
@@ -158,17 +174,21 @@ def tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
     if not is_contiguous(problem.address, problem.columns, lanes):
         transposes = rows >= lanes and is_contiguous(problem.address, problem.rows, lanes)
         storing = vectors * (TRANSPOSE_CYCLES + PACK_CYCLES if transposes else SCATTERED_CYCLES * lanes)
-    ((left, left_cycles),) = _left_readings(problem, lanes)
-    whole_rows = math.lcm(tile.rows, lanes) if transposes or left is Reading.ACROSS else tile.rows
     budget = target.l2_bytes // 2 // size
-    depths = _even_sizes(depth, lanes, (256, 512, 1024))
+    lefts, rights = list(_left_readings(problem, lanes)), list(_right_readings(problem, lanes))
+    depths = _even_sizes(depth, lanes, (64, 128, 256) if len(lefts) > 1 else (256, 512, 1024))
     widths = _even_sizes(columns, tile.columns, (32, 64, 128, 256, 512))
-    heights = _even_sizes(rows, whole_rows, (24, 48, 96, 192, 384, 768))
-    for (right, right_cycles), steps, width in itertools.product(_right_readings(problem, lanes), depths, widths):
+    row_sizes = {
+        aligned: _even_sizes(rows, math.lcm(tile.rows, lanes if aligned else 1), (24, 48, 96, 192, 384, 768))
+        for aligned in (False, True)
+    }
+    for (left, left_cycles), (right, right_cycles), steps, width in itertools.product(lefts, rights, depths, widths):
         if steps * width > budget and width > min(widths):
             continue
+        heights = row_sizes[transposes or left is Reading.ACROSS]
         depth_blocks, column_blocks = -(-depth // steps), -(-columns // width)
-        penalty = _in_place_penalty(problem, width, steps, target) if right is Reading.IN_PLACE else 0
+        penalty = _right_penalty(problem, width, steps, target) if right is Reading.IN_PLACE else 0
+        penalty += _left_penalty(problem, width, steps, target) if left is Reading.IN_PLACE else 0
         fixed = step * depth * (1 + penalty) + storing + depth_blocks * (tiles * TILE_CYCLES + vectors)
         fixed += column_blocks * rows * (TABLE_CYCLES + depth * (left_cycles + REREAD_CYCLES * size))
         packing = columns * depth * (right_cycles + REREAD_CYCLES * size)
@@ -181,7 +201,7 @@ def tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
             # A block that spans the whole depth stays packed for the next chunk.
             packings = 1 if depth_blocks == 1 else row_blocks
             cycles = batch * (fixed + packings * packing) + chunks * CHUNK_CYCLES
-            once = packing / column_blocks * min(row_blocks - 1, 2) if depth_blocks == 1 else 0
+            once = packing / column_blocks * min(row_blocks - 1, 1) if depth_blocks == 1 else 0
             score = _score(chunks, cycles, once)
             yield Tiling(problem, tile, height, width, steps, left, right, transposes, cycles, score)
 

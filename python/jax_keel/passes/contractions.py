@@ -1,0 +1,95 @@
+"""Gives dots their family, and the layout and split with which register tiles run them well."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from jax_keel.codegen import contraction
+from jax_keel.codegen.contraction.problem import sizes
+from jax_keel.codegen.lowering import accumulator_type
+from jax_keel.graph import ops
+from jax_keel.graph.ir import Graph, Op, Value
+from jax_keel.graph.rewrite import rewrite, rule
+from jax_keel.target import Target
+
+# A result with this many blocks, of a size at which packing costs little, keeps any number of threads busy.
+WANTED_BLOCKS = 32
+BLOCK_ROWS, BLOCK_COLUMNS = 192, 128
+# A part of a split sum has at least this many steps, and one for each so many of its results: the parts make a round
+# trip through memory, and the larger they are the further it is.
+LEAST_STEPS = 256
+RESULTS_PER_STEP = 32
+
+
+def arrange_dots(graph: Graph, target: Target) -> Graph:
+    for body in graph.bodies():
+        _absorb_transposes(body)
+
+    @rule("dot_general")
+    def choose_family(op: Op) -> Value | None:
+        if "family" in op.attributes:
+            return None
+        op.attributes["family"] = "contraction" if contraction.accepts(op, target) else "nest"
+        return _split_depth(op) if op.family == "contraction" else None
+
+    return rewrite(graph, choose_family)
+
+
+def _absorb_transposes(body: Graph) -> None:
+    """transpose(dot(x, y), p) = dot(x, y, permutation=p), where nothing else reads the dot."""
+    transposes = [op for op in body.ops if op.name == "transpose" and op.operands[0].producer.name == "dot_general"]
+    users = body.users() if transposes else {}
+    for op in transposes:
+        (product,) = op.operands
+        if len(users[product]) == 1 and product not in body.results:
+            op.name, op.operands, op.source = "dot_general", list(product.producer.operands), product.producer.source
+            op.attributes = product.producer.attributes | {"permutation": op.permutation}
+
+
+def _dot_like(dot: Op, operands: Sequence[Value], split: int | None = None) -> Value:
+    """The same dot of other operands, unrounded. Those have a new batch axis before contracted axis number `split`."""
+    attributes = {key: value for key, value in dot.attributes.items() if key != "family"}
+    shape = dot.result.shape
+    if split is not None:
+        for side in ("lhs", "rhs"):
+            new = dot.attributes[f"{side}_contracting_dimensions"][split]
+            for key, first in ((f"{side}_batching_dimensions", (new,)), (f"{side}_contracting_dimensions", ())):
+                attributes[key] = (*first, *(axis + (axis >= new) for axis in attributes[key]))
+        if "permutation" in attributes:
+            attributes["permutation"] = (0, *(axis + 1 for axis in dot.permutation))
+        attributes["family"] = dot.family
+        shape = (operands[1].shape[new], *shape)
+    return ops.make(dot.name, operands, accumulator_type(dot.result.dtype), shape, **attributes)
+
+
+def _choose_split(extents: Sequence[int], wanted: int) -> tuple[int, int]:
+    """Which contracted axis to cut, and into how many parts: evenly if that can be, and best an even number."""
+    for position, extent in enumerate(extents):
+        for parts in range(wanted, wanted // 3, -1):
+            if extent % parts == 0 and (parts % 2 == 0 or parts > 8):
+                return position, parts
+    return extents.index(max(extents)), min(wanted // 2 * 2, max(extents))
+
+
+def _split_depth(dot: Op) -> Value | None:
+    """dot(x, y) = the sum of the dots of parts of the depth, where the result alone is too small to share out."""
+    size = sizes(dot)
+    narrow, wide = sorted((size.lhs, size.rhs))
+    blocks = size.batch * -(-wide // BLOCK_ROWS) * -(-narrow // BLOCK_COLUMNS)
+    wanted = min(WANTED_BLOCKS // blocks, size.depth // max(LEAST_STEPS, dot.result.size // RESULTS_PER_STEP))
+    if wanted < 2:
+        return None
+    extents = [dot.operands[0].shape[axis] for axis in dot.lhs_contracting_dimensions]
+    split, parts = _choose_split(extents, wanted)
+    length, rest = divmod(extents[split], parts)
+    axes = dot.lhs_contracting_dimensions[split], dot.rhs_contracting_dimensions[split]
+    sides = list(zip(dot.operands, axes, strict=True))
+    evens = [
+        ops.reshape(ops.slice_axis(x, axis, 0, parts * length), (*x.shape[:axis], parts, length, *x.shape[axis + 1 :]))
+        for x, axis in sides
+    ]
+    total = ops.reduce(_dot_like(dot, evens, split), (0,), "add")
+    if rest:
+        rests = [ops.slice_axis(x, axis, parts * length, extents[split]) for x, axis in sides]
+        total = ops.map("add", total, _dot_like(dot, rests))
+    return ops.convert(total, dot.result.dtype)

@@ -1,0 +1,80 @@
+"""Dots absorb the transposes that follow them, and long sums with small results are split."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from graphs import find, graph_of, names
+from interpreter import WIDE, interpret
+from jax_keel.graph.verifier import verify
+from jax_keel.passes.contractions import arrange_dots
+from jax_keel.target import host_target
+
+
+def integers(*shape, dtype=np.float32):
+    """Sums of their products are exact, in any order."""
+    return np.random.default_rng(sum(shape)).integers(-3, 4, shape).astype(dtype)
+
+
+def arranged(function, *arguments):
+    graph = arrange_dots(graph_of(function, *arguments), host_target())
+    verify(graph, "arrange_dots")
+    return graph
+
+
+def check(function, *arguments, target=None):
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = jax.tree.leaves(jax.jit(function)(*arguments))
+    for ours, theirs in zip(interpret(function, *arguments, target=target), expected, strict=True):
+        np.testing.assert_array_equal(ours, np.asarray(theirs), strict=True)
+
+
+def test_a_transpose_of_a_dot_is_absorbed():
+    function, arguments = lambda x, y: (x @ y).T, (integers(30, 20), integers(20, 17))
+    assert names(arranged(function, *arguments)) == {"dot_general": 1}
+    check(function, *arguments)
+
+
+def test_a_dot_that_others_read_keeps_its_layout():
+    graph = arranged(lambda x, y: (x @ y, (x @ y).T), integers(30, 20), integers(20, 17))
+    assert names(graph) == {"dot_general": 1, "transpose": 1}
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+@pytest.mark.parametrize("depth", [4096, 4099])
+def test_a_long_sum_is_split_and_rounded_once(depth, dtype):
+    function, arguments = lambda x, y: (x.T @ y).T, (integers(depth, 20, dtype=dtype), integers(depth, 9, dtype=dtype))
+    assert max(op.result.size for op in find(arranged(function, *arguments), "dot_general")) >= 8 * 20 * 9
+    check(function, *arguments)
+
+
+def test_a_large_result_is_not_split():
+    assert names(arranged(jnp.dot, np.empty((512, 4096), np.float32), np.empty((4096, 512), np.float32))) == {
+        "dot_general": 1
+    }
+
+
+@pytest.mark.parametrize("target", [None, WIDE], ids=["host", "wide"])
+@pytest.mark.parametrize(
+    ("layouts", "x", "kernel", "stride", "groups"),
+    [
+        (("NHWC", "HWIO", "NHWC"), (6, 13, 14, 5), (3, 3, 5, 19), 1, 1),
+        (("NHWC", "HWIO", "NHWC"), (4, 15, 16, 16), (3, 3, 8, 32), 2, 2),
+        (("NHWC", "HWIO", "NHWC"), (2, 9, 10, 24), (3, 3, 1, 24), 1, 24),
+        (("NCHW", "OIHW", "NCHW"), (3, 16, 9, 11), (24, 16, 3, 3), 1, 1),
+        (("NCW", "OIW", "NCW"), (2, 12, 301), (10, 12, 5), 3, 1),
+    ],
+)
+def test_convolutions_and_their_gradients(layouts, x, kernel, stride, groups, target):
+    def convolve(x, kernel):
+        strides = (stride,) * (x.ndim - 2)
+        return lax.conv_general_dilated(x, kernel, strides, "SAME", None, None, layouts, groups)
+
+    def function(x, kernel, cotangent):
+        y, pull_back = jax.vjp(convolve, x, kernel)
+        return y, pull_back(cotangent)
+
+    x, kernel = integers(*x), integers(*kernel)
+    check(function, x, kernel, integers(*jax.eval_shape(convolve, x, kernel).shape), target=target)

@@ -1,0 +1,72 @@
+// The two handlers behind most tasks: launching a generated kernel, and copying.
+#include <atomic>
+#include <cstring>
+#include <utility>
+#include <vector>
+
+#include "xla_ffi/runtime/allocator.h"
+#include "xla_ffi/runtime/executor.h"
+#include "xla_ffi/runtime/handler.h"
+#include "xla_ffi/runtime/instance.h"
+#include "xla_ffi/runtime/thread_pool.h"
+#include "xla_ffi/runtime/tuning.h"
+
+namespace keel {
+namespace {
+
+using Kernel = void (*)(void* const* buffers, const int64_t* extents, int64_t begin, int64_t end, void* scratch,
+                        const CancelFlag* cancel);
+
+// The loader writes this one attribute, an int64 array, and lets nothing else call the handler. So nothing is checked.
+enum Field { kAddress, kChunks, kGrain, kScratchBytes, kExtents };
+
+std::atomic<uint64_t> launches_with_scratch = 0;
+thread_local uint64_t scratch_serial = 0;
+
+[[gnu::always_inline]] inline void launch_on(XLA_FFI_CallFrame& frame, void** buffers) {
+  const int64_t inputs = frame.args.size, outputs = frame.rets.size;
+  for (int64_t i = 0; i < inputs; ++i) buffers[i] = static_cast<XLA_FFI_Buffer*>(frame.args.args[i])->data;
+  for (int64_t i = 0; i < outputs; ++i) buffers[inputs + i] = static_cast<XLA_FFI_Buffer*>(frame.rets.rets[i])->data;
+  const auto* fields = static_cast<const int64_t*>(static_cast<XLA_FFI_Array*>(frame.attrs.attrs[0])->data);
+  const CancelFlag* cancel = Frame::of(&frame).next.instance->cancel;
+  const uint64_t serial = fields[kScratchBytes] ? ++launches_with_scratch : 0;
+  parallel_for(fields[kChunks], fields[kGrain], [=](int64_t begin, int64_t end) {
+    const auto kernel = reinterpret_cast<Kernel>(fields[kAddress]);
+    if (fields[kScratchBytes] == 0) return kernel(buffers, fields + kExtents, begin, end, nullptr, cancel);
+    const Scratch scratch(fields[kScratchBytes]);
+    // Tells the kernel that what it left in scratch is gone, unless this thread's last call was of the same launch.
+    if (std::exchange(scratch_serial, serial) != serial || size_t(fields[kScratchBytes]) > tuning::kKeptScratchBytes) {
+      std::memset(scratch.data(), 0xFF, sizeof(int64_t));
+    }
+    kernel(buffers, fields + kExtents, begin, end, scratch.data(), cancel);
+  });
+}
+
+void launch(const Call& call) {
+  constexpr size_t kUsualBuffers = 128;
+  if (const size_t count = call.inputs() + call.outputs(); count > kUsualBuffers) {
+    return launch_on(*call.frame(), std::vector<void*>(count).data());
+  }
+  void* buffers[kUsualBuffers];
+  launch_on(*call.frame(), buffers);
+}
+
+void copy(const Call& call) {
+  const Array source = call.input(0), destination = call.output(0);
+  const size_t bytes = source.bytes();
+  if (bytes != destination.bytes()) throw Error(Code::kInvalidArgument, "A copy cannot change the size.");
+  const std::byte *from = source.data(), *to = destination.data();
+  if (from == to || bytes == 0) return;
+  // A loop carry may be a shifted view of itself.
+  if (bytes <= tuning::kCopyGrainBytes || (from < to + bytes && to < from + bytes)) {
+    std::memmove(destination.data(), from, bytes);
+  } else {
+    copy_bytes(destination.data(), from, bytes);
+  }
+}
+
+KEEL_HANDLER("keel_launch", launch);
+KEEL_HANDLER("keel_copy", copy);
+
+}  // namespace
+}  // namespace keel
