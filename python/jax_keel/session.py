@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from jax_keel import handlers
 from jax_keel.bridge.request import Request, request
 from jax_keel.codegen.jit import Builds
 from jax_keel.codegen.schedule import schedule
@@ -12,6 +13,7 @@ from jax_keel.graph import mlir
 from jax_keel.graph.ir import Graph
 from jax_keel.graph.reader import Module, read
 from jax_keel.passes.fuse import fuse
+from jax_keel.passes.partition import partition
 from jax_keel.passes.select import is_small, select
 from jax_keel.passes.simplify import simplify
 from jax_keel.passes.unify import unify
@@ -49,6 +51,7 @@ def _select(graph: Graph, session: Session) -> Graph:
 STAGES: dict[str, Stage] = {
     "unify": lambda graph, s: unify(graph),
     "simplify": lambda graph, s: simplify(graph),
+    "partition": lambda graph, s: partition(graph, s.request.options, handlers.is_known),
     "select": _select,
     "fuse": lambda graph, s: fuse(graph, generic=s.is_small),
     "schedule": lambda graph, s: schedule(graph, s.target, generic=s.is_small, started=s.builds.start),
@@ -71,7 +74,6 @@ def plan(session: Session, *more_observers: Observer) -> Layout:
 
 
 def compile_module(code: mlir.Code) -> Executable:
-    from jax_keel import handlers
     from jax_keel.plan.executable import Executable, load
 
     module = read(code)

@@ -17,6 +17,7 @@ _HOOKS = {
     "interpreters.mlir": "lower_jaxpr_to_module LoweringParameters _platform_specific_lowerings multi_broadcast_in_dim",
     "xla_bridge": """backends get_backend _backends _backend_errors _backend_factories _backend_lock _default_backend
         _discover_and_register_pjrt_plugins _init_backend""",
+    "source_info_util": "register_exclusion",
     "export._export": "call_exported_p _call_exported_lowering",
     "random.threefry2x32": "threefry2x32_p _threefry2x32_lowering_rule",
 }
@@ -32,6 +33,8 @@ def missing_hook() -> str | None:
         for name in names.split():
             if not hasattr(module, name):
                 return f"jax._src.{path}.{name}"
+    if not hasattr(importlib.import_module("jaxlib.xla_client"), "_custom_callback"):
+        return "jaxlib.xla_client._custom_callback"
     mlir = importlib.import_module("jax._src.interpreters.mlir")
     parameters = inspect.signature(mlir.lower_jaxpr_to_module).parameters
     for name in ("platforms", "backend", "lowering_parameters"):
@@ -47,9 +50,10 @@ def install() -> None:
             f"Keel cannot run on jax {jax.__version__}, which has no {hook}. "
             f"Upgrade jax-keel, or install a jax from {_supported()}."
         )
-    from jax_keel.bridge import backends, lowering
+    from jax_keel.bridge import backends, ffi_targets, lowering
 
     lowering.install()
+    ffi_targets.install()
     backends.keep_cpu_backend()
 
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax._src import source_info_util
 from jax._src.export import _export
 from jax._src.interpreters import mlir
 from jax._src.random import threefry2x32
@@ -24,6 +26,9 @@ def install() -> None:
     stock = mlir.lower_jaxpr_to_module
     if hasattr(stock, "lowers_for_keel"):
         return
+
+    # Keel's own lines are no more the user's than JAX's are.
+    source_info_util.register_exclusion(os.path.dirname(os.path.dirname(__file__)) + os.sep)
 
     @functools.wraps(stock)
     def lower_jaxpr_to_module(*arguments: Any, **keywords: Any) -> Any:
@@ -114,11 +119,14 @@ def serialize(module: ir.Module) -> bytes:
 def lower(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> tuple[bytes, Any]:
     """The code that Keel's device would be given for this call, whatever the default device.
 
+    Constants that the function closes over are in the code, not among its arguments.
     The second result is JAX's `Lowered`, which keeps the code's callbacks alive.
     """
     install()
     jitted: Any = function if hasattr(function, "trace") else jax.jit(function)
-    lowered = jitted.trace(*arguments, **keywords).lower(lowering_platforms=(PLATFORM,))
+    lowered = jitted.trace(*arguments, **keywords).lower(
+        lowering_platforms=(PLATFORM,), _private_parameters=mlir.LoweringParameters(hoist_constants_as_args=False)
+    )
     return serialize(lowered.compiler_ir()), lowered
 
 

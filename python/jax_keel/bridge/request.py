@@ -15,6 +15,12 @@ from jax_keel import config
 REQUEST_ATTRIBUTE = "keel.request"
 # Names a table in this process, and so belongs in no cache key.
 CALLBACKS_ATTRIBUTE = "keel.callbacks"
+PROBE = "probe:"
+
+# The debug modes.
+OBSERVE = "observe"
+OBSERVE_INPUTS = "observe inputs"
+SUMMARIES = "summaries"
 
 
 class Callbacks(list[Callable[..., Any]]):
@@ -38,9 +44,21 @@ class Request:
     options: config.Options
     modes: frozenset[str] = frozenset()
     callbacks: Sequence[Callable[..., Any]] = ()
+    # The host calls that the debug passes add, as they add them.
+    probes: list[Callable[..., None]] = dataclasses.field(default_factory=list)
+
+    @property
+    def needs_session(self) -> bool:
+        """Whether no cache may stand in for the passes: they write files, or make probes that hold source lines."""
+        return bool(self.options.check_nans or self.options.save_graphs or self.modes & {OBSERVE, OBSERVE_INPUTS})
+
+    def add_probe(self, function: Callable[..., None]) -> str:
+        """The handler name by which a custom call reaches `function(inputs, outputs)`."""
+        self.probes.append(function)
+        return f"{PROBE}{len(self.probes) - 1}"
 
     def encode(self) -> str:
-        """All but the callbacks."""
+        """The options and the modes."""
         return json.dumps([dataclasses.astuple(self.options), sorted(self.modes)])
 
 

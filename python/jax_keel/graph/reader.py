@@ -1,4 +1,4 @@
-"""Reads a StableHLO module into a graph: calls inlined, regions closed, tuples and one device's shardings gone."""
+"""Reads a StableHLO module into a graph: calls inlined, regions closed, tuples and one device's collectives gone."""
 
 from __future__ import annotations
 
@@ -20,6 +20,9 @@ from jax_keel.graph.vocabulary import CONTROL, MAPS, SOURCES, STRUCTURED, VIEWS
 _COMPOSITES = {"chlo.erf": "erf", "chlo.top_k": "top_k", "keel.threefry2x32": "threefry2x32"}
 # Any other op also keeps its MLIR name and attributes, as `mlir`, so that it can be written back for the fallback.
 _FAMILIAR = MAPS | VIEWS | SOURCES | STRUCTURED | CONTROL | {"custom_call", "call", "composite", "reduce_window"}
+_COLLECTIVES = frozenset(
+    "all_gather all_reduce all_to_all collective_broadcast collective_permute reduce_scatter".split()
+)
 _NO_ATTRIBUTES = (MAPS - {"compare", "reduce_precision"}) | CONTROL | {"reshape", "dynamic_update_slice", "return"}
 
 
@@ -99,7 +102,9 @@ class _Reader:
         self.located: list[Source] = []
         self.numbers = itertools.count()
         self.attributes = {name: mlir.plain(module.operation.attributes[name]) for name in module.operation.attributes}
-        self.one_device = self.attributes.get("mhlo.num_partitions", 1) == 1
+        self.one_device = (
+            self.attributes.get("mhlo.num_partitions", 1) == self.attributes.get("mhlo.num_replicas", 1) == 1
+        )
         self.functions: dict[str, Any] = {
             op.attributes["sym_name"].value: op for op in module.body if op.operation.name == "func.func"
         }
@@ -194,9 +199,13 @@ class _Reader:
                 results = [operands[0][attributes["index"]]]
             elif self.one_device and name.startswith("sdy."):
                 results = self.inline(blocks[0], operands, values, out, caller) if blocks else operands[: len(types)]
-            elif name == "constant" and attributes["value"].shape != types[0][1]:
-                results = [ops.splat(attributes["value"], *types[0])]
-                for op in (results[0].producer.operands[0].producer, results[0].producer):
+            elif self.one_device and name in _COLLECTIVES and attributes.get("source_target_pairs", True):
+                results = operands
+            elif (name == "constant" and attributes["value"].shape != types[0][1]) or (
+                self.one_device and name in ("partition_id", "replica_id", "collective_permute")
+            ):
+                results = [ops.splat(attributes.get("value", 0), *types[0])]
+                for op in new_ops(results, set()):
                     op.source = source
                     out.append(op)
             else:

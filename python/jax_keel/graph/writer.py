@@ -6,6 +6,7 @@ import itertools
 from typing import Any
 
 import numpy as np
+from jaxlib.mlir.dialects import stablehlo
 
 from jax_keel.graph import dtypes
 from jax_keel.graph.attributes import STRUCTS
@@ -163,6 +164,8 @@ class _Writer:
         """The MLIR op, its attributes and its regions."""
         if "mlir" in op.attributes and op.name != "convolution":
             return op.mlir[0], dict(op.mlir[1]), op.regions
+        if op.name == "erf" or (op.name == "fma" and hasattr(stablehlo, "FmaOp")):
+            return "chlo.erf" if op.name == "erf" else "stablehlo.fma", {}, []
         if op.name == "custom_call" and not op.regions:
             return "stablehlo.custom_call", _custom_call_attributes(op), []
         if op.name == "constant" and op.result.dtype is dtypes.TOKEN:

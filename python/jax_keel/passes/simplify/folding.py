@@ -102,9 +102,7 @@ def _constant(array: Any, like: Value) -> Value:
 def fold_view(op: Op) -> Value | None:
     if op.name == "reshape" and op.operands[0].producer.name == "constant":
         return ops.constant(op.operands[0].producer.value.reshape(op.result.shape), op.result.dtype)
-    if op.result.size > LARGEST or (op.name == "reshape" and op.operands[0].producer.name == "iota"):
-        return None
-    if (arrays := _operands(op)) is None:
+    if op.result.size > LARGEST or (arrays := _operands(op)) is None:
         return None
     match op.name:
         case "reshape":
@@ -120,7 +118,7 @@ def fold_view(op: Op) -> Value | None:
     return _constant(folded, op.result)
 
 
-@rule(*_EXACT, *_ELEMENTARY, *_SHIFTS, *"bitcast_convert compare convert divide maximum minimum remainder".split())
+@rule(*_EXACT, *_ELEMENTARY, *_SHIFTS, *"bitcast_convert compare convert divide maximum minimum remainder sign".split())
 def fold_map(op: Op) -> Value | None:
     """Denormals and NaNs are left to the kernels, which flush the former and choose the bits of the latter."""
     if (arrays := _operands(op)) is None:
@@ -159,6 +157,8 @@ def _evaluate(op: Op, source: DType, arrays: list[np.ndarray]) -> Any:
     match name:
         case "bitcast_convert":
             return x.view(op.result.dtype.numpy)
+        case "sign":
+            return np.where(x == 0, x, np.sign(x))
         case "convert":
             return x if _converts_like_numpy(x, source, op.result.dtype) else None
         case "compare":

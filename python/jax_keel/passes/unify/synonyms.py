@@ -36,6 +36,11 @@ def drop_identity(op: Op) -> Value | None:
     return op.operands[0] if op.operands[0].type == op.result.type else None
 
 
+@rule("broadcast_in_dim")
+def drop_scalar_broadcast(op: Op) -> Value | None:
+    return None if op.results[0].shape else op.operands[0]
+
+
 @rule("reverse")
 def keep_reversed_axes_that_matter(op: Op) -> Value | None:
     x = op.operands[0]
