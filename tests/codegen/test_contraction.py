@@ -7,9 +7,10 @@ import pytest
 
 from jax_keel import target as targets
 from jax_keel.codegen import contraction, jit
-from jax_keel.codegen.contraction import problem, tiling
+from jax_keel.codegen.contraction import micro, problem, tiling
 from jax_keel.codegen.contraction.blocks import Blocks
 from jax_keel.codegen.lowering import Lowering
+from jax_keel.codegen.machine import F32, U32
 from jax_keel.graph import dtypes, ops
 from jax_keel.graph.ir import Op
 from kernels import run_kernel
@@ -36,7 +37,7 @@ def every_way(fusion, target):
     """A kernel for each way to pose the dot and to read its operands, whatever the model thinks of it."""
     region = fusion.regions[0]
     dot = region.ops[fusion.roots[0]]
-    for posed in problem.pose(dot, Lowering(region)):
+    for posed in problem.pose(dot, Lowering(region), target):
         options = sorted(tiling.tilings(posed, target), key=lambda option: -option.depth * option.rows * option.columns)
         for option in {option.right: option for option in options}.values():
             yield Blocks(option, region, dot, target).kernel()
@@ -159,6 +160,27 @@ def test_narrow_floats_are_summed_in_float32_and_rounded_once(operand, widened):
     x, y = integers(21, 301), integers(301, 35)
     arrays = [x.astype(narrow.numpy), y.astype(narrow.numpy)]
     check(lambda x, y: matmul(x, y, result), arrays, (x @ y).astype(result.numpy))
+
+
+def emulated_pair_products(b, left, right, total):
+    for half in (lambda bits: bits & 0xFFFF0000, lambda bits: bits << 16):
+        total = b.multiply_add(*(half(pairs.bitcast(U32)).bitcast(F32) for pairs in (left, right)), total)
+    return total
+
+
+@pytest.mark.parametrize("axes", [(1, 0), (0, 0), (1, 1), (0, 1)])
+@pytest.mark.parametrize("depth", [70, 71, 2100])
+def test_bfloat16_is_taken_in_pairs_where_the_cpu_can(axes, depth, monkeypatch):
+    x, y = integers(21, depth), integers(depth, 75)
+    arrays = [array.astype(dtypes.BF16.numpy, order="C") for array in (x if axes[0] else x.T, y.T if axes[1] else y)]
+
+    def function(x, y):
+        return ops.dot_general(x, y, ([axes[0]], [axes[1]]), dtype=dtypes.F32)
+
+    code = contraction.schedule(fusion_of(function, arrays), targets.AVX512_BF16).code
+    assert ("vdpbf16ps" in jit.assembly([code], targets.AVX512_BF16)) == (depth % 2 == 0)
+    monkeypatch.setattr(micro, "add_pair_products", emulated_pair_products)
+    check(function, arrays, x @ y, target=dataclasses.replace(WIDE, has_bf16_dot=True), exhaustive=depth == 70)
 
 
 def test_infinities_and_nans_reach_only_their_own_sums():

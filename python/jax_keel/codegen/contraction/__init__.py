@@ -29,4 +29,4 @@ def accepts(dot: Op, target: Target) -> bool:
 def schedule(fusion: Op, target: Target) -> Kernel:
     region = fusion.regions[0]
     dot = region.ops[fusion.roots[0]]
-    return Blocks(tiling.choose(problem.pose(dot, Lowering(region)), target), region, dot, target).kernel()
+    return Blocks(tiling.choose(problem.pose(dot, Lowering(region), target), target), region, dot, target).kernel()

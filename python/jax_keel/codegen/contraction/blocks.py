@@ -75,7 +75,7 @@ class Blocks:
         return b.kernel(
             chunks=math.prod(grid),
             seconds=cycles * CYCLE_SECONDS,
-            flops=2 * sums * problem.depth.extent,
+            flops=2 * sums * problem.depth.extent * (1 + problem.is_paired),
             reuses=self.results.reuses(),
         )
 
@@ -109,7 +109,7 @@ class Blocks:
                 arguments = [left, b.offset(self.row_table, I64, position * 2), self.left.depths, steps.count]
                 arguments += [b.offset(right, type_, first * strides[1]), *strides, count]
                 arguments += [b.offset(sums, type_, first * tile.columns), steps.first]
-                b.call(micro.multiply(b.target, type_, shape), arguments)
+                b.call(micro.multiply(b.target, type_, shape, self.problem.is_paired), arguments)
 
             def across(height: int) -> list[Reg]:
                 if not rest:

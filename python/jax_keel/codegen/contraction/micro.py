@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from jax_keel.codegen.builder import Builder
 from jax_keel.codegen.instructions import Reg
 from jax_keel.codegen.kernel import Code
-from jax_keel.codegen.machine import I64, POINTER, Type
+from jax_keel.codegen.machine import BF16, I64, POINTER, Type
 from jax_keel.target import Target
 
 
@@ -20,8 +20,14 @@ class Tile:
     columns: int
 
 
+def add_pair_products(b: Builder, left: Reg, right: Reg, total: Reg) -> Reg:
+    """Each lane of the factors holds two bfloat16, and that lane of the total gains both products."""
+    factors = [factor.bitcast(BF16) for factor in b.unify(left, right)]
+    return b.pure_call("llvm.x86.avx512bf16.dpbf16ps.512", [total, *factors], total.type, total.lanes)
+
+
 @functools.cache
-def multiply(target: Target, type_: Type, tile: Tile) -> Code:
+def multiply(target: Target, type_: Type, tile: Tile, is_paired: bool) -> Code:
     """`f(left, rows, depths, depth, right, right_stride, panel_stride, panels, sums, accumulate)`
 
     For each of `panels` tiles side by side, and with j counting the columns of a tile:
@@ -36,6 +42,7 @@ def multiply(target: Target, type_: Type, tile: Tile) -> Code:
     left, rows, depths, depth, right, right_stride, panel_stride, panels, sums, accumulate = b.parameters
     lanes = target.lanes(type_.size)
     starts = range(0, tile.columns, lanes)
+    multiply_add = add_pair_products if is_paired else Builder.multiply_add
 
     def load(pointer: Reg, start: int) -> Reg:
         return b.load(type_, b.offset(pointer, type_, start), lanes, b.first_lanes(tile.columns - start, lanes))
@@ -54,7 +61,7 @@ def multiply(target: Target, type_: Type, tile: Tile) -> Code:
             step.next = [b.offset(pointer, type_, right_stride)]
             for row in lefts:
                 factor = b.load(type_, b.offset(row, type_, offset))
-                step.next += [b.multiply_add(factor, vector, totals.pop(0)) for vector in vectors]
+                step.next += [multiply_add(b, factor, vector, totals.pop(0)) for vector in vectors]
         corner = b.offset(sums, type_, panel.index * tile.columns)
         targets = [row_pointer(corner, 2 * row + 1) for row in range(tile.rows)]
         places = [(pointer, start) for pointer in targets for start in starts]

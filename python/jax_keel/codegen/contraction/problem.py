@@ -11,11 +11,13 @@ from dataclasses import dataclass
 
 from jax_keel.codegen import elements
 from jax_keel.codegen import index as indexing
-from jax_keel.codegen.expression import Apply, Load, Lookup, Node, walk
+from jax_keel.codegen.expression import Apply, Constant, Load, Lookup, Node, walk
 from jax_keel.codegen.index import Atom, Axis, Index, Quotient
 from jax_keel.codegen.lowering import Lowering, Place, accumulator_type, convert, dot_operand_places
-from jax_keel.graph.dtypes import DType
-from jax_keel.graph.ir import Op
+from jax_keel.graph import ops
+from jax_keel.graph.dtypes import BF16, F32, F64, U32, DType
+from jax_keel.graph.ir import Op, Value
+from jax_keel.target import Target
 
 # Cycles for each lane of a vector whose elements are not neighbours in memory.
 SCATTERED_CYCLES = 1.5
@@ -54,9 +56,11 @@ class Problem:
     # Where the sum lies in the dot's result.
     place: Place
     address: Index
+    # Each step takes two bfloat16 products, and an operand's element is the bits of both factors.
+    is_paired: bool
 
 
-def pose(dot: Op, lowering: Lowering) -> Iterator[Problem]:
+def pose(dot: Op, lowering: Lowering, target: Target) -> Iterator[Problem]:
     """The ways to see a dot. Either operand may be the right one, and its outer axes may count as batch."""
     shape, (lhs, _) = dot.result.shape, dot.operands
     natural = dot.attributes.get("permutation") or range(len(shape))
@@ -66,25 +70,47 @@ def pose(dot: Op, lowering: Lowering) -> Iterator[Problem]:
         if extent > 1:
             groups[(natural[axis] >= batched) + (natural[axis] >= lhs_end)].append(axis)
     batch, *free = groups
+    is_paired = target.has_bf16_dot and lhs.dtype is BF16 and dot.result.dtype is not F64 and sizes(dot).depth % 2 == 0
     for side in sorted((0, 1), key=lambda side: free[side][-1:], reverse=True):
         for outer in range(len(free[side])):
-            yield _problem(dot, lowering, side, sorted(batch + free[side][:outer]), free[1 - side], free[side][outer:])
+            axes = sorted(batch + free[side][:outer]), free[1 - side], free[side][outer:]
+            yield _problem(dot, lowering, side, axes, is_paired)
 
 
-def _problem(dot: Op, lowering: Lowering, side: int, *groups: Sequence[int]) -> Problem:
-    rank, dtype = dot.result.rank, accumulator_type(dot.result.dtype)
-    shape = (*dot.result.shape, *(dot.operands[0].shape[axis] for axis in dot.lhs_contracting_dimensions))
+def _problem(dot: Op, lowering: Lowering, side: int, groups: Sequence[Sequence[int]], is_paired: bool) -> Problem:
+    dtype, shape = accumulator_type(dot.result.dtype), dot.result.shape
     place, axes = [indexing.ZERO] * len(shape), []
-    for group in (*groups, range(rank, len(shape))):
+    for group in groups:
         extents = [shape[axis] for axis in group]
         axes.append(Axis(math.prod(extents)))
         for axis, at in zip(group, indexing.unflatten(indexing.of(axes[-1]), extents), strict=True):
             place[axis] = at
-    pairs = zip(dot.operands, dot_operand_places(dot, tuple(place)), strict=True)
-    factors = [convert(lowering.element(value, at), value.dtype, dtype) for value, at in pairs]
-    batch, rows, columns, depth = axes
-    address = indexing.flatten(place[:rank], dot.result.shape)
-    return Problem(dtype, batch, rows, columns, depth, factors[1 - side], factors[side], tuple(place[:rank]), address)
+    summed = [dot.operands[0].shape[axis] for axis in dot.lhs_contracting_dimensions]
+    depth = Axis(math.prod(summed) // (1 + is_paired))
+
+    def factors(step: Index) -> list[Node]:
+        places = dot_operand_places(dot, (*place, *indexing.unflatten(step, summed)))
+        return [lowering.element(value, at) for value, at in zip(dot.operands, places, strict=True)]
+
+    step = indexing.of(depth)
+    if is_paired:
+        nodes = list(map(_pair, factors(step * 2), factors(step * 2 + 1)))
+    else:
+        nodes = [convert(node, dot.operands[0].dtype, dtype) for node in factors(step)]
+    (batch, rows, columns), address = axes, indexing.flatten(place, shape)
+    return Problem(dtype, batch, rows, columns, depth, nodes[1 - side], nodes[side], tuple(place), address, is_paired)
+
+
+def _pair(low: Node, high: Node) -> Node:
+    """A float32 with the bits of two bfloat16. It is only ever moved."""
+    if type(low) is Load and type(high) is Load and (high.buffer, high.address) == (low.buffer, low.address + 1):
+        if all(number % 2 == 0 for number in (low.address.constant, *low.address.terms.values())):
+            return Load(F32, low.buffer, low.size // 2, low.address // 2)
+    word = Value(U32, ())
+    to_bits = ops.bitcast_convert(Value(F32, ()), U32).producer
+    low, high = (Apply(to_bits, [convert(node, BF16, F32)]) for node in (low, high))
+    low = Apply(ops.map("shift_right_logical", word, word).producer, [low, Constant(U32, 16)])
+    return Apply(ops.bitcast_convert(word, F32).producer, [Apply(ops.map("or", word, word).producer, [low, high])])
 
 
 def depends(atom: Atom, axis: Axis) -> bool:
