@@ -29,6 +29,14 @@ def test_gather_clamps_indices(dtype):
     check(take, (np.arange(5, dtype=np.float32), at), [[0, 1], [1, 2], [3, 4], [3, 4]])
 
 
+def test_index_vectors_without_components_start_at_the_origin():
+    def function(x, at):
+        rows = lax.gather(x, at, lax.GatherDimensionNumbers((1,), (), ()), (2,))
+        return lax.scatter_add(x.at[:].multiply(2), at, rows, lax.ScatterDimensionNumbers((1,), (), ()))
+
+    check(function, (np.float32([1, 2, 3]), np.zeros((4, 0), np.int32)), [6, 12, 6])
+
+
 @pytest.mark.parametrize("length", [5, 1000, 70_001])
 def test_the_first_nan_wins_extrema(length):
     x = rng.standard_normal(length, np.float32)

@@ -44,7 +44,7 @@ def _starts(rank: int, indices: Value, axes: tuple[int, ...]) -> list[Value]:
 @rule("gather")
 def gather_one_slice(op: Op) -> Value | None:
     x, indices = op.operands
-    if indices.size != len(op.start_index_map) or not indices.size:
+    if op.result.size != math.prod(op.slice_sizes):
         return None
     starts = _starts(x.rank, indices, op.start_index_map)
     return ops.reshape(ops.dynamic_slice(x, starts, op.slice_sizes), op.result.shape)
@@ -62,7 +62,7 @@ def scatter_one_slice(op: Op) -> Replacement:
     """A window that does not fit is dropped, where a dynamic update would be moved: it writes back what was there."""
     count, axes = len(op.results), op.scatter_dims_to_operand_dims
     inputs, indices, updates = op.operands[:count], op.operands[count], op.operands[count + 1 :]
-    if indices.size != len(axes) or not axes or not regions.is_elementwise(op.regions[0]):
+    if updates[0].size != math.prod(_window(op)) or not regions.is_elementwise(op.regions[0]):
         return None
     window, starts = _window(op), _starts(op.result.rank, indices, axes)
     fits = ops.constant(True, BOOL)

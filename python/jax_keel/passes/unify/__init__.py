@@ -11,9 +11,9 @@ from jax_keel.passes.unify import (
     custom_calls,
     empty,
     fourier,
+    pooling,
     random_bits,
     reductions,
-    scatters,
     sorts,
     synonyms,
 )
@@ -24,7 +24,7 @@ RULES = (
     + bitcasts.RULES
     + reductions.RULES
     + convolutions.RULES
-    + scatters.RULES
+    + pooling.RULES
     + sorts.RULES
     + fourier.RULES
     + random_bits.RULES

@@ -33,6 +33,9 @@ def _without_empty_operands(op: Op) -> Replacement:
     match op.name:
         case "concatenate":
             return ops.concatenate(operands, op.dimension)
+        case "gather" | "scatter" if operands[0].size and (op.name == "gather" or operands[-1].size):
+            # Only the index vectors are empty, so every window starts at the origin.
+            return None
         case "dynamic_update_slice" | "scatter":
             return operands[:count]
         case "pad" | "reduce" | "reduce_window" | "select_and_scatter":

@@ -18,16 +18,6 @@ def pooling_gradient(window, strides, padding):
     return gradient
 
 
-@pytest.mark.parametrize("row", [-9, -1, 0, 3, 4])
-def test_one_index_updates_a_slice_unless_it_is_out_of_range(row):
-    def function(x, row, update):
-        return x.at[row, 1:4].add(update)
-
-    arguments = rng.random((4, 5), np.float32), np.int32(row), rng.random(3, np.float32)
-    assert not names(graph_of(function, *arguments))["scatter"]
-    assert_same_bits(function, *arguments)
-
-
 def test_a_pooling_gradient_is_maps_and_views():
     found = names(graph_of(pooling_gradient((1, 3, 3, 1), (1, 2, 2, 1), "SAME"), np.zeros((2, 9, 9, 8), np.float32)))
     assert not found["scatter"] and not found["reduce"]

@@ -1,46 +1,18 @@
-"""Ops that scatter, in forms that need no scatter: an update of one slice, and the gradient of pooling."""
+"""`select_and_scatter`, the gradient of max pooling, as views and maps that fuse with their neighbours."""
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Sequence
 
 from jax_keel.graph import ops, regions
-from jax_keel.graph.dtypes import I32, I64, U32, U64, Kind
+from jax_keel.graph.dtypes import I32, I64
 from jax_keel.graph.ir import Op, Shape, Value
-from jax_keel.graph.rewrite import Replacement, rule, rules_in
+from jax_keel.graph.rewrite import rule, rules_in
 
 # A window of up to this many elements is written out as maps, and so are up to this many windows that overlap.
 _UNROLLED = 16
-
-
-@rule("scatter")
-def update_one_slice(op: Op) -> Replacement:
-    """x.at[i, a:b].add(y) has one index vector. The slice keeps what it held if that is out of range."""
-    count, shape = len(op.results), op.result.shape
-    inputs, indices, updates = op.operands[:count], op.operands[count], op.operands[count + 1 :]
-    indexed, region = op.scatter_dims_to_operand_dims, op.regions[0]
-    absent = (*op.inserted_window_dims, *op.input_batching_dims)
-    window = iter([updates[0].shape[axis] for axis in op.update_window_dims])
-    sizes = [1 if axis in absent else next(window) for axis in range(len(shape))]
-    if math.prod(sizes) != updates[0].size or not regions.is_elementwise(region):
-        return None
-    wide = indices.dtype.bits == 64 or max(shape, default=0) >= 1 << 31
-    starts, checks = [ops.constant(0, I64 if wide else I32)] * len(shape), []
-    for component, axis in enumerate(indexed):
-        start = ops.reshape(ops.slice_axis(ops.reshape(indices, (len(indexed),)), 0, component, component + 1), ())
-        starts[axis] = ops.convert(start, starts[axis].dtype)
-        # A negative start is a huge unsigned one.
-        unsigned = ops.convert(starts[axis] if start.dtype.kind is Kind.SIGNED else start, U64 if wide else U32)
-        checks.append(ops.compare("LE", unsigned, ops.constant(shape[axis] - sizes[axis], unsigned.dtype)))
-    old = [ops.dynamic_slice(x, starts, sizes) for x in inputs]
-    new = regions.lift(region, [*old, *[ops.reshape(update, sizes) for update in updates]])
-    if checks:
-        fits = functools.reduce(functools.partial(ops.map, "and"), checks)
-        new = [ops.select(fits, *pair) for pair in zip(new, old, strict=True)]
-    return [ops.dynamic_update_slice(x, update, starts) for x, update in zip(inputs, new, strict=True)]
 
 
 @rule("select_and_scatter")
