@@ -16,6 +16,7 @@ from jax_keel.passes.fuse import fuse
 from jax_keel.passes.partition import partition
 from jax_keel.passes.select import is_small, select
 from jax_keel.passes.simplify import simplify
+from jax_keel.passes.slabs import slabs
 from jax_keel.passes.unify import unify
 from jax_keel.plan.emit import emit
 from jax_keel.plan.layout import Layout
@@ -52,6 +53,7 @@ STAGES: dict[str, Stage] = {
     "unify": lambda graph, s: unify(graph),
     "simplify": lambda graph, s: simplify(graph),
     "partition": lambda graph, s: partition(graph, s.request.options, handlers.is_known),
+    "slabs": lambda graph, s: slabs(graph),
     "select": _select,
     "fuse": lambda graph, s: fuse(graph, generic=s.is_small),
     "schedule": lambda graph, s: schedule(graph, s.target, generic=s.is_small, started=s.builds.start),

@@ -185,7 +185,9 @@ class Point:
         values = [self.value(start) for start in fold.starts]
         if fold.steps <= UNROLLED_FOLD:
             for place in itertools.product(*(range(axis.extent) for axis in fold.axes)):
-                values = self.at({axis: ZERO + at for axis, at in zip(fold.axes, place, strict=True)}).step(fold, values)
+                values = self.at({axis: ZERO + at for axis, at in zip(fold.axes, place, strict=True)}).step(
+                    fold, values
+                )
             return values
 
         def step(point: Point, carried: list[Reg]) -> list[Reg]:

@@ -42,7 +42,19 @@ def select(graph: Graph, target: Target) -> Graph:
         from jax_keel.passes.contractions import arrange_dots
 
         arrange_dots(graph, target)
+    for body in graph.bodies():
+        _test_the_clipped_value(body)
     return rewrite(graph, _RULES)
+
+
+def _test_the_clipped_value(graph: Graph) -> None:
+    """x > c = maximum(x, c) > c, so that a ReLU's gradient needs its output, which is kept anyway, and not x."""
+    clipped: dict[tuple[Value, ...], Value] = {}
+    for op in graph.ops:
+        if op.name == "maximum" and ops.splat_value(op.operands[1]) is not None:
+            clipped[tuple(op.operands)] = op.result
+        elif op.name == "compare" and op.comparison_direction == "GT" and op.compare_type != "TOTALORDER":
+            op.operands[0] = clipped.get(tuple(op.operands), op.operands[0])
 
 
 def _block_count(op: Op) -> int:
