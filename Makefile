@@ -1,4 +1,14 @@
+# `make demo` and `make test` need only Python 3.11 or later and a C++20 compiler. They set up the rest in $(VENV).
 PYTHON ?= python3
+VENV ?= .venv
+# More requirements for a new environment, such as jax==0.10.2.
+PINS ?=
+PYTEST_FLAGS ?= -q -n auto --dist loadfile
+
+BIN = $(abspath $(VENV))/bin
+# uv is much quicker, if it is there.
+INSTALL = $(if $(shell uv --version 2>/dev/null),uv pip install --python $(BIN)/python,$(BIN)/python -m pip install) -q
+CXX_FILES = $(shell find plugin xla_ffi -name '*.cc' -o -name '*.h')
 
 TOOLS = $(shell $(PYTHON) -c "import sysconfig; print(sysconfig.get_path('scripts'))")
 SUFFIX = $(shell $(PYTHON) -c "import sysconfig; print(sysconfig.get_config_var('EXT_SUFFIX'))")
@@ -6,7 +16,49 @@ CMAKE = PATH="$(TOOLS):$$PATH" cmake
 CONFIGURE = -G Ninja -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE=$(shell command -v $(PYTHON)) --log-level=WARNING \
 	$(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache)
 
-.PHONY: native native-unlocked
+.PHONY: demo test develop lint format cpp-test bazel-test packages clean native native-unlocked sanitized
+
+demo: develop
+	JAX_KEEL_FALLBACK=error $(BIN)/python examples/train_digits.py
+
+test: develop
+	$(BIN)/python -m pytest $(PYTEST_FLAGS)
+
+develop: $(VENV)/installed
+	@$(MAKE) --no-print-directory native PYTHON=$(BIN)/python
+
+# The editable install brings the dependencies and the entry point. `native` builds the module, incrementally.
+$(VENV)/installed: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(INSTALL) --config-settings wheel.cmake=false --editable '.[dev]' $(PINS)
+	@touch $@
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+format: $(VENV)/installed
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+	@$(BIN)/clang-format -i $(CXX_FILES)
+
+cpp-test: $(VENV)/installed
+	@$(MAKE) --no-print-directory sanitized PYTHON=$(BIN)/python SANITIZE=address,undefined
+	@$(MAKE) --no-print-directory sanitized PYTHON=$(BIN)/python SANITIZE=thread
+
+bazel-test: $(VENV)/installed
+	bazel --batch test --repo_env=PYTHON=$(BIN)/python $(BAZEL_FLAGS) //:all
+
+# Installs Keel as a user would, from a wheel and from git, and runs the demo on each.
+packages: $(VENV)/installed
+	$(BIN)/python tools/check_packages.py
+
+clean:
+	rm -rf build dist python/jax_keel/_native*.so
+
+# The targets from here on use $(PYTHON) as it is.
 
 # Rebuilds the extension module in place. It is replaced by a rename, so running processes keep the old one.
 native:
@@ -18,3 +70,10 @@ native-unlocked:
 	@$(CMAKE) --build build/native$(SUFFIX) -j 2
 	@cp build/native$(SUFFIX)/_native$(SUFFIX) build/staged$(SUFFIX)
 	@mv build/staged$(SUFFIX) python/jax_keel/_native$(SUFFIX)
+
+# Address randomisation on recent kernels clashes with the sanitizers' fixed memory layout.
+sanitized:
+	@$(CMAKE) -B build/$(SANITIZE) $(CONFIGURE) -DKEEL_SANITIZE=$(SANITIZE)
+	@$(CMAKE) --build build/$(SANITIZE)
+	PATH="$(TOOLS):$$PATH" $(shell setarch -R true 2>/dev/null && echo setarch -R) \
+		ctest --test-dir build/$(SANITIZE) --output-on-failure --no-tests=error
