@@ -21,6 +21,7 @@ from jax_keel import config
 CAPACITY_BYTES = 512 << 20
 # The folder is measured about this many times while a capacity's worth is written, so it overshoots by one part.
 _TRIMS_PER_CAPACITY = 16
+LARGEST_ENTRY_BYTES = CAPACITY_BYTES // _TRIMS_PER_CAPACITY
 _BLOCK_BYTES = 4096
 
 _MAGIC = b"KEELCACHE1"
@@ -29,7 +30,7 @@ _HEADER = struct.Struct("<10sII")
 _SUFFIX = ".keel"
 
 
-def digest(*parts: str | bytes) -> str:
+def digest(*parts: str | bytes | memoryview) -> str:
     """A key. Each part's length counts, so that moving a byte from one part to the next changes it."""
     state = hashlib.sha256()
     for part in parts:
@@ -76,7 +77,7 @@ def read(key: str) -> bytes | None:
 
 def write(keys: Sequence[str], payload: bytes) -> None:
     """Stores one payload under several keys."""
-    if len(payload) > CAPACITY_BYTES // _TRIMS_PER_CAPACITY:
+    if len(payload) > LARGEST_ENTRY_BYTES:
         return
     place, names = folder(), " ".join(keys).encode()
     checksum = zlib.crc32(payload, zlib.crc32(names))

@@ -17,6 +17,9 @@ _HOOKS = {
     "interpreters.mlir": "lower_jaxpr_to_module LoweringParameters _platform_specific_lowerings multi_broadcast_in_dim",
     "xla_bridge": """backends get_backend _backends _backend_errors _backend_factories _backend_lock _default_backend
         _discover_and_register_pjrt_plugins _init_backend""",
+    "compilation_cache": "is_cache_used",
+    "compiler": "_get_cache_key",
+    "pjit": "jit_p",
     "source_info_util": "register_exclusion",
     "export._export": "call_exported_p _call_exported_lowering",
     "random.threefry2x32": "threefry2x32_p _threefry2x32_lowering_rule",
@@ -50,10 +53,11 @@ def install() -> None:
             f"Keel cannot run on jax {jax.__version__}, which has no {hook}. "
             f"Upgrade jax-keel, or install a jax from {_supported()}."
         )
-    from jax_keel.bridge import backends, ffi_targets, lowering
+    from jax_keel.bridge import backends, ffi_targets, lowering, persistent_cache
 
     lowering.install()
     ffi_targets.install()
+    persistent_cache.install()
     backends.keep_cpu_backend()
 
 

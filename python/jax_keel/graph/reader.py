@@ -39,9 +39,9 @@ class Module:
     attributes: dict[str, Any] = field(default_factory=dict)
 
 
-def read(code: mlir.Code) -> Module:
+def read(code: mlir.Code, sources: SourceTable | None = None) -> Module:
     """An `ir.Module` must stay unchanged for as long as the ops' sources may be asked for."""
-    sources = source_table(code)
+    sources = sources or source_table(code)
     with mlir.opened(code) as module:
         reader = _Reader(module, sources)
         result = Module(reader.attributes.get("sym_name", "main"), reader.read(), sources, attributes=reader.attributes)
@@ -52,6 +52,12 @@ def read(code: mlir.Code) -> Module:
             elif "jax.buffer_donor" in attributes and attributes["jax.buffer_donor"].value:
                 result.spare_donors += (position,)
     return result
+
+
+def module_attributes(module: ir.Module) -> dict[str, Any]:
+    attributes = module.operation.attributes
+    # By position, because iterating ends with a C++ exception, which is slow.
+    return {item.name: mlir.plain(item.attr) for item in map(attributes.__getitem__, range(len(attributes)))}
 
 
 def source_table(code: mlir.Code) -> SourceTable:
@@ -101,7 +107,7 @@ class _Reader:
         self.table = table
         self.located: list[Source] = []
         self.numbers = itertools.count()
-        self.attributes = {name: mlir.plain(module.operation.attributes[name]) for name in module.operation.attributes}
+        self.attributes = module_attributes(module)
         self.one_device = (
             self.attributes.get("mhlo.num_partitions", 1) == self.attributes.get("mhlo.num_replicas", 1) == 1
         )
