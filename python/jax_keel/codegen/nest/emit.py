@@ -25,8 +25,9 @@ from jax_keel.target import PARALLEL_SECONDS, Target
 WANTED_CHUNKS = 256
 
 
-def emit(body: Body, loops: Loops, target: Target, generic: bool) -> Kernel:
+def emit(body: Body, loops: Loops, target: Target, generic: bool, is_hot: bool) -> Kernel:
     b = KernelBuilder(target, generic=generic)
+    b.is_plain = not is_hot
     nest = _Nest(b, body, loops)
     axes = [axis for axis in (body.blocks, *loops.kept) if axis and axis not in loops.unrolled]
     chunks = 1

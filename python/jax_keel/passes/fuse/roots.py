@@ -158,7 +158,7 @@ class Roots:
         if op in self._pinned or not self._can_inline(op):
             return
         count, cycles = (1, elements.cost(op)) if op.name in MAPS else (0, 0.0)
-        if op.name not in MAPS and op.name not in STRIDED_VIEWS:
+        if op.name not in MAPS and op.name not in STRIDED_VIEWS and op.name != "dynamic_slice":
             count, cycles = 2, _LANES if op.name == "gather" else 1.0
         leaves: set[Value] = set()
         size = op.results[0].size
@@ -241,12 +241,12 @@ class Roots:
     def _should_inline(self, op: Op, reads: _Reads) -> bool:
         burden = self._burdens[op]
         size = op.results[0].size
-        is_view = (op.name in STRIDED_VIEWS and not self._ends_chain(op)) or op.name == "iota"
+        is_view = (op.name in STRIDED_VIEWS and not self._ends_chain(op)) or op.name in ("iota", "dynamic_slice")
         count = 0.0
         for (root, _), read in reads.items():
             if read.depth > MAX_DEPTH + 8 * is_view or (len(self.kernels[root].cone) > MAX_OPS and not is_view):
                 return False
-            if read.is_repeated and not is_view and op.name not in ("convert", "dynamic_slice") and size > 1:
+            if read.is_repeated and not is_view and op.name != "convert" and size > 1:
                 return False
             count += read.count
         if is_view:
