@@ -8,7 +8,7 @@ from jax_keel.codegen import index as indexing
 from jax_keel.codegen import strips
 from jax_keel.codegen.builder import KernelBuilder
 from jax_keel.codegen.contraction import micro
-from jax_keel.codegen.contraction.micro import Tile
+from jax_keel.codegen.contraction.micro import ROW_OFFSETS, Tile
 from jax_keel.codegen.contraction.operands import Left, Right
 from jax_keel.codegen.contraction.results import Results
 from jax_keel.codegen.contraction.spans import Span
@@ -35,7 +35,7 @@ class Blocks:
         self.held = b.scratch(8)
         self.left, self.right = Left(b, tiling), Right(b, tiling)
         self.results = Results(b, tiling, region, dot)
-        self.row_table = b.scratch(16 * tiling.rows)
+        self.row_table = b.scratch(8 * ROW_OFFSETS * tiling.rows)
 
     def kernel(self) -> Kernel:
         b, tiling, problem = self.b, self.tiling, self.problem
@@ -46,6 +46,7 @@ class Blocks:
         )
         with b.when(b.load(I64, self.held) < 0):
             self.left.start()
+            self.results.start()
         with b.loop(b.begin, b.end) as loop:
             number = loop.index // grid[2]
             chunk = counter(loop.index, math.prod(grid))
@@ -53,7 +54,7 @@ class Blocks:
             point = Point(b).at({problem.batch: batch})
             rows = Span.block(point, problem.rows, tiling.rows, row_block)
             columns = Span.block(point, problem.columns, tiling.columns, column_block)
-            self._fill_rows(point, rows)
+            self._fill_rows(point, rows, columns)
             if tiling.depth >= problem.depth.extent:
                 steps = Span.block(point, problem.depth, tiling.depth, indexing.ZERO)
                 # Chunks that differ only in their rows follow each other, and share what this prepares.
@@ -79,15 +80,17 @@ class Blocks:
             reuses=self.results.reuses(),
         )
 
-    def _fill_rows(self, point: Point, rows: Span) -> None:
+    def _fill_rows(self, point: Point, rows: Span, columns: Span) -> None:
         b, axis, height = self.b, rows.axis, self.tiling.tile.rows
         ragged = axis.extent % height != 0
         with b.loop(0, (rows.count + (height - 1)) // height * height if ragged else rows.count) as loop:
             position = b.minimum(loop.index, rows.count - 1) if ragged else loop.index
             row = point.at({axis: counter(rows.first + position, axis.extent)})
-            entry = b.offset(self.row_table, I64, loop.index * 2)
+            entry = b.offset(self.row_table, I64, loop.index * ROW_OFFSETS)
             b.store(self.left.row_offset(row, position), entry)
             b.store(self.results.row_offset(row, position), b.offset(entry, I64, 1))
+            if self.results.streams:
+                b.store(self.results.stream_offset(row, columns), b.offset(entry, I64, 2))
 
     def _prepare(self, point: Point, columns: Span, steps: Span) -> None:
         self.left.fill_depths(point, steps)
@@ -96,7 +99,7 @@ class Blocks:
     def _multiply(self, point: Point, rows: Span, columns: Span, steps: Span) -> None:
         b, tile, type_ = self.b, self.tiling.tile, self.results.type
         left, right = self.left.base(point, rows, steps), self.right.base(point, columns, steps)
-        sums = self.results.base(columns)
+        sums, streams = self.results.base(columns), self.results.stream_count(steps)
         whole, rest = divmod(columns.axis.extent, tile.columns)
         if not self.results.is_direct and self.right.reading is not Reading.IN_PLACE:
             # Scratch has room for whole vectors.
@@ -106,9 +109,10 @@ class Blocks:
 
         def multiply_strip(strip: Span, position: Reg) -> None:
             def call(shape: Tile, first: Reg, count: Reg) -> None:
-                arguments = [left, b.offset(self.row_table, I64, position * 2), self.left.depths, steps.count]
+                arguments = [left, b.offset(self.row_table, I64, position * ROW_OFFSETS), self.left.depths, steps.count]
                 arguments += [b.offset(right, type_, first * strides[1]), *strides, count]
-                arguments += [b.offset(sums, type_, first * tile.columns), steps.first]
+                arguments += [b.offset(sums, type_, first * tile.columns), steps.first, self.results.stream_table]
+                arguments.append(streams if shape.columns == tile.columns else b.extent(0))
                 b.call(micro.multiply(b.target, type_, shape, self.problem.is_paired), arguments)
 
             def across(height: int) -> list[Reg]:

@@ -11,6 +11,10 @@ from jax_keel.codegen.kernel import Code
 from jax_keel.codegen.machine import BF16, I64, POINTER, Type
 from jax_keel.target import Target
 
+LINE_BYTES = 64
+# Where a row starts in the left operand, in the sums, and in the streams.
+ROW_OFFSETS = 3
+
 
 @dataclass(frozen=True)
 class Tile:
@@ -28,18 +32,21 @@ def add_pair_products(b: Builder, left: Reg, right: Reg, total: Reg) -> Reg:
 
 @functools.cache
 def multiply(target: Target, type_: Type, tile: Tile, is_paired: bool) -> Code:
-    """`f(left, rows, depths, depth, right, right_stride, panel_stride, panels, sums, accumulate)`
+    """`f(left, rows, depths, depth, right, right_stride, panel_stride, panels, sums, accumulate, streams, count)`
 
     For each of `panels` tiles side by side, and with j counting the columns of a tile:
 
         sums[rows[i].sum + panel * tile.columns + j] (+)=
             sum over k < depth of left[rows[i].left + depths[k]] * right[panel * panel_stride + k * right_stride + j]
 
-    `rows` holds pairs of offsets, and may repeat a pair. Since both of the left operand's axes go through tables,
-    it may be any transpose, slice, gather or set of windows, read in place.
+    `rows` may repeat a row. Since both of the left operand's axes go through tables, it may be any transpose,
+    slice, gather or set of windows, read in place. `streams` are `count` pointers to arrays whose part for each
+    tile is fetched while the tile is summed.
     """
-    b = Builder(target, (POINTER, POINTER, POINTER, I64, POINTER, I64, I64, I64, POINTER, I64))
-    left, rows, depths, depth, right, right_stride, panel_stride, panels, sums, accumulate = b.parameters
+    b = Builder(target, (POINTER, POINTER, POINTER, I64, POINTER, I64, I64, I64, POINTER, I64, POINTER, I64))
+    left, rows, depths, depth, right, right_stride, panel_stride, panels, sums, accumulate, streams, count = (
+        b.parameters
+    )
     lanes = target.lanes(type_.size)
     starts = range(0, tile.columns, lanes)
     multiply_add = add_pair_products if is_paired else Builder.multiply_add
@@ -47,13 +54,19 @@ def multiply(target: Target, type_: Type, tile: Tile, is_paired: bool) -> Code:
     def load(pointer: Reg, start: int) -> Reg:
         return b.load(type_, b.offset(pointer, type_, start), lanes, b.first_lanes(tile.columns - start, lanes))
 
-    def row_pointer(base: Reg, position: int) -> Reg:
-        return b.offset(base, type_, b.load(I64, b.offset(rows, I64, position)))
+    def row_pointers(base: Reg, which: int) -> list[Reg]:
+        entries = (b.offset(rows, I64, ROW_OFFSETS * row + which) for row in range(tile.rows))
+        return [b.offset(base, type_, b.load(I64, entry)) for entry in entries]
 
-    lefts = [row_pointer(left, 2 * row) for row in range(tile.rows)]
+    lefts = row_pointers(left, 0)
     end = b.offset(depths, I64, depth)
     zeros = [b.splat(b.constant(type_, 0), lanes)] * (tile.rows * len(starts))
     with b.loop(0, panels) as panel:
+        with b.loop(0, count, may_be_empty=True) as stream:
+            array = b.load(POINTER, b.offset(streams, POINTER, stream.index))
+            for row in row_pointers(b.offset(array, type_, panel.index * tile.columns), 2):
+                for start in range(0, tile.columns, LINE_BYTES // type_.size):
+                    b.prefetch(b.offset(row, type_, start))
         with b.loop(0 - depth, 0, carried=[b.offset(right, type_, panel.index * panel_stride), *zeros]) as step:
             pointer, *totals = step.carried
             offset = b.load(I64, b.offset(end, I64, step.index))
@@ -62,8 +75,7 @@ def multiply(target: Target, type_: Type, tile: Tile, is_paired: bool) -> Code:
             for row in lefts:
                 factor = b.load(type_, b.offset(row, type_, offset))
                 step.next += [multiply_add(b, factor, vector, totals.pop(0)) for vector in vectors]
-        corner = b.offset(sums, type_, panel.index * tile.columns)
-        targets = [row_pointer(corner, 2 * row + 1) for row in range(tile.rows)]
+        targets = row_pointers(b.offset(sums, type_, panel.index * tile.columns), 1)
         places = [(pointer, start) for pointer in targets for start in starts]
         fresh = step.results[1:]
         totals = b.choose(

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from jax_keel.codegen import access, elements
+from jax_keel.codegen import elements
 from jax_keel.codegen import index as indexing
 from jax_keel.codegen.builder import KernelBuilder
 from jax_keel.codegen.contraction import micro
-from jax_keel.codegen.contraction.problem import part, stride
+from jax_keel.codegen.contraction.problem import part, stride, vector_cycles
 from jax_keel.codegen.contraction.spans import Span
-from jax_keel.codegen.contraction.tiling import Reading, Tiling, round_up
-from jax_keel.codegen.expression import Load, Node, walk
+from jax_keel.codegen.contraction.tiling import LINE_BYTES, Reading, Tiling, round_up
+from jax_keel.codegen.expression import Load, Node
 from jax_keel.codegen.index import Index
 from jax_keel.codegen.instructions import Reg
 from jax_keel.codegen.machine import I64
 from jax_keel.codegen.point import Point, counter
 
-# How far ahead of its loads a packing loop prefetches.
-PREFETCH_STEPS = 8
+# An operand whose vector costs less than this is loaded and maybe converted, but not computed.
+_CHEAP_CYCLES = 5
 
 
 def store_value(point: Point, node: Node, base: Reg, offset: Reg) -> None:
@@ -39,18 +39,16 @@ class Operand:
         return position // width * (self._line_length * width) + position % width
 
     def _pack_across(self, point: Point, span: Span, steps: Span, block: Reg, width: int) -> None:
-        lanes = self.lanes
+        """Panel by panel, so that the stores are one stream, and by whole rows of a panel where that is cheap."""
+        is_whole = vector_cycles(self.node, span.axis, width) < _CHEAP_CYCLES
+        lanes = width if is_whole else self.lanes
 
-        def pack_step(point: Point, step: Reg) -> None:
-            def pack_vector(point: Point, position: Reg) -> None:
-                vector = counter(position >> (lanes.bit_length() - 1), span.axis.extent + 1)
-                store_value(point, self.node, line, point.index(self._in_panels(vector * lanes, width)))
-                self._prefetch(point)
+        def pack_column(point: Point, position: Reg) -> None:
+            start = point.index(self._in_panels(counter(position, span.axis.extent + 1), width))
+            column = self.b.offset(block, self.type, start)
+            steps.each(point, lambda point, step: store_value(point, self.node, column, step * width))
 
-            line = self.b.offset(block, self.type, step * width)
-            span.vectors(point, lanes, pack_vector)
-
-        steps.each(point, pack_step)
+        span.vectors(point, lanes, pack_column)
 
     def _pack_along(self, point: Point, span: Span, steps: Span, block: Reg, line_length: int) -> None:
         def pack_line(point: Point, position: Reg) -> None:
@@ -58,15 +56,6 @@ class Operand:
             steps.vectors(point, self.lanes, lambda point, step: store_value(point, self.node, line, step))
 
         span.each(point, pack_line)
-
-    def _prefetch(self, point: Point) -> None:
-        """A block's lines are short and far apart, which the CPU's own prefetchers do not follow."""
-        for node, _ in walk([self.node]):
-            if type(node) is Load and (step := node.address.stride(self.problem.depth)):
-                parts = access.spread(point.resolve(node.address))
-                if parts.pattern and not parts.varying.terms:
-                    ahead = point.index(parts.uniform + PREFETCH_STEPS * step)
-                    self.b.prefetch(self.b.offset(self.b.buffer(node.buffer), elements.storage_type(node.dtype), ahead))
 
     @property
     def _line_length(self) -> int:
@@ -81,6 +70,7 @@ class Left(Operand):
         super().__init__(b, tiling, tiling.problem.left)
         problem, self.reading = self.problem, tiling.left
         self.depths = b.scratch(8 * tiling.depth)
+        self._width = LINE_BYTES // self.type.size
         self._step: int | None
         if self.reading is Reading.IN_PLACE:
             assert type(self.node) is Load
@@ -89,8 +79,8 @@ class Left(Operand):
             self._row_part = self.node.address - self._depth_part
             self._step = stride(self._depth_part, problem.depth)
         else:
-            self._start = b.scratch(round_up(tiling.rows, self.lanes) * self._line_length * self.type.size)
-            self._step = self.lanes if self.reading is Reading.ACROSS else 1
+            self._start = b.scratch(round_up(tiling.rows, self._width) * self._line_length * self.type.size)
+            self._step = self._width if self.reading is Reading.ACROSS else 1
 
     def start(self) -> None:
         """Fills the table of depths, if it is the same for all blocks."""
@@ -104,7 +94,7 @@ class Left(Operand):
             return point.index(self._row_part)
         if self.reading is Reading.ALONG:
             return position * self._line_length
-        return point.index(self._in_panels(counter(position, self.tiling.rows), self.lanes))
+        return point.index(self._in_panels(counter(position, self.tiling.rows), self._width))
 
     def fill_depths(self, point: Point, steps: Span) -> None:
         def fill(point: Point, step: Reg) -> None:
@@ -115,7 +105,7 @@ class Left(Operand):
 
     def base(self, point: Point, rows: Span, steps: Span) -> Reg:
         if self.reading is Reading.ACROSS:
-            self._pack_across(point, rows, steps, self._start, self.lanes)
+            self._pack_across(point, rows, steps, self._start, self._width)
         elif self.reading is Reading.ALONG:
             self._pack_along(point, rows, steps, self._start, self._line_length)
         elif self._step:

@@ -12,6 +12,7 @@ from jax_keel.codegen.contraction.tiling import Tiling, round_up
 from jax_keel.codegen.expression import Given, Load, walk
 from jax_keel.codegen.instructions import Reg
 from jax_keel.codegen.lowering import Lowering, convert
+from jax_keel.codegen.machine import POINTER
 from jax_keel.codegen.point import Point
 from jax_keel.graph.ir import Graph, Op
 
@@ -39,6 +40,29 @@ class Results:
         else:
             rows = round_up(tiling.rows, self.lanes) if self._holds_block else tiling.tile.rows
             self._start = b.scratch(rows * tiling.columns * self.type.size)
+        self.streams = self._find_streams()
+        self.stream_table = b.scratch(8 * len(self.streams))
+
+    def _find_streams(self) -> list[int]:
+        """The buffers that are read or written in step with the sums, if they are too much to be in cache."""
+        problem, region = self.problem, self.region
+        loads = (node for node, _ in walk(self.nodes) if type(node) is Load and node.address == problem.address)
+        arrays = [*region.parameters, *region.results]
+        buffers = sorted({*(load.buffer for load in loads), *range(len(region.parameters), len(arrays))})
+        buffers = [buffer for buffer in buffers if arrays[buffer].dtype.size == self.type.size]
+        is_cached = sum(arrays[buffer].nbytes for buffer in buffers) <= self.b.target.l2_bytes
+        return [] if is_cached or stride(problem.address, problem.columns) != 1 else buffers
+
+    def start(self) -> None:
+        for position, buffer in enumerate(self.streams):
+            self.b.store(self.b.buffer(buffer), self.b.offset(self.stream_table, POINTER, position))
+
+    def stream_offset(self, row: Point, columns: Span) -> Reg:
+        return row.index(self.problem.address - indexing.of(columns.axis)) + columns.first
+
+    def stream_count(self, steps: Span) -> Reg:
+        count = self.b.extent(len(self.streams))
+        return count if self.is_direct else self.b.select(steps.stop.eq(steps.axis.extent), count, 0)
 
     def row_offset(self, point: Point, position: Reg) -> Reg:
         """`position` counts from the block's first row."""

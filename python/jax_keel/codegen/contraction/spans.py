@@ -53,10 +53,9 @@ class Span:
     def vectors(self, point: Point, lanes: int, body: Body) -> None:
         """The span must start at a whole vector. The axis may end in a shorter one."""
         b, (whole, rest) = point.b, divmod(self.axis.extent, lanes)
-        shift = lanes.bit_length() - 1
         if whole:
             may_be_empty = rest > 0 and self.stop.constant is None
-            with b.loop(self.first >> shift, self.stop >> shift, may_be_empty=may_be_empty) as loop:
+            with b.loop(self.first // lanes, self.stop // lanes, may_be_empty=may_be_empty) as loop:
                 start = counter(loop.index, whole) * lanes
                 body(vector_at(point, self.axis, start, lanes), loop.index * lanes - self.first)
         if rest:

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from jax_keel.codegen.contraction.micro import Tile
+from jax_keel.codegen.contraction.micro import LINE_BYTES, Tile
 from jax_keel.codegen.contraction.problem import (
     SCATTERED_CYCLES,
     Problem,
@@ -21,11 +21,10 @@ from jax_keel.codegen.contraction.problem import (
 from jax_keel.codegen.expression import Load
 from jax_keel.target import Target
 
-LINE_BYTES = 64
 # Each row of a tile takes a general register, of which x86 has few.
 MOST_ROWS = 8
-# A sum's next FMA waits this long for its last.
-FMA_LATENCY = 4
+# A sum's next FMA waits four cycles for its last, and a loop that tight cannot make up for any delay.
+FMA_LATENCY = 4.8
 # Cycles for entering and leaving a tile's loop, a chunk, and one entry of a table.
 TILE_CYCLES, CHUNK_CYCLES, TABLE_CYCLES = 12, 150, 3
 # Cycles for each vector that is stored into a packed block, and that is transposed.
@@ -179,7 +178,9 @@ def tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
     depths = _even_sizes(depth, lanes, (64, 128, 256) if len(lefts) > 1 else (256, 512, 1024))
     widths = _even_sizes(columns, tile.columns, (32, 64, 128, 256, 512))
     row_sizes = {
-        aligned: _even_sizes(rows, math.lcm(tile.rows, lanes if aligned else 1), (24, 48, 96, 192, 384, 768))
+        aligned: _even_sizes(
+            rows, math.lcm(tile.rows, LINE_BYTES // size if aligned else 1), (24, 48, 96, 192, 384, 768)
+        )
         for aligned in (False, True)
     }
     for (left, left_cycles), (right, right_cycles), steps, width in itertools.product(lefts, rights, depths, widths):
