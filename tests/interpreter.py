@@ -8,7 +8,9 @@ import numpy as np
 from graphs import graph_of
 from jax_keel.codegen.schedule import schedule
 from jax_keel.graph.verifier import verify
+from jax_keel.passes.contract import contract
 from jax_keel.passes.fuse import fuse
+from jax_keel.passes.fuse_tiny import fuse_tiny
 from jax_keel.passes.select import select
 from jax_keel.target import host_target
 from kernels import run_kernel
@@ -17,15 +19,16 @@ from kernels import run_kernel
 WIDE = dataclasses.replace(host_target(), vector_bytes=64, vector_registers=32, cheap_masks=True)
 
 
-def fused(function, *arguments, generic=False, target=None):
-    graph = fuse(select(graph_of(function, *arguments), target or host_target()), generic=generic)
+def fused(function, *arguments, generic=False, target=None, tiny=False):
+    graph, target = graph_of(function, *arguments), target or host_target()
+    graph = fuse(select(fuse_tiny(contract(graph, target)) if tiny else graph, target), generic=generic)
     verify(graph, "fuse")
     return graph
 
 
-def interpret(function, *arguments, generic=False, target=None):
+def interpret(function, *arguments, generic=False, target=None, tiny=False):
     target = target or host_target()
-    graph = schedule(fused(function, *arguments, generic=generic, target=target), target, generic=generic)
+    graph = schedule(fused(function, *arguments, generic=generic, target=target, tiny=tiny), target, generic=generic)
     values = dict(zip(graph.parameters, map(np.asarray, jax.tree.leaves(arguments)), strict=True))
     for op in graph.ops:
         inputs = [values[operand] for operand in op.operands]

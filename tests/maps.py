@@ -3,13 +3,13 @@
 import dataclasses
 
 import numpy as np
-from kernels import run_kernel
 
 from jax_keel.codegen import elements
 from jax_keel.codegen.builder import KernelBuilder
 from jax_keel.graph import dtypes
 from jax_keel.graph.ir import Op, Value
 from jax_keel.target import SSE2, host_target
+from kernels import run_kernel
 
 HOST = host_target()
 WIDE = dataclasses.replace(HOST, vector_bytes=64, cheap_masks=True)

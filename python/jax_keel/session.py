@@ -12,7 +12,9 @@ from jax_keel.codegen.schedule import schedule
 from jax_keel.graph import mlir
 from jax_keel.graph.ir import Graph
 from jax_keel.graph.reader import Module, read
+from jax_keel.passes.contract import contract
 from jax_keel.passes.fuse import fuse
+from jax_keel.passes.fuse_tiny import fuse_tiny
 from jax_keel.passes.partition import partition
 from jax_keel.passes.select import is_small, select
 from jax_keel.passes.simplify import simplify
@@ -53,6 +55,8 @@ STAGES: dict[str, Stage] = {
     "unify": lambda graph, s: unify(graph),
     "simplify": lambda graph, s: simplify(graph),
     "partition": lambda graph, s: partition(graph, s.request.options, handlers.is_known),
+    "contract": lambda graph, s: contract(graph, s.target),
+    "fuse_tiny": lambda graph, s: graph if is_small(graph) else fuse_tiny(graph),
     "slabs": lambda graph, s: slabs(graph),
     "select": _select,
     "fuse": lambda graph, s: fuse(graph, generic=s.is_small),

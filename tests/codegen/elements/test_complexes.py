@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+
 from maps import all_pairs, run_map
 
 HIGHER = {np.complex64: np.complex128, np.complex128: np.clongdouble}

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+
 from maps import HOST, WIDE, WITHOUT_FMA, all_pairs, assert_identical, run_map, ulp_errors
 
 HIGHER = {np.float32: np.float64, np.float64: np.longdouble}

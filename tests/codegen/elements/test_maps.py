@@ -5,12 +5,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 from jax import lax
-from maps import HOST, WITHOUT_FMA, all_pairs, assert_identical, map_kernel, run_map, run_maps, scalar_op
 
 from jax_keel.codegen import jit
 from jax_keel.errors import KeelError
 from jax_keel.graph import dtypes, vocabulary
 from jax_keel.target import AVX512, NEON
+from maps import HOST, WITHOUT_FMA, all_pairs, assert_identical, map_kernel, run_map, run_maps, scalar_op
 
 INTEGERS = [dtype.numpy for dtype in dtypes.ALL.values() if dtype.is_integer]
 NARROW = [dtype.numpy for dtype in dtypes.ALL.values() if dtype.is_float and dtype.bits < 32]

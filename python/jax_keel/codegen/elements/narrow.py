@@ -88,7 +88,7 @@ def shorten(b: Builder, dtype: DType, value: Reg) -> Reg:
         return value.to(F16).bitcast(U16)
     bits = value.bitcast(I32)
     if dtype is _EXPONENT_ONLY:
-        code = b.select(bits <= 3 << 21, 0, (bits + (1 << 22)) >> 23)
+        code = b.select(bits < 3 << 21, 0, (bits + (1 << 22)) >> 23)
         return b.select((bits > 0) & (bits < 0x7F800000), code, 255).to(U8)
     form = _format(dtype)
     magnitude, dropped = bits & 0x7FFFFFFF, 23 - form.mantissa_bits

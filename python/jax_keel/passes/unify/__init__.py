@@ -11,6 +11,7 @@ from jax_keel.passes.unify import (
     custom_calls,
     empty,
     fourier,
+    linear_algebra,
     pooling,
     random_bits,
     reductions,
@@ -27,6 +28,7 @@ RULES = (
     + pooling.RULES
     + sorts.RULES
     + fourier.RULES
+    + linear_algebra.RULES
     + random_bits.RULES
     + custom_calls.RULES
     # Last, so that the rules above see a custom call's arrays in their logical order.

@@ -1,0 +1,142 @@
+"""Reductions, dots and cumulative ops of arrays in registers."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from jax_keel.codegen import elements
+from jax_keel.codegen.elements import Element
+from jax_keel.codegen.instructions import Reg
+from jax_keel.codegen.lowering import accumulator_type
+from jax_keel.codegen.registers.bank import FEW, Array, Bank, Function, chunks, power_of_two
+from jax_keel.graph import dtypes, ops
+from jax_keel.graph.dtypes import DType
+from jax_keel.graph.ir import Op, Shape
+
+# A dot of scalars with up to this many products stays scalar.
+_SCALAR_PRODUCTS = 27
+# A sum of more products than this runs as two chains, to halve its latency.
+_CHAIN = 5
+
+
+def _convert(bank: Bank, array: Array, source: DType, to: DType) -> Array:
+    return array if source is to else bank.map(lambda x: [elements.convert(bank.b, source, to, x)], [array], to)[0]
+
+
+def _combiner(bank: Bank, name: str, dtype: DType) -> Function:
+    return lambda x, y: [elements.combine(bank.b, name, dtype, x, y)]
+
+
+def _tree(bank: Bank, function: Function, arrays: list[Array], dtype: DType) -> list[Array]:
+    """Folds the last axis by halves, in an order that suits vectors. The function must be commutative."""
+    while (count := arrays[0].shape[-1]) > 1:
+        half = power_of_two(count) // 2
+        pairs = count - half
+        joined = bank.map(function, [x[..., :pairs] for x in arrays] + [x[..., half:] for x in arrays], dtype)
+        arrays = [np.concatenate([new, old[..., pairs:half]], -1) for new, old in zip(joined, arrays, strict=True)]
+    return [array[..., 0] for array in arrays]
+
+
+def _to_last(array: Array, axes: Sequence[int]) -> Array:
+    """With these axes as one, at the end."""
+    moved = np.moveaxis(array, axes, range(-len(axes), 0))
+    return moved.reshape(*moved.shape[: array.ndim - len(axes)], math.prod([array.shape[axis] for axis in axes]))
+
+
+def reduce(bank: Bank, op: Op, operands: Sequence[Array], shape: Shape) -> list[Array]:
+    count, source = len(op.results), op.result.dtype
+    inputs, values = [_to_last(x, op.dimensions) for x in operands[:count]], list(operands[count:])
+
+    def region(*arguments: Element) -> list[Element]:
+        return elements.apply_region(bank.b, op.regions[0], arguments)
+
+    if not op.combiner or not inputs[0].size:
+        for step in range(inputs[0].shape[-1]):
+            values = bank.map(region, values + [x[..., step] for x in inputs], source)
+        return [np.broadcast_to(value, shape) for value in values]
+    if count > 1:
+        return bank.map(region, values + _tree(bank, region, inputs, source), source)
+    dtype = accumulator_type(source) if op.combiner == "add" else source
+    combine = _combiner(bank, op.combiner, dtype)
+    folded = _tree(bank, combine, [_convert(bank, inputs[0], source, dtype)], dtype)[0]
+    if values[0] != bank.constant(source, ops.identity(op.combiner, source)):
+        folded = bank.map(combine, [_convert(bank, values[0], source, dtype), folded], dtype)[0]
+    return [_convert(bank, folded, dtype, source)]
+
+
+def cumulative(bank: Bank, op: Op, operands: Sequence[Array], shape: Shape) -> list[Array]:
+    source = op.result.dtype
+    dtype = accumulator_type(source) if op.combiner == "add" else source
+
+    def step(x: Element, y: Element) -> Sequence[Element]:
+        if op.combiner:
+            return [elements.combine(bank.b, op.combiner, dtype, x, y)]
+        return elements.apply_region(bank.b, op.regions[0], [x, y])
+
+    result = _convert(bank, operands[0], source, dtype).copy()
+    slabs = np.moveaxis(result, op.dimension, 0)[:: -1 if op.reverse else 1]
+    for at in range(1, len(slabs)):
+        slabs[at] = bank.map(step, [slabs[at - 1, ...], slabs[at, ...]], dtype)[0]
+    return [_convert(bank, result, dtype, source)]
+
+
+def _factors(op: Op, operands: Sequence[Array]) -> Sequence[Array]:
+    """Both operands, with the result's axes and then one for all that are contracted."""
+    sides = []
+    for array, batching, contracting in (
+        (operands[0], op.lhs_batching_dimensions, op.lhs_contracting_dimensions),
+        (operands[1], op.rhs_batching_dimensions, op.rhs_contracting_dimensions),
+    ):
+        free = [axis for axis in range(array.ndim) if axis not in batching and axis not in contracting]
+        ordered = array.transpose([*batching, *free, *contracting])
+        sides.append(_to_last(ordered, range(array.ndim - len(contracting), array.ndim)))
+    (left, right), batch = sides, len(op.lhs_batching_dimensions)
+    spread = np.expand_dims(left, tuple(range(left.ndim - 1, left.ndim + right.ndim - batch - 2)))
+    factors = np.broadcast_arrays(spread, np.expand_dims(right, tuple(range(batch, left.ndim - 1))))
+    if permutation := op.attributes.get("permutation"):
+        return [factor.transpose([*permutation, len(permutation)]) for factor in factors]
+    return factors
+
+
+def dot_general(bank: Bank, op: Op, operands: Sequence[Array], shape: Shape) -> list[Array]:
+    b, dtype = bank.b, accumulator_type(op.result.dtype)
+    times, plus = ("and", "or") if dtype is dtypes.BOOL else ("multiply", "add")
+    if not operands[0].size:
+        return [np.full(shape, bank.constant(op.result.dtype, 0))]
+    converted = [_convert(bank, x, value.dtype, dtype) for x, value in zip(operands, op.operands, strict=True)]
+    left, right = _factors(op, converted)
+    size, steps, width = math.prod(shape), left.shape[-1], bank.width(dtype)
+    is_packed = any(bank.is_packed(x.ravel().tolist()) for x in converted)
+    if width > 1 and steps > FEW and steps >= 2 * max(shape, default=1):
+        products = bank.map(_combiner(bank, times, dtype), [left, right], dtype)
+        return [_convert(bank, _tree(bank, _combiner(bank, plus, dtype), products, dtype)[0], dtype, op.result.dtype)]
+
+    def accumulate(total: Element, pair: tuple[Element, Element]) -> Element:
+        x, y = pair
+        if dtype.is_float and isinstance(x, Reg) and isinstance(y, Reg) and isinstance(total, Reg):
+            return b.multiply_add(x, y, total)
+        return elements.combine(b, plus, dtype, total, elements.combine(b, times, dtype, x, y))
+
+    def chain(pairs: list[tuple[Element, Element]]) -> Element:
+        return functools.reduce(accumulate, pairs[1:], elements.combine(b, times, dtype, *pairs[0]))
+
+    def inner(*factors: Element) -> list[Element]:
+        pairs = list(zip(factors[:steps], factors[steps:], strict=True))
+        if steps <= _CHAIN or len(groups) > 2:
+            return [chain(pairs)]
+        return [elements.combine(b, plus, dtype, chain(pairs[0::2]), chain(pairs[1::2]))]
+
+    if size == 1 or (not is_packed and size * steps <= _SCALAR_PRODUCTS):
+        groups = chunks(list(range(size)), 1)
+    else:
+        # Along the last axis, the right operand's rows are used as they lie.
+        axis = max(range(len(shape)), key=lambda k: (min(shape[k], 3), k))
+        lines = _to_last(np.arange(size).reshape(shape), [axis]).reshape(-1, shape[axis]).tolist()
+        groups = [group for line in lines for group in chunks(line, width)]
+    columns = left.reshape(size, steps).T.tolist() + right.reshape(size, steps).T.tolist()
+    sums = np.array(bank.apply(inner, columns, groups)[0]).reshape(shape)
+    return [_convert(bank, sums, dtype, op.result.dtype)]

@@ -1,0 +1,48 @@
+"""Joins products with the sums that take them into FMAs, as stock XLA does.
+
+It happens in the graph, so that the bits of a result never depend on how ops are fused or on LLVM's level.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from jax_keel.graph import ops
+from jax_keel.graph.dtypes import F32, F64
+from jax_keel.graph.ir import Graph, Op
+from jax_keel.graph.rewrite import remove_dead
+from jax_keel.target import Target
+
+
+def contract(graph: Graph, target: Target) -> Graph:
+    for body in graph.bodies() if target.has_fma else ():
+        _contract_body(body)
+    return graph
+
+
+def _contract_body(graph: Graph) -> None:
+    """x * y + z = fma(x, y, z), where nothing else needs the rounded product"""
+    if not any(op.name == "multiply" for op in graph.ops):
+        return
+    uses = Counter([*graph.results, *(operand for op in graph.ops for operand in op.operands)])
+    # The longest chain of ops that leads to each value.
+    depths = dict.fromkeys(graph.parameters, 0)
+    ordered: list[Op] = []
+    for op in graph.ops:
+        if op.name in ("add", "subtract") and op.result.dtype in (F32, F64):
+            slots = [k for k, x in enumerate(op.operands) if x.producer.name == "multiply" and uses[x] == 1]
+            if slots:
+                # Of two products, the one that is ready last gains most from skipping a step.
+                slot = max(slots, key=lambda k: depths[op.operands[k]])
+                operands = [*op.operands[slot].producer.operands, op.operands[1 - slot]]
+                if op.name == "subtract":
+                    negated = 2 if slot == 0 else min((0, 1), key=lambda k: depths[operands[k]])
+                    negation = ops.map("negate", operands[negated])
+                    negation.producer.source, depths[negation] = op.source, depths[operands[negated]]
+                    ordered.append(negation.producer)
+                    operands[negated] = negation
+                op.name, op.operands = "fma", operands
+        depths.update(dict.fromkeys(op.results, 1 + max([depths[x] for x in op.operands], default=0)))
+        ordered.append(op)
+    graph.ops = ordered
+    remove_dead(graph)

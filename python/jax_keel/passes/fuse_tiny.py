@@ -1,0 +1,237 @@
+"""Turns runs of tiny ops, whole loops of them included, into kernels that keep their arrays in registers.
+
+Ops get a colour: one for all that are tiny as they stand, and one for each batch of work that is tiny lane by lane.
+An op's stage counts the changes of colour on the way to it, so ops of one colour and stage can merge without a cycle.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from jax_keel.codegen.registers import linear_algebra, top_values
+from jax_keel.codegen.registers.batch import Batch, grow
+from jax_keel.codegen.registers.survey import SMALL, Survey
+from jax_keel.codegen.registers.views import STATIC_VIEWS
+from jax_keel.graph.ir import PARAMETER, Graph, Op, Value
+from jax_keel.graph.rewrite import remove_dead
+from jax_keel.graph.vocabulary import CONTROL
+
+# LLVM's time grows faster than a function's size. Loops are worth more of it, since they run many times.
+MAX_LOOP_INSTRUCTIONS = 4000
+MAX_RUN_INSTRUCTIONS = 1000
+# Outside a fused loop, an op on more elements than this is smaller as a loop nest than written out.
+MAX_RUN_ELEMENTS = 36
+# Fewer ops than this are left to join the kernels that use them.
+MIN_RUN_OPS = 8
+MIN_BATCH = 4
+
+
+@dataclass(eq=False)
+class _Run:
+    batch: Batch
+    ops: list[Op] = field(default_factory=list)
+    instructions: float = 0.0
+
+
+def fuse_tiny(graph: Graph) -> Graph:
+    pending = [(graph, False)]
+    for body, in_loop in pending:
+        _Fuser(body, in_loop).run()
+        for op in body.ops:
+            if op.name in CONTROL:
+                pending += [(region, in_loop or op.name == "while") for region in op.regions]
+    return graph
+
+
+def _is_seed(op: Op) -> bool:
+    return op.name in CONTROL or (op.name == "custom_call" and linear_algebra.is_inlined(op))
+
+
+class _Fuser:
+    def __init__(self, graph: Graph, in_loop: bool) -> None:
+        self.graph, self.in_loop = graph, in_loop
+        self.users = graph.users()
+        self.colours: dict[Op, Batch] = {}
+        self.weights: dict[Op, float] = {}
+        # Constants and their views, which each run that wants them copies.
+        self.free: set[Op] = set()
+
+    def run(self) -> None:
+        plain = Batch()
+        for op in self.graph.ops:
+            if op.name in ("constant", "iota") or (
+                op.name in STATIC_VIEWS and all(x.producer in self.free for x in op.operands)
+            ):
+                if op.result.size <= SMALL:
+                    self.free.add(op)
+            elif op.name in CONTROL and self._admits(op, plain):
+                self.colours[op] = plain
+        for op in self.graph.ops:
+            if _is_seed(op) and op not in self.colours:
+                self._colour_batch(op)
+        for op in self.graph.ops:
+            if op.name not in CONTROL and op not in self.colours and op not in self.free and self._is_tiny(op, plain):
+                self.colours[op] = plain
+        if runs := [run for run in self._runs() if self._is_worthwhile(run)]:
+            self._replace(runs)
+
+    def _is_tiny(self, op: Op, plain: Batch) -> bool:
+        if not op.results or op.results[0].size > MAX_RUN_ELEMENTS:
+            return False
+        # Run once, a call of LAPACK takes far less time than compiling it would.
+        return (self.in_loop or op.name != "custom_call") and self._admits(op, plain)
+
+    def _admits(self, op: Op, batch: Batch) -> bool:
+        if op in self.colours:
+            return False
+        survey = Survey(batch)
+        weight = survey.weigh(op)
+        if weight is None or weight.instructions > (
+            MAX_LOOP_INSTRUCTIONS if op.name in CONTROL else MAX_RUN_INSTRUCTIONS
+        ):
+            return False
+        if op.name not in CONTROL and not all(map(self._is_settled, filter(survey.is_large, op.operands))):
+            return False
+        self.weights[op] = weight.instructions
+        return True
+
+    def _is_settled(self, array: Value) -> bool:
+        """Whether a large array is in memory anyway, and nothing waits to overwrite it."""
+        if array.producer.name not in ("parameter", "constant", "custom_call", *CONTROL):
+            return False
+        return all(user.name in ("slice", "dynamic_slice", "gather") for user in self.users[array][:SMALL])
+
+    def _colour_batch(self, seed: Op) -> None:
+        """Tries the longest axes of the seed's largest result."""
+        value = max(seed.results, key=lambda result: result.size, default=None)
+        if value is None or seed.has_effect:
+            return
+        for axis in sorted(range(value.rank), key=lambda axis: -value.shape[axis]):
+            if value.shape[axis] >= MIN_BATCH:
+                batch, members = grow(seed, value, axis, self.users, self._admits)
+                if members:
+                    self.colours.update(dict.fromkeys(members, batch))
+                    return
+
+    def _runs(self) -> list[_Run]:
+        stages: dict[Op, int] = {PARAMETER: 0}
+        open_runs: dict[Hashable, _Run] = {}
+        runs: list[_Run] = []
+        effect = PARAMETER
+        for op in self.graph.ops:
+            colour, stage = self.colours.get(op), 0
+            for operand in op.operands:
+                source = operand.producer
+                if source is not PARAMETER and (source not in self.free or source in self.colours):
+                    # A large array passes from op to op through memory, which takes the end of a kernel.
+                    is_apart = colour is not None and (
+                        self.colours.get(source) is not colour or colour.size(operand) > SMALL
+                    )
+                    stage = max(stage, stages[source] + is_apart)
+            if op.has_effect:
+                stage, effect = max(stage, stages[effect]), op
+            stages[op] = stage
+            if colour is not None:
+                run = open_runs.get((colour, stage))
+                limit = MAX_LOOP_INSTRUCTIONS if op.name in CONTROL or colour.axes else MAX_RUN_INSTRUCTIONS
+                if run is None or (run.instructions + self.weights[op] > limit and self.weights[op]):
+                    run = open_runs[colour, stage] = _Run(colour)
+                    runs.append(run)
+                run.ops.append(op)
+                run.instructions += self.weights[op]
+        return runs
+
+    def _is_worthwhile(self, run: _Run) -> bool:
+        if any(map(_is_seed, run.ops)):
+            return True
+        return not run.batch.axes and sum(op.name not in STATIC_VIEWS for op in run.ops) >= MIN_RUN_OPS
+
+    def _fusion(self, run: _Run, results: set[Value]) -> tuple[Op, list[Value]]:
+        """With the values that its results stand for."""
+        region, operands, batch = Graph(), [], run.batch
+        inner: dict[Value, Value] = {}
+        axes: dict[Value, int | None] = {}
+
+        def parameter(value: Value) -> Value:
+            operands.append(value)
+            region.parameters.append(Value(*value.type))
+            axes[region.parameters[-1]] = batch.axes.get(value)
+            return region.parameters[-1]
+
+        def is_copied(value: Value) -> bool:
+            op = value.producer
+            return op in self.free and value not in batch.axes and all(map(is_copied, op.operands))
+
+        def fetch(value: Value, user: Op) -> Value:
+            if user.name in CONTROL and batch.size(value) > SMALL:
+                # It may be updated, so it shares its parameter with nothing.
+                return parameter(value)
+            if value not in inner:
+                if is_copied(value):
+                    copy(value.producer)
+                else:
+                    inner[value] = parameter(value)
+            return inner[value]
+
+        def copy(op: Op) -> None:
+            arguments = [fetch(operand, op) for operand in op.operands]
+            twin = Op(op.name, arguments, [x.type for x in op.results], op.attributes, op.regions, op.source)
+            region.ops.append(twin)
+            inner.update(zip(op.results, twin.results, strict=True))
+            axes.update(zip(twin.results, map(batch.axes.get, op.results), strict=True))
+
+        for op in run.ops:
+            copy(op)
+        members = set(run.ops)
+        outputs = [
+            x
+            for op in run.ops
+            for x in op.results
+            if x in results or batch.size(x) > SMALL or not members.issuperset(self.users[x])
+        ]
+        region.results = [inner[x] for x in outputs]
+        attributes: dict = {"family": "registers"}
+        if batch.axes:
+            attributes["batch_axes"] = tuple([axes[x] for x in top_values(region)])
+        source = next(filter(_is_seed, run.ops), run.ops[-1]).source
+        return Op("fusion", operands, [x.type for x in outputs], attributes, [region], source), outputs
+
+    def _replace(self, runs: list[_Run]) -> None:
+        graph, results = self.graph, set(self.graph.results)
+        homes: dict[Op, Op] = {}
+        replaced: dict[Value, Value] = {}
+        for run in runs:
+            fusion, outputs = self._fusion(run, results)
+            homes.update(dict.fromkeys(run.ops, fusion))
+            replaced.update(zip(outputs, fusion.results, strict=True))
+        merged = list(dict.fromkeys([homes.get(op, op) for op in graph.ops]))
+        for op in merged:
+            op.operands = [replaced.get(operand, operand) for operand in op.operands]
+        graph.results = [replaced.get(result, result) for result in graph.results]
+        graph.ops = _in_order(merged)
+        remove_dead(graph)
+
+
+def _in_order(ops: list[Op]) -> list[Op]:
+    """As they are, except that an op waits for its operands and for earlier effects."""
+    waiting: dict[Op, list[Op]] = {}
+    missing: dict[Op, int] = {}
+    ordered: dict[Op, None] = {PARAMETER: None}
+    effect = PARAMETER
+    for op in ops:
+        sources = dict.fromkeys([x.producer for x in op.operands])
+        if op.has_effect:
+            sources[effect], effect = None, op
+        unmet = [source for source in sources if source not in ordered]
+        missing[op] = len(unmet)
+        for source in unmet:
+            waiting.setdefault(source, []).append(op)
+        ready = [] if unmet else [op]
+        for done in ready:
+            ordered[done] = None
+            for follower in waiting.pop(done, ()):
+                missing[follower] -= 1
+                if not missing[follower]:
+                    ready.append(follower)
+    return list(ordered)[1:]
