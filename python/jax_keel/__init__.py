@@ -12,12 +12,45 @@ from jax_keel.errors import FallbackWarning, KeelError
 
 if TYPE_CHECKING:
     from jax_keel.bridge.context import options
+    from jax_keel.custom_call import jit
+    from jax_keel.debug.dump import dump
+    from jax_keel.debug.extra_pass import extra_pass
+    from jax_keel.debug.monitor import monitor
+    from jax_keel.debug.summaries import summaries, summary
+    from jax_keel.loop_sink import Sink, sink
+    from jax_keel.passes.probes.observe import Event
+    from jax_keel.sunk_program import Control
 
 _HOMES = {
+    "Event": "passes.probes.observe",
+    "dump": "debug.dump",
+    "extra_pass": "debug.extra_pass",
+    "monitor": "debug.monitor",
+    "summaries": "debug.summaries",
+    "summary": "debug.summaries",
+    "Control": "sunk_program",
+    "Sink": "loop_sink",
+    "sink": "loop_sink",
+    "jit": "custom_call",
     "options": "bridge.context",
 }
 
-__all__ = ["FallbackWarning", "KeelError", "enable", "options"]
+__all__ = [
+    "Event",
+    "dump",
+    "extra_pass",
+    "monitor",
+    "summaries",
+    "summary",
+    "Control",
+    "FallbackWarning",
+    "KeelError",
+    "Sink",
+    "enable",
+    "jit",
+    "options",
+    "sink",
+]
 
 
 def enable() -> None:

@@ -1,4 +1,4 @@
-"""Binds the names in a program's table of handlers: Keel's own, FFI targets, callbacks, probes and fallback segments."""
+"""Binds the names in a program's table of handlers: native ones, FFI targets, callbacks, probes and fallbacks."""
 
 from __future__ import annotations
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 from jax_keel import handlers
 from jax_keel.bridge.request import Request, request
@@ -51,7 +52,17 @@ def _select(graph: Graph, session: Session) -> Graph:
     return select(graph, session.target)
 
 
+def _instrument(graph: Graph, session: Session) -> Graph:
+    if not (session.request.options.check_nans or session.request.modes):
+        return graph
+    from jax_keel.passes.probes import instrument
+
+    is_whole = session.module.attributes.get("mhlo.num_partitions", 1) == 1
+    return instrument(graph, session.request, partial(_compile_graph, session) if is_whole else None)
+
+
 STAGES: dict[str, Stage] = {
+    "instrument": _instrument,
     "unify": lambda graph, s: unify(graph),
     "simplify": lambda graph, s: simplify(graph),
     "partition": lambda graph, s: partition(graph, s.request.options, handlers.is_known),
@@ -71,12 +82,31 @@ observers: list[Observer] = []
 def plan(session: Session, *more_observers: Observer) -> Layout:
     """Runs the stages, and gives every value its place in memory."""
     module, watching = session.module, [*observers, *more_observers]
-    graph = module.graph
+    graph, files = module.graph, None
+    if folder := session.request.options.save_graphs:
+        from jax_keel.graph_files import GraphFiles
+
+        files = GraphFiles(folder, module.name)
+        watching.append(files.save_stage)
     for name, stage in {"read": lambda graph, _: graph, **STAGES}.items():
         graph = stage(graph, session)
         for observer in watching:
             observer(name, graph, session)
-    return lay_out(graph, module.donors, module.spare_donors, budget=session.request.options.memory_budget)
+    layout = lay_out(graph, module.donors, module.spare_donors, budget=session.request.options.memory_budget)
+    if files:
+        files.save_plan(layout)
+    return layout
+
+
+def _compile_graph(parent: Session, graph: Graph, request: Request) -> Callable[[list], list]:
+    """A graph that a probe has derived from the parent's, as a function of NumPy arrays."""
+    from jax_keel.plan.executable import load
+
+    session = Session(Module(f"{parent.module.name}_replay", graph, parent.module.sources), request, parent.target)
+    emitted = emit(plan(session))
+    built = session.builds.finish(emitted.kernels)
+    bound = [handlers.resolve(name, request) for name in emitted.program.handlers]
+    return load(emitted.program, built.addresses, bound, [repr(op) for op in emitted.sites], built).run
 
 
 def compile_module(code: mlir.Code) -> Executable:

@@ -68,7 +68,7 @@ def _attach_request(result: Any) -> None:
         for function in asked.extra_passes:
             _run_extra_pass(function, module)
         attributes = module.operation.attributes
-        encoded = request.Request(asked.options(), asked.modes).encode()
+        encoded = request.Request(asked.options(), asked.modes & {request.OBSERVE, request.OBSERVE_INPUTS}).encode()
         attributes[request.REQUEST_ATTRIBUTE] = ir.StringAttr.get(encoded)
         if result.host_callbacks:
             table = request.register_callbacks(result.host_callbacks)

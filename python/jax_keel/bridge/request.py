@@ -17,10 +17,9 @@ REQUEST_ATTRIBUTE = "keel.request"
 CALLBACKS_ATTRIBUTE = "keel.callbacks"
 PROBE = "probe:"
 
-# The debug modes.
+# The debug modes that a module can carry.
 OBSERVE = "observe"
 OBSERVE_INPUTS = "observe inputs"
-SUMMARIES = "summaries"
 
 
 class Callbacks(list[Callable[..., Any]]):
@@ -50,7 +49,7 @@ class Request:
     @property
     def needs_session(self) -> bool:
         """Whether no cache may stand in for the passes: they write files, or make probes that hold source lines."""
-        return bool(self.options.check_nans or self.options.save_graphs or self.modes & {OBSERVE, OBSERVE_INPUTS})
+        return bool(self.options.check_nans or self.options.save_graphs or self.modes)
 
     def add_probe(self, function: Callable[..., None]) -> str:
         """The handler name by which a custom call reaches `function(inputs, outputs)`."""

@@ -20,9 +20,16 @@ _NARROW_INTEGERS = ("exponent_bits", "mantissa_bits")
 _UNWRITTEN = ("combiner", "trip_count", "has_side_effect", "mlir", "algorithm")
 
 
-def write(graph: Graph, name: str = "main", *, sources: bool = False, largest_constant: int | None = None) -> str:
+def write(
+    graph: Graph,
+    name: str = "main",
+    *,
+    sources: bool = False,
+    largest_constant: int | None = None,
+    kernel_bodies: bool = True,
+) -> str:
     """With `largest_constant`, the elements of one of more bytes are left out: the text parses, but cannot be run."""
-    writer = _Writer(sources, largest_constant)
+    writer = _Writer(sources, largest_constant, kernel_bodies)
     writer.function("main", graph)
     return "\n".join((f"module @{_quoted(name)} {{", *writer.functions, "}\n"))
 
@@ -137,7 +144,8 @@ def _custom_call_attributes(op: Op) -> dict[str, str]:
 
 
 class _Writer:
-    def __init__(self, sources: bool, largest_constant: int | None) -> None:
+    def __init__(self, sources: bool, largest_constant: int | None, kernel_bodies: bool) -> None:
+        self.kernel_bodies = kernel_bodies
         self.sources = sources
         self.largest_constant = largest_constant
         self.functions: list[str] = []
@@ -180,7 +188,7 @@ class _Writer:
             "api_version": "4 : i32",
             "has_side_effect": _attribute(op.has_effect),
         }
-        if op.regions:
+        if op.regions and (self.kernel_bodies or op.name != "fusion"):
             names = [f"region_{next(self.numbers)}" for _ in op.regions]
             for name, region in zip(names, op.regions, strict=True):
                 self.function(name, region)

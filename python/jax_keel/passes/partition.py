@@ -40,10 +40,10 @@ def partition(graph: Graph, options: Options, is_known: Callable[[str], bool]) -
                 raise KeelError(f"Keel cannot run {op!r} on several devices. Run the program on one.")
             if options.fallback == "error":
                 raise KeelError(
-                    f'Keel cannot run {_kind(op)} at {op.source or Source()}: {why}, and fallback is "error". '
+                    f'Keel cannot run {op.label} at {op.source or Source()}: {why}, and fallback is "error". '
                     'Set fallback to "warn" or "allow" to run it on stock XLA:CPU.'
                 )
-            report_fallback(_kind(op), options, op.source)
+            report_fallback(op.label, options, op.source)
         if foreign:
             _make_segments(body, foreign)
     return graph
@@ -55,10 +55,6 @@ def report_fallback(kind: str, options: Options, source: Source | None = None) -
         place = f" at {source}" if source and source.file else ""
         message = f'{kind}{place} runs on stock XLA:CPU, not on Keel. Set fallback to "allow" to hide this warning.'
         warnings.warn(message, FallbackWarning, stacklevel=2)
-
-
-def _kind(op: Op) -> str:
-    return op.call_target_name if op.name == "custom_call" else op.name
 
 
 def _obstacle(op: Op, is_known: Callable[[str], bool]) -> str | None:
@@ -114,11 +110,11 @@ def _segment(members: list[Op], results: list[Value], foreign: dict[Op, str]) ->
     parameters, stand_ins = receive([Value(*x.type) for x in inputs], inputs)
     replaced = dict(zip(inputs, stand_ins.values(), strict=True))
     segment = rebind(Graph(ops=members), parameters, replaced, [x for x in results if x.dtype is not TOKEN])
-    kinds = " ".join(dict.fromkeys(map(_kind, members)))
+    kinds = " ".join(dict.fromkeys(op.label for op in members))
     attributes = {
         "call_target_name": f"{FALLBACK}{kinds}\n{write(segment, 'fallback')}",
         "backend_config": {},
         "has_side_effect": any(op.has_effect for op in members),
-        "reasons": tuple((_kind(op), op.source, foreign[op]) for op in members),
+        "reasons": tuple((op.label, op.source, foreign[op]) for op in members),
     }
     return Op("custom_call", needed_for(inputs), [x.type for x in results], attributes, (), members[0].source)

@@ -1,4 +1,4 @@
-"""Shortens chains of views. Afterwards a broadcast always repeats something, and its operand has no axis of extent 1."""
+"""Shortens chains of views. Afterwards a broadcast repeats something, and its operand has no axis of extent 1."""
 
 from __future__ import annotations
 

@@ -1,0 +1,19 @@
+"""The debug modes. Each is a pass that adds host calls to the graph as read, whose ops are still the user's own."""
+
+from __future__ import annotations
+
+from jax_keel.bridge.request import Request
+from jax_keel.graph.ir import Graph
+from jax_keel.passes.probes.nan_check import add_nan_check
+from jax_keel.passes.probes.nan_replay import Compiler
+from jax_keel.passes.probes.observe import add_observers
+
+
+def instrument(graph: Graph, request: Request, compile_graph: Compiler | None) -> Graph:
+    """`compile_graph` builds the programs that trace a NaN back. Without it, a NaN is only reported."""
+    users_ops = set(graph.walk())
+    if request.options.check_nans:
+        add_nan_check(graph, request, compile_graph)
+    if request.modes:
+        add_observers(graph, users_ops, request)
+    return graph
