@@ -14,6 +14,7 @@ from jax_keel.graph import mlir
 from jax_keel.graph.ir import Graph
 from jax_keel.graph.reader import Module, read
 from jax_keel.passes.contract import contract
+from jax_keel.passes.double_buffer import double_buffer
 from jax_keel.passes.fuse import fuse
 from jax_keel.passes.fuse_tiny import fuse_tiny
 from jax_keel.passes.partition import partition
@@ -72,6 +73,7 @@ STAGES: dict[str, Stage] = {
     "select": _select,
     "fuse": lambda graph, s: fuse(graph, generic=s.is_small),
     "schedule": lambda graph, s: schedule(graph, s.target, generic=s.is_small, started=s.builds.start),
+    "double_buffer": lambda graph, s: double_buffer(graph),
     "order": lambda graph, s: order(graph, s.module.donors),
 }
 

@@ -155,6 +155,9 @@ class Point:
             elif holds.constant is None:
                 mask = holds if mask is None else mask & holds
 
+        if mask is None and uniform.constant is None and (either := self._either_load(guard, uniform)) is not None:
+            return either
+
         def arm(node: Node, lanes: Reg | None) -> list[Reg]:
             return registers([self.at({}, mask=lanes).value(node)])
 
@@ -166,6 +169,18 @@ class Point:
 
         chosen = b.choose(uniform, taken, lambda: arm(guard.otherwise, None), speculate=True)
         return elements.assemble(guard.dtype, chosen)
+
+    def _either_load(self, guard: Guard, holds: Reg) -> Element | None:
+        """Two arms that read one array, as those of a roll do, need no branch but a choice of address."""
+        then, otherwise = guard.then, guard.otherwise
+        if type(then) is not Load or type(otherwise) is not Load or then.buffer != otherwise.buffer:
+            return None
+        distance = self.resolve(then.address - otherwise.address)
+        if any(map(access.varies, distance.terms)):
+            return None
+        offset = self.b.select(holds, access.evaluate(self.b, distance), 0)
+        address = otherwise.address + Index({Counter(offset, min(distance.low, 0), max(distance.high, 0)): 1})
+        return self.load(then.dtype, self.b.buffer(then.buffer), then.size, address, fixed=True)
 
     def combine(self, fold: Fold, left: Sequence[Element], right: Sequence[Element]) -> list[Element]:
         if fold.region is not None:

@@ -9,7 +9,7 @@ from jax_keel.codegen.lowering import accumulator_type
 from jax_keel.graph import ops
 from jax_keel.graph.ir import Graph, Op, Value
 from jax_keel.graph.rewrite import Replacement, rewrite, rule, rules_in
-from jax_keel.graph.vocabulary import CONTROL
+from jax_keel.graph.vocabulary import CONTROL, MAPS, VIEWS
 from jax_keel.target import Target
 
 # A fold of fewer elements than this is over before a second thread would help.
@@ -104,6 +104,35 @@ def split_long_fold(op: Op) -> Replacement:
     if blocks <= COLUMN_STEPS:
         whole[0].producer.attributes["is_final"] = True
     return [ops.convert(value, result.dtype) for value, result in zip(whole, op.results, strict=True)]
+
+
+@rule("dynamic_update_slice")
+def rebuild_mostly_updated(op: Op) -> Value | None:
+    """An update of nearly all of x, computed from x's neighbours, is the update inside what is left of x.
+
+    In place it would take two passes: one to a temporary, and one back.
+    """
+    array, update, *starts = op.operands
+    corner = [ops.splat_value(start) for start in starts]
+    if None in corner or 4 * update.size < 3 * array.size or not _reads(update, array):
+        return None
+    low = [min(max(int(at), 0), n - size) for at, n, size in zip(corner, array.shape, update.shape, strict=True)]
+    high = [at + size for at, size in zip(low, update.shape, strict=True)]
+    for axis in reversed(range(array.rank)):
+        frame = ops.slice(array, [*low[:axis], *[0] * (array.rank - axis)], [*high[:axis], *array.shape[axis:]])
+        sides = [ops.slice_axis(frame, axis, *span) for span in ((0, low[axis]), (high[axis], array.shape[axis]))]
+        update = ops.concatenate([sides[0], update, sides[1]], axis)
+    return update
+
+
+def _reads(value: Value, array: Value) -> bool:
+    """Whether one of the nearest maps and views behind `value` reads `array`."""
+    found, seen = [value], {value}
+    for value in found:
+        if len(found) < 64 and (value.producer.name in MAPS or value.producer.name in VIEWS):
+            found += [operand for operand in value.producer.operands if operand not in seen]
+            seen.update(value.producer.operands)
+    return array in seen
 
 
 @rule("concatenate")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
 from dataclasses import dataclass, field
@@ -21,6 +22,9 @@ SHORT_AXIS = 4
 UNROLLED_SIZE = 320
 # A body larger than this is not written a second time for the last, partial vector.
 TAIL_SIZE = 48
+# How large the copies of a body between breaks may be in all, where masks could do instead.
+BROKEN_SIZE = 400
+MAX_BREAKS = 8
 # Below this many cycles in all, wider vectors than the CPU's do not repay their compile time.
 HOT_CYCLES = 4000
 # What one core moves in a cycle, from a cache further out than the first.
@@ -38,6 +42,8 @@ class Loops:
     unrolled: list[Axis] = field(default_factory=list)
     # Every vector is masked. Otherwise a last, partial vector has code of its own.
     is_masked: bool = False
+    # Places along the vector axis where a branch changes. No vector straddles one, so the branch is gone.
+    breaks: list[int] = field(default_factory=list)
     seconds: float = 0.0
     flops: int = 0
     reuses: list[tuple[int, int]] = field(default_factory=list)
@@ -181,6 +187,27 @@ def _unrolled(survey: _Survey, loops: Loops, order: list[Axis], vector: Axis | N
     return [axis for axis in order if axis in chosen]
 
 
+def _has_masks(survey: _Survey, target: Target) -> bool:
+    is_narrow = any(0 < access.size < 4 for access in survey.accesses)
+    return target.cheap_masks or (target.vector_bytes >= 32 and not is_narrow)
+
+
+def _breaks(survey: _Survey, vector: Axis, lanes: int, target: Target) -> list[int]:
+    """Where the branches along an axis change, if they depend on nothing else and the copies stay small."""
+    found = set()
+    for access in survey.accesses:
+        if access.is_condition and vector in access.axes:
+            index = access.index
+            if len(index.terms) > 1 or vector not in index.terms:
+                return []
+            slope = index.terms[vector]
+            found.add(-(index.constant // slope) if slope > 0 else index.constant // -slope + 1)
+    breaks = sorted([place for place in found if 0 < place < vector.extent])
+    is_large = survey.instructions * (len(breaks) + 2) > BROKEN_SIZE
+    has_other_way = _has_masks(survey, target) or all(place % lanes == 0 for place in breaks)
+    return [] if len(breaks) > MAX_BREAKS or (is_large and has_other_way) else breaks
+
+
 def _access_cycles(access: _Access, vector: Axis | None, unrolled: list[Axis], lanes: int, target: Target) -> float:
     if vector not in access.axes:
         return 0.5
@@ -201,20 +228,24 @@ def _cycles(
 ) -> float:
     # How often the loops down to each axis run. An access is hoisted to the innermost loop that it depends on.
     runs: dict[Atom, int] = {}
-    count = 1
+    count, vectors = 1, 1
+    breaks = _breaks(survey, vector, lanes, target) if vector and not generic else []
+    if vector:
+        vectors = sum([-((start - stop) // lanes) for start, stop in itertools.pairwise([0, *breaks, vector.extent])])
     for axis in (*loops.kept, *loops.reduced):
         if axis not in unrolled:
-            trips = -(-axis.extent // lanes) if axis is vector else axis.extent
-            count *= trips
+            count *= vectors if axis is vector else axis.extent
             runs[axis] = count
     points = count * math.prod([axis.extent for axis in unrolled])
-    rows = math.prod([-(-axis.extent // lanes) if axis is vector else axis.extent for axis in loops.kept])
+    rows = math.prod([vectors if axis is vector else axis.extent for axis in loops.kept])
     cycles = points * survey.cycles[True] + rows * survey.cycles[False] + sum(runs.values())
     if vector in loops.reduced:
         cycles += rows * survey.fold_cycles * 3 * math.log2(min(lanes, vector.extent))
     # Where lanes may disagree at a branch, both arms run, and load under masks.
-    diverges = any(access.is_condition and vector in access.axes for access in survey.accesses)
+    diverges = not breaks and any(access.is_condition and vector in access.axes for access in survey.accesses)
     for access in survey.accesses:
+        if breaks and access.is_condition and vector in access.axes:
+            continue
         repeats = max([runs.get(axis, 1) for axis in access.axes], default=1)
         repeats *= math.prod([axis.extent for axis in unrolled if axis in access.axes])
         used = min(lanes, vector.extent) if vector and not generic else lanes
@@ -239,7 +270,9 @@ def _choose_lanes(survey: _Survey, loops: Loops, lanes: int, cycles: float, targ
         if access.size
     )
     factor = 1
-    if cycles > HOT_CYCLES and is_dense and not any(access.is_condition for access in survey.accesses):
+    loops.breaks = _breaks(survey, loops.vector, lanes, target)
+    branches = any(access.is_condition and loops.vector in access.axes for access in survey.accesses)
+    if cycles > HOT_CYCLES and is_dense and not branches:
         # Several registers side by side hide the latency of a fold's steps, or of a long chain of maps.
         rows = math.prod([axis.extent for axis in loops.unrolled if axis in loops.kept])
         most = (8 if loops.vector in loops.kept else 4) if loops.reduced else 2
@@ -252,7 +285,5 @@ def _choose_lanes(survey: _Survey, loops: Loops, lanes: int, cycles: float, targ
         ):
             factor *= 2
     loops.lanes = min(lanes * factor, 1 << (extent - 1).bit_length())
-    has_masks = target.cheap_masks or (
-        target.vector_bytes >= 32 and all(access.size >= 4 or not access.size for access in survey.accesses)
-    )
-    loops.is_masked = extent > loops.lanes and extent % loops.lanes > 0 and size > TAIL_SIZE and has_masks and is_dense
+    has_tail = extent > loops.lanes and extent % loops.lanes > 0 and not loops.breaks
+    loops.is_masked = has_tail and size > TAIL_SIZE and is_dense and _has_masks(survey, target)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from jax_keel.codegen import index as indexing
+from jax_keel.codegen.access import Counter
 from jax_keel.codegen.builder import KernelBuilder
 from jax_keel.codegen.index import ZERO, Atom, Axis, Index
 from jax_keel.codegen.instructions import Reg
@@ -36,13 +38,42 @@ class Parts:
 Visit = Callable[[Place, list[Reg]], list[Reg]]
 
 
+@dataclass(frozen=True)
+class _Piece:
+    """Trips [first, stop) of a loop, which have one body. The first is at element `start`, and each takes `step`."""
+
+    first: int
+    stop: int
+    start: int = 0
+    step: int = 1
+
+
+def _vector_pieces(loops: Loops) -> list[_Piece]:
+    """Between any two breaks: the whole vectors, and then one trip for what is left."""
+    assert loops.vector
+    if loops.is_masked:
+        return [_Piece(0, -(-loops.vector.extent // loops.lanes), 0, loops.lanes)]
+    pieces, first = [], 0
+    for start, stop in itertools.pairwise([0, *loops.breaks, loops.vector.extent]):
+        whole, left = divmod(stop - start, loops.lanes)
+        for count, at, step in ((whole, start, loops.lanes), (left > 0, stop - left, left)):
+            if count:
+                pieces.append(_Piece(first, first + count, at, step))
+                first += count
+    return pieces
+
+
 class Sweeper:
     def __init__(self, b: KernelBuilder, loops: Loops) -> None:
         self.b = b
         self.loops = loops
+        self._vector_pieces = _vector_pieces(loops) if loops.vector else []
+
+    def _pieces(self, axis: Axis) -> list[_Piece]:
+        return self._vector_pieces if axis is self.loops.vector else [_Piece(0, axis.extent)]
 
     def trips(self, axis: Axis) -> int:
-        return -(-axis.extent // self.loops.lanes) if axis is self.loops.vector else axis.extent
+        return self._pieces(axis)[-1].stop
 
     def cut(self, axes: Sequence[Axis], wanted: int) -> Parts:
         """Into at least `wanted` parts, if there are that many trips."""
@@ -95,63 +126,58 @@ class Sweeper:
         trips = (b.extent(axes[0].extent) + (lanes - 1)) // lanes if b.generic else b.extent(self.trips(axes[0]))
         return self._over(axes, b.constant(I64, 0), trips, place, carried, visit)
 
-    def _whole_trips(self, axis: Axis) -> int:
-        """The trips that the main code makes, which leaves at most one to a tail."""
-        loops = self.loops
-        return axis.extent // loops.lanes if axis is loops.vector and not loops.is_masked else self.trips(axis)
-
-    def _main(self, axis: Axis, trip: Reg, place: Place) -> Place:
+    def _enter(self, axis: Axis, piece: _Piece, trip: Reg, place: Place) -> Place:
         b, loops = self.b, self.loops
-        trips = self._whole_trips(axis)
-        index = counter(trip, trips) if trip.constant is None else ZERO + int(trip.constant)
+        if b.generic:
+            first = counter(trip * piece.step, piece.stop * piece.step)
+        elif piece.stop - piece.first == 1:
+            first = ZERO + piece.start
+        else:
+            first = (Index({Counter(trip, piece.first, piece.stop - 1): 1}) - piece.first) * piece.step + piece.start
         if axis is not loops.vector:
-            return replace(place, axes={**place.axes, axis: index})
-        mask = b.first_lanes(b.extent(axis.extent) - trip * loops.lanes, loops.lanes) if loops.is_masked else None
-        first = counter(trip * loops.lanes, trips * loops.lanes) if b.generic else index * loops.lanes
-        return Place({**place.axes, axis: first + lane_index(loops.lanes)}, loops.lanes, mask)
-
-    def _tail(self, axis: Axis, place: Place) -> Place:
-        """Where masks are dear, the tail is a vector of just the lanes that are left."""
-        lanes, left = self.loops.lanes, axis.extent % self.loops.lanes
-        mask = self.b.first_lanes(left, lanes) if self.b.target.cheap_masks else None
-        lanes = left if mask is None else lanes
-        return Place({**place.axes, axis: lane_index(lanes) + (axis.extent - left)}, lanes, mask)
+            return replace(place, axes={**place.axes, axis: first})
+        # Where masks are dear, a partial vector has just the lanes that are left.
+        lanes, mask = piece.step, None
+        if loops.is_masked:
+            mask = b.first_lanes(b.extent(axis.extent) - trip * lanes, lanes)
+        elif 1 < lanes < loops.lanes and b.target.cheap_masks and not loops.breaks:
+            lanes, mask = loops.lanes, b.first_lanes(lanes, loops.lanes)
+        return Place({**place.axes, axis: first + lane_index(lanes)}, lanes, mask)
 
     def _at(self, axis: Axis, trip: Reg, place: Place, carried: list[Reg], visit: Visit) -> list[Reg]:
-        whole = self._whole_trips(axis)
-        if whole in (0, self.trips(axis)):
-            return visit(self._main(axis, trip, place) if whole else self._tail(axis, place), carried)
-        return self.b.choose(
-            trip < whole,
-            lambda: visit(self._main(axis, trip, place), carried),
-            lambda: visit(self._tail(axis, place), carried),
-        )
+        def among(piece: _Piece, *later: _Piece) -> list[Reg]:
+            if not later:
+                return visit(self._enter(axis, piece, trip, place), carried)
+            return self.b.choose(trip < piece.stop, lambda: among(piece), lambda: among(*later))
+
+        return among(*self._pieces(axis))
 
     def _over(
         self, axes: Sequence[Axis], begin: Reg, end: Reg, place: Place, carried: list[Reg], visit: Visit
     ) -> list[Reg]:
         """Trips [begin, end) of the first axis, and all of the others."""
         b, axis = self.b, axes[0]
-        whole = self._whole_trips(axis)
 
-        def main(stop: Reg) -> list[Reg]:
-            if whole == 1 and not b.generic:
-                return self.sweep(axes[1:], self._main(axis, b.constant(I64, 0), place), carried, visit)
-            with b.loop(begin, stop, carried=carried) as loop:
-                loop.next = self.sweep(axes[1:], self._main(axis, loop.index, place), loop.carried, visit)
+        def run(piece: _Piece, first: Reg, stop: Reg, carried: list[Reg]) -> list[Reg]:
+            if piece.stop - piece.first == 1 and not b.generic:
+                return self.sweep(axes[1:], self._enter(axis, piece, first, place), carried, visit)
+            with b.loop(first, stop, carried=carried) as loop:
+                loop.next = self.sweep(axes[1:], self._enter(axis, piece, loop.index, place), loop.carried, visit)
             return loop.results
 
-        def tail(carried: list[Reg]) -> list[Reg]:
-            return self.sweep(axes[1:], self._tail(axis, place), carried, visit)
+        def run_shared(piece: _Piece, carried: list[Reg]) -> list[Reg]:
+            first, stop = b.maximum(begin, piece.first), b.minimum(end, piece.stop)
+            return b.choose(first < stop, lambda: run(piece, first, stop, carried), lambda: carried)
 
-        if whole == self.trips(axis):
-            return main(end)
-        if not whole:
-            return tail(carried)
-        if end.constant is not None and begin.constant is not None:
-            return tail(main(b.constant(I64, whole)))
-        after = b.choose(begin < whole, lambda: main(b.minimum(end, whole)), lambda: carried)
-        return b.choose(end > whole, lambda: tail(after), lambda: after)
+        pieces = self._pieces(axis)
+        if len(pieces) == 1:
+            return run(pieces[0], begin, end, carried)
+        for piece in pieces:
+            if begin.constant is None or end.constant is None:
+                carried = run_shared(piece, carried)
+            else:
+                carried = run(piece, b.constant(I64, piece.first), b.constant(I64, piece.stop), carried)
+        return carried
 
 
 def resolve(loops: Loops, axes: dict[Atom, Index], *, reduced: bool) -> dict[Atom, Index]:
