@@ -40,7 +40,8 @@ def map_kernel(ops, size, lanes, target=HOST):
         arguments = [load(position, dtype) for position, dtype in enumerate(types)]
         position = len(arguments)
         for op in ops:
-            for result, value in zip(op.results, elements.apply(b, op, arguments[: len(op.operands)]), strict=True):
+            values = elements.apply(b, op, arguments[: len(op.operands)], only_here=op.attributes.get("only_here"))
+            for result, value in zip(op.results, values, strict=True):
                 if result.dtype.is_complex:
                     real, imag = (b.splat(part, lanes) for part in value)
                     stored = b.shuffle(real, [lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)], imag)

@@ -53,6 +53,11 @@ def odd_tail(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return lambda z: (function(mp.sqrt(z)) / mp.sqrt(z) - 1) / z
 
 
+def erf_inv_ratio(w: Any) -> Any:
+    x = mp.sqrt(-mp.expm1(-w))
+    return mp.erfinv(x) / x
+
+
 FITS = [
     Fit("EXP", "exp(r) = 1 + r + r^2 P(r)", -HALF_LN2, 2 * HALF_LN2, exp_tail, exp_weight, {32: 5, 64: 11}),
     Fit("EXPM1", "expm1(r) = r + r^2 P(r)", -HALF_LN2, 2 * HALF_LN2, exp_tail, expm1_weight, {32: 6, 64: 11}),
@@ -71,6 +76,28 @@ FITS = [
         {32: 4, 64: 7},
     ),
     Fit("ATAN", "atan(a) = a + a z P(z), z = a^2", 0, 1, odd_tail(mp.atan), lambda z: z, {32: 8, 64: 20}),
+    Fit("NEAR_SIN", "As SIN", 0, 2.25, odd_tail(mp.sin), lambda z: z, {32: 4, 64: 8}),
+    Fit(
+        "ERF_INV",
+        "erfinv(x) = x P(w), w = -log(1 - x^2)",
+        0,
+        5,
+        erf_inv_ratio,
+        lambda w: 1 / erf_inv_ratio(w),
+        {32: 9, 64: 21},
+    ),
+    *(
+        Fit(
+            f"ERF_INV_TAIL{bits}",
+            "erfinv(x) = x sqrt(w) P(1 / sqrt(w) - 5 / 16)",
+            low,
+            0.135,
+            lambda t: erf_inv_ratio((t + 0.3125) ** -2) * (t + 0.3125),
+            lambda t: 1,
+            {bits: terms},
+        )
+        for bits, low, terms in ((32, -0.063, 8), (64, -0.147, 29))
+    ),
     *(
         Fit(
             f"ERF{bits}",

@@ -18,6 +18,7 @@ from jax_keel.passes.double_buffer import double_buffer
 from jax_keel.passes.fuse import fuse
 from jax_keel.passes.fuse_tiny import fuse_tiny
 from jax_keel.passes.partition import partition
+from jax_keel.passes.scan_outputs import blank_scan_outputs
 from jax_keel.passes.select import is_small, select
 from jax_keel.passes.simplify import simplify
 from jax_keel.passes.slabs import slabs
@@ -67,6 +68,7 @@ STAGES: dict[str, Stage] = {
     "unify": lambda graph, s: unify(graph),
     "simplify": lambda graph, s: simplify(graph),
     "partition": lambda graph, s: partition(graph, s.request.options, handlers.is_known),
+    "scan_outputs": lambda graph, s: blank_scan_outputs(graph),
     "contract": lambda graph, s: contract(graph, s.target),
     "fuse_tiny": lambda graph, s: graph if is_small(graph) else fuse_tiny(graph),
     "slabs": lambda graph, s: slabs(graph),

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax._src import source_info_util
+from jax._src import pjit, source_info_util
 from jax._src.export import _export
 from jax._src.interpreters import mlir
 from jax._src.random import threefry2x32
@@ -51,6 +51,7 @@ def _lower(stock: Callable[..., Any], keywords: dict[str, Any]) -> Any:
         # Shardy knows no way to split a custom call.
         is_whole = keywords.get("num_partitions", 1) == 1
         rules.append((threefry2x32.threefry2x32_p, _threefry if is_whole else threefry2x32._threefry2x32_lowering_rule))
+        rules += [(jax.lax.erf_inv_p, _erf_inv)] if is_whole else []
     keywords["platforms"] = tuple("cpu" if platform == PLATFORM else platform for platform in platforms)
     keywords["lowering_parameters"] = dataclasses.replace(parameters, override_lowering_rules=tuple(rules))
     if keywords["backend"] is not None or not parameters.for_export:
@@ -103,6 +104,11 @@ def _threefry(ctx: Any, *operands: ir.Value) -> Any:
     return stablehlo.CustomCallOp([operands[0].type] * 2, operands, "keel.threefry2x32").results
 
 
+def _erf_inv(ctx: Any, x: ir.Value) -> Any:
+    """Every normal random number passes through it, and the stock rule writes out some eighty ops."""
+    return stablehlo.CustomCallOp([x.type], [x], "keel.erf_inv").results
+
+
 def _call_exported(ctx: Any, *operands: ir.Value, exported: Any) -> Any:
     """What was exported for Keel holds the CPU's lowering, which is the one being asked for."""
     if PLATFORM in exported.platforms:
@@ -135,3 +141,10 @@ def is_for_keel(ctx: Any) -> bool:
     return any(
         rule is _call_exported for _, rule in ctx.module_context.lowering_parameters.override_lowering_rules or ()
     )
+
+
+def flat_arguments(function: Callable[..., Any], lowered: Any, *arguments: Any, **keywords: Any) -> list[Any]:
+    """What the code from `lower` takes after its tokens: the leaves that are neither static nor unused."""
+    jitted: Any = function if hasattr(function, "trace") else jax.jit(function)
+    _, leaves = pjit._infer_params(jitted._fun, jitted._jit_info, arguments, keywords)
+    return [leaves[position] for position in sorted(lowered._lowering.compile_args["kept_var_idx"])]

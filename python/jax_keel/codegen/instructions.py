@@ -10,11 +10,15 @@ from __future__ import annotations
 import hashlib
 import struct
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jax_keel.codegen.machine import BOOL, I32, I64, POINTER, Type
 from jax_keel.target import Target
+
+if TYPE_CHECKING:
+    from jax_keel.codegen.builder import Builder
 
 
 class Block:
@@ -42,7 +46,7 @@ class Reg:
     def __init__(
         self, builder: Instructions, name: str, type_: Type, lanes: int, block: Block, constant: float | None = None
     ) -> None:
-        self.builder = builder
+        self.builder: Builder = builder  # type: ignore[assignment]
         self.name = name
         self.type = type_
         self.lanes = lanes

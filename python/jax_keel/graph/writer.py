@@ -13,7 +13,7 @@ from jax_keel.graph.attributes import STRUCTS
 from jax_keel.graph.ir import Graph, Op, Value
 from jax_keel.graph.vocabulary import CONTROL, MAPS, SOURCES, STRUCTURED, VIEWS
 
-_OWN = frozenset(("erf", "fma", "threefry2x32", "windows", "cumulative"))
+_OWN = frozenset(("erf", "erf_inv", "fma", "threefry2x32", "windows", "cumulative"))
 _STABLEHLO = (MAPS | VIEWS | SOURCES | STRUCTURED | CONTROL | {"convolution", "reduce_window"}) - _OWN
 _ENUMERATIONS = {"comparison_direction": "comparison_direction", "compare_type": "comparison_type"}
 _NARROW_INTEGERS = ("exponent_bits", "mantissa_bits")
@@ -172,8 +172,8 @@ class _Writer:
         """The MLIR op, its attributes and its regions."""
         if "mlir" in op.attributes and op.name != "convolution":
             return op.mlir[0], dict(op.mlir[1]), op.regions
-        if op.name == "erf" or (op.name == "fma" and hasattr(stablehlo, "FmaOp")):
-            return "chlo.erf" if op.name == "erf" else "stablehlo.fma", {}, []
+        if op.name in ("erf", "erf_inv") or (op.name == "fma" and hasattr(stablehlo, "FmaOp")):
+            return "stablehlo.fma" if op.name == "fma" else f"chlo.{op.name}", {}, []
         if op.name == "custom_call" and not op.regions:
             return "stablehlo.custom_call", _custom_call_attributes(op), []
         if op.name == "constant" and op.result.dtype is dtypes.TOKEN:

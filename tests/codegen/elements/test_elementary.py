@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+import scipy.special
 
 from maps import HOST, WIDE, WITHOUT_FMA, all_pairs, assert_identical, run_map, ulp_errors
 
@@ -48,11 +49,11 @@ def samples(dtype, count=6000, seed=0):
     return np.concatenate([values, -values, specials(dtype)])
 
 
-def assert_accurate(name, reference, arrays, setting):
+def assert_accurate(name, reference, arrays, setting, **attributes):
     lanes, target = SETTINGS[setting]
     with np.errstate(all="ignore"):
         exact = reference(*(x.astype(HIGHER[x.dtype.type]) for x in arrays))
-    actual = run_map(name, *arrays, lanes=lanes, target=target)
+    actual = run_map(name, *arrays, lanes=lanes, target=target, **attributes)
     errors = ulp_errors(actual, exact)
     worst = errors.argmax()
     assert errors[worst] <= 4, f"{name}{[x[worst] for x in arrays]} is {actual[worst]}, not {exact[worst]}"
@@ -76,6 +77,27 @@ def test_binary_functions_are_within_four_ulp(name, dtype, setting):
     left, right = all_pairs(specials(dtype))
     arrays = np.concatenate([x, x, x, left]), np.concatenate([rng.permutation(x), fitting, np.round(fitting), right])
     assert_accurate(name, BINARY[name], arrays, setting)
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.parametrize("dtype", HIGHER)
+def test_erf_inv_is_within_four_ulp(dtype, setting):
+    rng = np.random.default_rng(0)
+    near_one = 1 - 2 ** rng.uniform(np.finfo(dtype).machep - 1, -5, 3000)
+    x = np.concatenate([rng.uniform(-1, 1, 6000), near_one, -near_one, samples(dtype, 500)]).astype(dtype)
+    assert_accurate("erf_inv", lambda x: np.copysign(scipy.special.erfinv(x.astype(float)), x), [x], setting)
+
+
+@pytest.mark.parametrize("dtype", HIGHER)
+@pytest.mark.parametrize("name", ["sine", "cosine"])
+def test_variants_for_one_lane_are_within_four_ulp(name, dtype):
+    assert_accurate(name, UNARY[name], [samples(dtype)], "scalar", only_here=True)
+
+
+@pytest.mark.parametrize("name", [*UNARY, *BINARY, "erf_inv"])
+def test_bits_do_not_depend_on_the_number_of_lanes(name):
+    arrays = [samples(np.float32, 500, seed) for seed in range(1 + (name in BINARY))]
+    assert_identical(run_map(name, *arrays, lanes=1), run_map(name, *arrays, lanes=8))
 
 
 @pytest.mark.parametrize("dtype", HIGHER)

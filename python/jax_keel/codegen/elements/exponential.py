@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
 
+from jax_keel.codegen.builder import Builder
 from jax_keel.codegen.elements import coefficients, floats
 from jax_keel.codegen.elements.floats import absolute, at_least, at_most, bias, bits, fma, mantissa_bits, polynomial
 from jax_keel.codegen.instructions import Reg
-from jax_keel.codegen.machine import F32, F64, U64
+from jax_keel.codegen.kernel import Code
+from jax_keel.codegen.machine import F32, F64, U64, Type
+from jax_keel.target import Target
 
 _LN2 = math.log(2)
 # The logarithm of 2, times 2**128.
@@ -113,6 +118,29 @@ def log1p(x: Reg) -> Reg:
     return _assemble_log(total, minus_n, fma(x, scale, -(4 - scale)) * 0.25)
 
 
+def _one_less_square(x: Reg) -> Reg:
+    return fma(-x, x, 1) if x.builder.target.has_fma else (1 - x) * (1 + x)
+
+
+@functools.cache
+def _erf_inv_tail(target: Target, type_: Type, lanes: int) -> Code:
+    b = Builder(target, [(type_, lanes)])
+    x = b.parameters[0]
+    rest = _one_less_square(x)
+    root = floats.sqrt(-log(rest))
+    terms = (coefficients.ERF_INV_TAIL32 | coefficients.ERF_INV_TAIL64)[type_.bits]
+    return b.function(x * root * b.select(rest.eq(0), 1, polynomial(1 / root - 0.3125, terms)))
+
+
+def erf_inv(x: Reg) -> Reg:
+    """The tails, where 3 in 1,000 uniform numbers fall, and the special values are out of line."""
+    b, rest = x.builder, _one_less_square(x)
+    minus_n, field = _exponent(rest)
+    w = fma(minus_n, _LN2, -_log_near_one((bits(rest) - field).bitcast(x.type) - 1, coefficients.LOG[x.type.bits]))
+    central = x * polynomial(w, coefficients.ERF_INV[x.type.bits])
+    return b.rarely(rest < math.exp(-5), _erf_inv_tail(b.target, x.type, x.lanes), [x], central)
+
+
 def cbrt(x: Reg) -> Reg:
     """One Newton step from an estimate, which makes the roots of perfect cubes exact."""
     size = absolute(x)
@@ -131,15 +159,21 @@ def _positive_power(x: Reg, y: Reg) -> Reg:
     return (polynomial(r, (1, 1, *coefficients.POWER_EXP[64])) * power).to(F32)
 
 
+SIMPLE_EXPONENTS: dict[float | None, Callable[[Reg], Reg]] = {
+    0: lambda x: x.like(1),
+    1: lambda x: x,
+    2: lambda x: x * x,
+    -1: lambda x: 1 / x,
+    0.5: lambda x: x.builder.select(x.eq(-math.inf), math.inf, absolute(floats.sqrt(x))),
+}
+
+
 def power(x: Reg, y: Reg) -> Reg:
     """With the special cases of C's pow."""
     b = x.builder
-    if y.constant in (0, 1, 2, -1):
-        return x.like(1) if y.constant == 0 else x if y.constant == 1 else x * x if y.constant == 2 else 1 / x
-    if y.constant == 0.5:
-        return b.select(x.eq(-math.inf), math.inf, absolute(floats.sqrt(x)))
-    if x.type is F64 or x.lanes == y.lanes == 1:
-        # The C library's tables beat a polynomial on one lane, and give float64 its last bit.
+    if y.constant in SIMPLE_EXPONENTS:
+        return SIMPLE_EXPONENTS[y.constant](x)
+    if x.type is F64:
         return floats.from_libm(b, "pow", [x, y])
     size = absolute(x)
     result = b.select(y.eq(0) | (size.eq(1) & ~b.is_nan(y)) | x.eq(1), 1, _positive_power(size, y))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jax_keel.codegen.builder import Builder
-from jax_keel.codegen.elements import complexes, conversion, exponential, floats, integers, trigonometric
+from jax_keel.codegen.elements import complexes, conversion, exponential, floats, integers, latency, trigonometric
 from jax_keel.codegen.elements.representation import Complex, Element, constant, fit
 from jax_keel.codegen.instructions import Reg
 from jax_keel.errors import KeelError
@@ -27,7 +27,8 @@ _BOOL: Table = {
     **_BITWISE,
     **dict.fromkeys(("add", "maximum"), operator.or_),
     **dict.fromkeys(("multiply", "minimum"), operator.and_),
-    **dict.fromkeys(("abs", "sign"), lambda x: x),
+    "abs": lambda x: x,
+    "sign": lambda x: x,
     "subtract": operator.xor,
 }
 _INTEGER: Table = {
@@ -60,6 +61,7 @@ _FLOAT: Table = {
     "cosine": trigonometric.cos,
     "divide": operator.truediv,
     "erf": exponential.erf,
+    "erf_inv": exponential.erf_inv,
     "exponential": exponential.exp,
     "exponential_minus_one": exponential.expm1,
     "floor": _intrinsic("floor"),
@@ -121,7 +123,7 @@ _CYCLES = {
     **dict.fromkeys(("count_leading_zeros", "divide", "popcnt", "reduce_precision", "sqrt"), 4.0),
     **dict.fromkeys(("exponential", "exponential_minus_one", "remainder", "rsqrt"), 8.0),
     **dict.fromkeys(("cosine", "log", "log_plus_one", "logistic", "sine", "tanh"), 11.0),
-    **dict.fromkeys(("atan2", "erf", "tan"), 16.0),
+    **dict.fromkeys(("atan2", "erf", "erf_inv", "tan"), 16.0),
     **dict.fromkeys(("cbrt", "threefry2x32"), 35.0),
     "power": 50.0,
 }
@@ -167,9 +169,14 @@ def select(b: Builder, condition: Reg, then: Element, otherwise: Element) -> Ele
     return complexes.select(condition, then, otherwise)
 
 
-def apply(b: Builder, op: Op, arguments: Sequence[Any]) -> list[Element]:
-    """One element of each of a map's results, from that element of each operand. Scalars and vectors may mix."""
+def apply(b: Builder, op: Op, arguments: Sequence[Any], *, only_here: bool = False) -> list[Element]:
+    """One element of each of a map's results, from that element of each operand. Scalars and vectors may mix.
+
+    A lane's bits do not depend on how many lanes there are, unless the caller computes this element `only_here`.
+    """
     name, dtype = op.name, op.operands[0].dtype
+    if only_here and name in latency.VARIANTS and dtype.is_float and all(x.lanes == 1 for x in arguments):
+        return [fit(b, dtype, latency.VARIANTS[name](*arguments))]
     if name == "compare":
         return [_compare(b, op, *arguments)]
     if name == "select":

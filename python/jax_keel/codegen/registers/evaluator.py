@@ -123,7 +123,7 @@ class Evaluator:
         arrays = operands[0] if len(step) == 1 else [np.concatenate(x, axis=None) for x in zip(*operands, strict=True)]
 
         def function(*arguments: elements.Element) -> list[elements.Element]:
-            return elements.apply(self.b, op, arguments)
+            return elements.apply(self.b, op, arguments, only_here=True)
 
         if op.name == "threefry2x32" and count == 2:
             # Scalars rotate in one instruction, and a chain of keys waits for nothing else.

@@ -44,7 +44,7 @@ STATIC_VIEWS: dict[str, Callable[[Op, Sequence[Array], Shape], Array]] = {
     "pad": _pad,
     "reshape": lambda op, arrays, shape: arrays[0].reshape(shape),
     "reverse": lambda op, arrays, _: np.flip(arrays[0], op.dimensions),
-    "slice": lambda op, arrays, _: arrays[0][(*map(slice, op.start_indices, op.limit_indices, op.strides), ...)],
+    "slice": lambda op, arrays, _: arrays[0][tuple(map(slice, op.start_indices, op.limit_indices, op.strides))],
     "transpose": lambda op, arrays, _: arrays[0].transpose(op.permutation),
     "windows": _windows,
 }

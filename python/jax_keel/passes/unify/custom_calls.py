@@ -22,8 +22,8 @@ def replace_known_call(op: Op) -> Replacement:
         return op.operands
     if target == "keel.threefry2x32":
         return Op("threefry2x32", op.operands, types).results
-    if target == "mhlo.erf":
-        return ops.map("erf", *op.operands)
+    if target in ("mhlo.erf", "keel.erf_inv"):
+        return ops.map(target.partition(".")[2], *op.operands)
     if target in ("mhlo.topk", "TopK"):
         return Op("top_k", op.operands, types, {"k": op.result.shape[-1]}).results
     if target in ("AllocateBuffer", "CreateBuffer"):

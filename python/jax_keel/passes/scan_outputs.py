@@ -1,0 +1,66 @@
+"""A scan fills its outputs with zeros and then overwrites every row. This drops the filling."""
+
+from __future__ import annotations
+
+from jax_keel.codegen.registers.survey import SMALL
+from jax_keel.graph import ops
+from jax_keel.graph.ir import Graph, Op, Value, collect
+from jax_keel.graph.rewrite import remove_dead
+from jax_keel.passes.simplify.algebra import number
+from jax_keel.passes.simplify.loops import step_of
+
+
+def blank_scan_outputs(graph: Graph) -> Graph:
+    for body in graph.bodies():
+        ordered = []
+        for op in body.ops:
+            if op.name == "while" and (slots := _overwritten_carries(op)):
+                types = [op.operands[slot].type for slot in slots]
+                region = collect([], [ops.splat(0, *type_) for type_ in types])
+                ordered.append(Op("fusion", [], types, {"family": "blank"}, [region], op.source))
+                for slot, blank in zip(slots, ordered[-1].results, strict=True):
+                    op.operands[slot] = blank
+            ordered.append(op)
+        if len(ordered) > len(body.ops):
+            body.ops = ordered
+            remove_dead(body)
+    return graph
+
+
+def _overwritten_carries(loop: Op) -> list[int]:
+    trips, body = loop.attributes.get("trip_count"), loop.regions[1]
+    slots = [k for k, x in enumerate(loop.results) if x.size > SMALL and ops.splat_value(loop.operands[k]) is not None]
+    if not trips or not slots or loop.attributes.get("atomic"):
+        return []
+    users, found = body.users(), []
+    for slot in slots:
+        carry, update = body.parameters[slot], body.results[slot].producer
+        if update.name != "dynamic_update_slice" or users[carry] != [update] or update.operands[0] is not carry:
+            continue
+        partial = [axis for axis, extent in enumerate(update.operands[1].shape) if extent != carry.shape[axis]]
+        if users[update.result] or carry in body.results or body.results.count(update.result) > 1 or len(partial) != 1:
+            continue
+        height = update.operands[1].shape[partial[0]]
+        rows = (0, height), (carry.shape[partial[0]] - height, -height)
+        if height * trips == carry.shape[partial[0]] and _progression(loop, update.operands[2 + partial[0]]) in rows:
+            found.append(slot)
+    return found
+
+
+def _progression(loop: Op, index: Value) -> tuple[int, int] | None:
+    """The first value and the step of a counter, or of a counter and a constant under one op."""
+    body, op = loop.regions[1], index.producer
+    if op.name == "parameter":
+        slot = body.parameters.index(index)
+        step = step_of(body, slot) if slot < len(loop.results) else None
+        first = number(loop.operands[slot])
+        return None if step is None or first is None else (first, step)
+    if op.name not in ("add", "subtract", "multiply"):
+        return None
+    sides = [_progression(loop, x) if x.producer.name == "parameter" else (number(x), 0) for x in op.operands]
+    if sides[0] is None or sides[1] is None:
+        return None
+    (a, da), (b, db) = sides[0], sides[1]
+    if a is None or b is None or (da and db):
+        return None
+    return {"add": (a + b, da + db), "subtract": (a - b, da - db), "multiply": (a * b, a * db + b * da)}[op.name]
