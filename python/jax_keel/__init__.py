@@ -14,8 +14,10 @@ if TYPE_CHECKING:
     from jax_keel.bridge.context import options
     from jax_keel.custom_call import jit
     from jax_keel.debug.dump import dump
+    from jax_keel.debug.explain import explain
     from jax_keel.debug.extra_pass import extra_pass
     from jax_keel.debug.monitor import monitor
+    from jax_keel.debug.report import Report
     from jax_keel.debug.summaries import summaries, summary
     from jax_keel.loop_sink import Sink, sink
     from jax_keel.passes.probes.observe import Event
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "Event": "passes.probes.observe",
+    "Report": "debug.report",
+    "explain": "debug.explain",
     "dump": "debug.dump",
     "extra_pass": "debug.extra_pass",
     "monitor": "debug.monitor",
@@ -37,6 +41,8 @@ _HOMES = {
 
 __all__ = [
     "Event",
+    "Report",
+    "explain",
     "dump",
     "extra_pass",
     "monitor",

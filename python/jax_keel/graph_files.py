@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from jax_keel.errors import KeelError
-from jax_keel.graph.ir import Graph, Op
+from jax_keel.graph.ir import Graph
 from jax_keel.graph.writer import write
 from jax_keel.plan.layout import Layout, Step
 
@@ -41,9 +41,7 @@ class GraphFiles:
         for buffer in layout.buffers:
             root = buffer.root()
             place = f"{root.space.name.lower()} {root.index} + {root.offset}"
-            lines.append(
-                f"{place}: {buffer.size} bytes, times {buffer.first} to {buffer.last}, {_describe(buffer.op)}\n"
-            )
+            lines.append(f"{place}: {buffer.size} bytes, times {buffer.first} to {buffer.last}, {buffer.op!r}\n")
         (self.folder / "memory_plan.txt").write_text("".join(lines), encoding="utf-8")
 
 
@@ -60,14 +58,10 @@ def _new_folder(root: Path, name: str) -> Path:
         return folder
 
 
-def _describe(op: Op) -> str:
-    return f"{op.label} at {op.source or 'an unknown line'}"
-
-
 def _order(steps: list[Step], indent: str) -> Iterator[str]:
     for position, step in enumerate(steps):
         waits = f", after {list(step.waits)}" if step.waits else ""
-        what = f"{'copy for ' if step.is_copy else ''}{_describe(step.op)}"
+        what = f"{'copy for ' if step.is_copy else ''}{step.op!r}"
         yield f"{indent}{position}: time {step.first}, stream {step.stream}{waits}: {what}\n"
         for number, region in enumerate(step.regions):
             yield f"{indent}  region {number}:\n"

@@ -20,6 +20,7 @@ _HOOKS = {
     "compilation_cache": "is_cache_used",
     "compiler": "_get_cache_key",
     "pjit": "jit_p",
+    "pjit": "_infer_params",
     "source_info_util": "register_exclusion",
     "export._export": "call_exported_p _call_exported_lowering",
     "random.threefry2x32": "threefry2x32_p _threefry2x32_lowering_rule",

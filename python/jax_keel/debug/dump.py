@@ -30,7 +30,7 @@ def dump(
     """Within it, writes `statistics.csv` and `execution_order.csv` of what this thread runs on Keel.
 
     `ops` keeps only the ops of these names, and those within a `named_scope` of these names. `runs` keeps only these
-    launches, counted from 0. With `tensors`, each value is also saved as .npy. An earlier dump in the folder is replaced.
+    launches, counted from 0. With `tensors`, each value is also saved as .npy. It replaces an earlier dump.
     """
     names = None if ops is None else {ops} if isinstance(ops, str) else set(ops)
     numbers = (

@@ -21,9 +21,7 @@ _collections: dict[int, list[dict[str, list[Any]]]] = {}
 def summary(name: str, value: Any) -> None:
     """Records an array, or a pytree of them, for `summaries`. Outside of that it adds nothing to the program."""
     if not isinstance(name, str):
-        raise TypeError(
-            f"A summary's name must be a string, as in summary('loss', loss), but is a {type(name).__name__}."
-        )
+        raise TypeError(f"summary takes a name first, as in summary('loss', loss), but got a {type(name).__name__}.")
     thread = threading.get_ident()
     if _mode(thread) in context.current().modes:
         # Keel keeps effects in order by itself, and JAX allows ordered ones only on one device.
@@ -36,10 +34,11 @@ def _mode(thread: int) -> str:
 
 def _record(thread: int, name: str, value: Any) -> None:
     for recorded in _collections.get(thread, ()):
-        recorded.setdefault(name, []).append(jax.tree.map(_to_numpy, value))
+        recorded.setdefault(name, []).append(jax.tree.map(to_numpy, value))
 
 
-def _to_numpy(x: Any) -> np.ndarray:
+def to_numpy(x: Any) -> np.ndarray:
+    """A copy. A typed random key gives its data."""
     is_key = isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
     return np.array(jax.random.key_data(x) if is_key else x)
 

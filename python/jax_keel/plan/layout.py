@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_keel.graph.ir import Op, Value
+from jax_keel.graph.ir import Graph, Op, Value
 from jax_keel.plan.program import Port, Space
 
 
@@ -76,8 +76,18 @@ class Vacancy:
     last: int
 
 
+@dataclass(slots=True)
+class Group:
+    """The buffers that only one stream touches from time `first` to time `last`, while other streams run too."""
+
+    first: int
+    last: int
+    members: list[Buffer]
+
+
 @dataclass
 class Layout:
+    graph: Graph
     arguments: list[Port]
     results: list[Port]
     steps: list[Step] = field(default_factory=list)
@@ -85,9 +95,13 @@ class Layout:
     # The temporaries. Once placed, each is in the arena or in a vacancy.
     buffers: list[Buffer] = field(default_factory=list)
     vacancies: list[Vacancy] = field(default_factory=list)
+    groups: list[Group] = field(default_factory=list)
     arena_bytes: int = 0
     # The most bytes that are in use in the arena at once: no placement can do with less.
     live_bytes: int = 0
+    # What a memory budget has cost: the bytes of the values that are computed again, and of those swapped out.
+    recomputed_bytes: int = 0
+    swapped_bytes: int = 0
 
     def step_lists(self) -> Iterator[list[Step]]:
         """The program's own list and those of all control flow, outer before inner."""
@@ -95,3 +109,10 @@ class Layout:
         for steps in found:
             yield steps
             found.extend(region for step in steps for region in step.regions)
+
+    def scratch_bytes(self, threads: int) -> int:
+        """The arena, and what the workers of the most demanding kernel need."""
+        ops = (step.op for steps in self.step_lists() for step in steps if not step.is_copy)
+        kernels = (op.attributes["kernel"] for op in ops if op.name == "fusion")
+        needs = (x.scratch_bytes * min(threads, -(-x.chunks // max(x.grain, 1))) for x in kernels)
+        return self.arena_bytes + max(needs, default=0)

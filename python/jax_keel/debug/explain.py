@@ -1,0 +1,162 @@
+"""Compiles a function as the device would, and reports what each stage made of it."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_keel import handlers, session
+from jax_keel.bridge import lowering
+from jax_keel.bridge.request import request
+from jax_keel.debug.report import Allocation, Fallback, Kernel, Report, Stage, Timing
+from jax_keel.debug.summaries import to_numpy
+from jax_keel.errors import KeelError
+from jax_keel.graph import dtypes
+from jax_keel.graph.ir import Graph, Op, Source
+from jax_keel.graph.reader import read
+from jax_keel.graph.vocabulary import MAPS, SOURCES, STRIDED_VIEWS, STRUCTURED
+from jax_keel.plan import executable
+from jax_keel.plan.emit import emit
+from jax_keel.plan.layout import Layout, Step
+from jax_keel.plan.program import Space
+from jax_keel.target import host_target
+
+# Trip counts, or None where one is not known.
+Loops = tuple[int | None, ...]
+
+# These move bits without computing on them.
+_EXACT = frozenset(("select", "bitcast_convert", "dynamic_update_slice", "sort"))
+
+
+def explain(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
+    """What Keel makes of `f(*args)`, under this thread's options and whatever the default device. It runs nothing.
+
+    `f` may be jitted, which is the way to give it static or donated arguments.
+    """
+    if not callable(f):
+        raise TypeError(
+            f"explain takes a function and its arguments, as in explain(f, x), but got a {type(f).__name__}."
+        )
+    code, lowered = lowering.lower(f, *args, **kwargs)
+    stopwatch = _Stopwatch()
+    module = read(code)
+    asked = request(module.attributes)
+    # A fallback is something to report here, not to refuse.
+    asked = dataclasses.replace(asked, options=dataclasses.replace(asked.options, fallback="allow"))
+    compilation = session.Session(module, asked, host_target())
+    layout = session.plan(compilation, stopwatch.note)
+    stopwatch.note("memory", layout.graph)
+    emitted = emit(layout)
+    built = compilation.builds.finish(emitted.kernels)
+    stopwatch.note("build", layout.graph)
+    bound = [handlers.resolve(name, asked) for name in emitted.program.handlers]
+    program = executable.load(emitted.program, built.addresses, bound, [repr(op) for op in emitted.sites], built)
+    stopwatch.note("load", layout.graph)
+    leaves = lowering.flat_arguments(f, lowered, *args, **kwargs)
+    has_effect = any(op.has_effect for op in layout.graph.ops)
+
+    def run() -> list[Timing]:
+        arrays = _arrays(leaves, layout)
+        if not has_effect:
+            # The first launch also pays for fresh pages and sleeping threads.
+            program.run(arrays)
+        return [Timing(*timing) for timing in program.run_timed(arrays)[1]]
+
+    steps = list(_steps(layout.steps, ()))
+    sites = {step: site for site, (step, _, _) in enumerate(steps)}
+    return Report(
+        name=module.name,
+        stages=stopwatch.stages,
+        kernels=[_kernel(step, loops, waits, sites) for step, loops, waits in steps if not step.regions],
+        fallbacks=[
+            Fallback(name, str(source or Source()), reason, segment)
+            for segment, op in enumerate(op for op in layout.graph.walk() if "reasons" in op.attributes)
+            for name, source, reason in op.reasons
+        ],
+        allocations=[
+            Allocation(x.offset, x.size, x.first, x.last, repr(x.op)) for x in layout.buffers if x.space is Space.ARENA
+        ],
+        scratch_bytes=program.temp_bytes,
+        arena_bytes=layout.arena_bytes,
+        live_bytes=layout.live_bytes,
+        recomputed_bytes=layout.recomputed_bytes,
+        swapped_bytes=layout.swapped_bytes,
+        flops=emitted.flops,
+        _run=run,
+    )
+
+
+class _Stopwatch:
+    def __init__(self) -> None:
+        self.stages: list[Stage] = []
+        self.start = time.perf_counter()
+
+    def note(self, name: str, graph: Graph, *_: object) -> None:
+        seconds = time.perf_counter() - self.start
+        count = sum(len(body.ops) for body in graph.bodies())
+        self.stages.append(Stage(name, self.stages[-1].ops_after if self.stages else count, count, seconds))
+        self.start = time.perf_counter()
+
+
+def _arrays(leaves: list[Any], layout: Layout) -> list[np.ndarray]:
+    if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves):
+        raise KeelError("profile runs the function, so explain must be given arrays, and not only their shapes.")
+    given = [()] * (len(layout.arguments) - len(leaves)) + leaves
+    return [to_numpy(x).astype(port.dtype.numpy) for x, port in zip(given, layout.arguments, strict=True)]
+
+
+def _steps(steps: list[Step], loops: Loops) -> Iterator[tuple[Step, Loops, list[Step]]]:
+    """In the order of the program's sites, each with the loops round it and the steps that it waits for."""
+    for step in steps:
+        yield step, loops, [steps[position] for position in step.waits]
+        own = (step.op.attributes.get("trip_count"),) if step.op.name == "while" else ()
+        for region in step.regions:
+            yield from _steps(region, loops + own)
+
+
+def _kernel(step: Step, loops: Loops, waits: list[Step], sites: dict[Step, int]) -> Kernel:
+    op = step.op
+    is_fusion = op.name == "fusion" and not step.is_copy
+    inside = list(op.regions[0].walk()) if is_fusion else []
+    members = [x for body in op.regions[0].bodies() for x in body.ops] if is_fusion else [op]
+    working = [x for x in members if x.name not in SOURCES and x.name not in STRIDED_VIEWS] or members or [op]
+    sources = [x.source for x in working if x.source and x.source.file]
+    return Kernel(
+        site=sites[step],
+        name="copy" if step.is_copy else op.label,
+        family=op.family if is_fusion else "copy" if step.is_copy else "handler",
+        ops=() if step.is_copy else tuple(x.label for x in working),
+        sources=tuple(dict.fromkeys(map(str, sources))),
+        scopes=tuple(dict.fromkeys(source.scope for source in sources if source.scope)),
+        results=tuple(repr(place.value) for place in step.outputs),
+        stream=step.stream,
+        waits=tuple(sites[other] for other in waits),
+        loops=loops,
+        flops=op.kernel.flops if is_fusion else 0,
+        bytes=sum(place.value.nbytes for place in (*step.inputs, *step.outputs)),
+        precision=tuple(dict.fromkeys(change for x in inside if (change := _precision_change(x)))),
+        estimated_seconds=step.seconds,
+    )
+
+
+def _precision_change(op: Op) -> str | None:
+    """Where floats are computed in another type than they are given in."""
+    if not op.operands or op.name in _EXACT or not (op.name in MAPS or op.name in STRUCTURED):
+        return None
+    given = op.operands[0].dtype
+    if not given.is_float:
+        return None
+    if op.name == "convert":
+        used = op.result.dtype
+    elif op.name == "cumulative" and op.combiner == "add":
+        used = dtypes.F64
+    else:
+        used = max(given, op.result.dtype if op.name == "dot_general" else given, dtypes.F32, key=lambda x: x.bits)
+    if not used.is_float or used is given:
+        return None
+    return f"{given} {'raised' if used.bits > given.bits else 'reduced'} to {used}"
