@@ -38,7 +38,9 @@ def every_way(fusion, target):
     region = fusion.regions[0]
     dot = region.ops[fusion.roots[0]]
     for posed in problem.pose(dot, Lowering(region), target):
-        options = sorted(tiling.tilings(posed, target), key=lambda option: -option.depth * option.rows * option.columns)
+        options = sorted(
+            tiling.tilings(posed, target, np.inf), key=lambda option: -option.depth * option.rows * option.columns
+        )
         for option in {option.right: option for option in options}.values():
             yield Blocks(option, region, dot, target).kernel()
 

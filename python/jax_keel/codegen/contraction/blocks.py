@@ -1,14 +1,15 @@
-"""The kernel round the shared tile functions: chunks, blocks of the depth, and strips of rows."""
+"""The kernel round the shared tile functions: chunks, blocks of the depth, and bands of rows."""
 
 from __future__ import annotations
 
+import contextlib
 import math
 
 from jax_keel.codegen import index as indexing
 from jax_keel.codegen import strips
 from jax_keel.codegen.builder import KernelBuilder
 from jax_keel.codegen.contraction import micro
-from jax_keel.codegen.contraction.micro import ROW_OFFSETS, Tile
+from jax_keel.codegen.contraction.micro import ROW_OFFSETS, Product, Tile
 from jax_keel.codegen.contraction.operands import Left, Right
 from jax_keel.codegen.contraction.results import Results
 from jax_keel.codegen.contraction.spans import Span
@@ -97,41 +98,54 @@ class Blocks:
         self.right.pack(point, columns, steps)
 
     def _multiply(self, point: Point, rows: Span, columns: Span, steps: Span) -> None:
-        b, tile, type_ = self.b, self.tiling.tile, self.results.type
+        b, tile, results = self.b, self.tiling.tile, self.results
         left, right = self.left.base(point, rows, steps), self.right.base(point, columns, steps)
-        sums, streams = self.results.base(columns), self.results.stream_count(steps)
-        whole, rest = divmod(columns.axis.extent, tile.columns)
-        if not self.results.is_direct and self.right.reading is not Reading.IN_PLACE:
-            # Scratch has room for whole vectors.
-            rest = round_up(rest, self.results.lanes)
-        panels = columns.count // tile.columns
-        strides = b.extent(self.right.stride), b.extent(self.right.panel_stride)
+        # Even heights keep the number of tile functions down.
+        short = round_up(rows.axis.extent % tile.rows, 2)
+        if tile.rows - short <= _REPEATED_ROWS * rows.axis.extent:
+            short = 0
 
-        def multiply_strip(strip: Span, position: Reg) -> None:
-            def call(shape: Tile, first: Reg, count: Reg) -> None:
-                arguments = [left, b.offset(self.row_table, I64, position * ROW_OFFSETS), self.left.depths, steps.count]
-                arguments += [b.offset(right, type_, first * strides[1]), *strides, count]
-                arguments += [b.offset(sums, type_, first * tile.columns), steps.first, self.results.stream_table]
-                arguments.append(streams if shape.columns == tile.columns else b.extent(0))
-                b.call(micro.multiply(b.target, type_, shape, self.problem.is_paired), arguments)
+        def multiply_band(band: Span, position: Reg) -> None:
+            product = Product(
+                left=left,
+                rows=b.offset(self.row_table, I64, position * ROW_OFFSETS),
+                depths=self.left.depths,
+                right=right,
+                sums=results.base(columns),
+                streams=results.stream_table,
+                stream_count=results.stream_count(steps),
+                strips=(band.count + (0 if short else tile.rows - 1)) // tile.rows,
+                panels=columns.count // tile.columns,
+                depth=steps.count,
+                right_stride=b.extent(self.right.stride),
+                panel_stride=b.extent(self.right.panel_stride),
+                accumulate=steps.first,
+            )
+            with b.when(product.strips > 0):
+                self._call_tiles(product, tile.rows, columns)
+            if short:
+                with b.when(band.stop.eq(band.axis.extent)):
+                    last = b.offset(product.rows, I64, product.strips * (tile.rows * ROW_OFFSETS))
+                    self._call_tiles(product._replace(rows=last, strips=b.extent(1)), short, columns)
+            results.finish_band(point, band, position, columns, steps)
 
-            def across(height: int) -> list[Reg]:
-                if not rest:
-                    call(Tile(height, tile.columns), b.extent(0), panels)
-                    return []
-                if whole:
-                    with b.when(panels > 0):
-                        call(Tile(height, tile.columns), b.extent(0), panels)
-                with b.when(columns.stop.eq(columns.axis.extent)):
-                    call(Tile(height, rest), panels, b.extent(1))
-                return []
+        rows.pieces(b, results.band, multiply_band)
 
-            # Even heights keep the number of tile functions down.
-            short = round_up(rows.axis.extent % tile.rows, 2)
-            if short and tile.rows - short > _REPEATED_ROWS * rows.axis.extent:
-                b.choose(strip.count < tile.rows, lambda: across(short), lambda: across(tile.rows))
-            else:
-                across(tile.rows)
-            self.results.finish_strip(point, strip, position, columns, steps)
-
-        rows.pieces(b, tile.rows, multiply_strip)
+    def _call_tiles(self, product: Product, height: int, columns: Span) -> None:
+        b, type_, width, is_paired = self.b, self.results.type, self.tiling.tile.columns, self.problem.is_paired
+        whole, rest = divmod(columns.axis.extent, width)
+        if whole:
+            with b.when(product.panels > 0) if rest else contextlib.nullcontext():
+                b.call(micro.multiply(b.target, type_, Tile(height, width), is_paired), product)
+        if rest:
+            if not self.results.is_direct and self.right.reading is not Reading.IN_PLACE:
+                # Scratch has room for whole vectors.
+                rest = round_up(rest, self.results.lanes)
+            with b.when(columns.stop.eq(columns.axis.extent)):
+                last = product._replace(
+                    right=b.offset(product.right, type_, product.panels * product.panel_stride),
+                    sums=b.offset(product.sums, type_, product.panels * width),
+                    stream_count=b.extent(0),
+                    panels=b.extent(1),
+                )
+                b.call(micro.multiply(b.target, type_, Tile(height, rest), is_paired), last)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from jax_keel.codegen.builder import Builder
 from jax_keel.codegen.instructions import Reg
@@ -30,23 +31,37 @@ def add_pair_products(b: Builder, left: Reg, right: Reg, total: Reg) -> Reg:
     return b.pure_call("llvm.x86.avx512bf16.dpbf16ps.512", [total, *factors], total.type, total.lanes)
 
 
-@functools.cache
-def multiply(target: Target, type_: Type, tile: Tile, is_paired: bool) -> Code:
-    """`f(left, rows, depths, depth, right, right_stride, panel_stride, panels, sums, accumulate, streams, count)`
-
-    For each of `panels` tiles side by side, and with j counting the columns of a tile:
+class Product(NamedTuple):
+    """For `strips` by `panels` tiles, with i counting the rows of all strips and j the columns of one panel:
 
         sums[rows[i].sum + panel * tile.columns + j] (+)=
             sum over k < depth of left[rows[i].left + depths[k]] * right[panel * panel_stride + k * right_stride + j]
 
-    `rows` may repeat a row. Since both of the left operand's axes go through tables, it may be any transpose,
-    slice, gather or set of windows, read in place. `streams` are `count` pointers to arrays whose part for each
-    tile is fetched while the tile is summed.
+    Since both of the left operand's axes go through tables, it may be any transpose, slice, gather or set of
+    windows, read in place. A strip may repeat a row.
     """
-    b = Builder(target, (POINTER, POINTER, POINTER, I64, POINTER, I64, I64, I64, POINTER, I64, POINTER, I64))
-    left, rows, depths, depth, right, right_stride, panel_stride, panels, sums, accumulate, streams, count = (
-        b.parameters
-    )
+
+    left: Reg
+    rows: Reg
+    depths: Reg
+    right: Reg
+    sums: Reg
+    # Pointers to arrays whose part for each tile is fetched while the tile is summed.
+    streams: Reg
+    stream_count: Reg
+    strips: Reg
+    panels: Reg
+    depth: Reg
+    right_stride: Reg
+    panel_stride: Reg
+    accumulate: Reg
+
+
+@functools.cache
+def multiply(target: Target, type_: Type, tile: Tile, is_paired: bool = False) -> Code:
+    """Takes the fields of a `Product`."""
+    b = Builder(target, [POINTER] * 6 + [I64] * 7)
+    product = Product(*b.parameters)
     lanes = target.lanes(type_.size)
     starts = range(0, tile.columns, lanes)
     multiply_add = add_pair_products if is_paired else Builder.multiply_add
@@ -58,31 +73,33 @@ def multiply(target: Target, type_: Type, tile: Tile, is_paired: bool) -> Code:
         entries = (b.offset(rows, I64, ROW_OFFSETS * row + which) for row in range(tile.rows))
         return [b.offset(base, type_, b.load(I64, entry)) for entry in entries]
 
-    lefts = row_pointers(left, 0)
-    end = b.offset(depths, I64, depth)
+    end = b.offset(product.depths, I64, product.depth)
     zeros = [b.splat(b.constant(type_, 0), lanes)] * (tile.rows * len(starts))
-    with b.loop(0, panels) as panel:
-        with b.loop(0, count, may_be_empty=True) as stream:
-            array = b.load(POINTER, b.offset(streams, POINTER, stream.index))
-            for row in row_pointers(b.offset(array, type_, panel.index * tile.columns), 2):
+    with b.loop(0, product.strips) as strip, b.loop(0, product.panels) as panel:
+        rows, column = b.offset(product.rows, I64, strip.index * (ROW_OFFSETS * tile.rows)), panel.index * tile.columns
+        with b.loop(0, product.stream_count, may_be_empty=True) as stream:
+            array = b.load(POINTER, b.offset(product.streams, POINTER, stream.index))
+            for row in row_pointers(b.offset(array, type_, column), 2):
                 for start in range(0, tile.columns, LINE_BYTES // type_.size):
                     b.prefetch(b.offset(row, type_, start))
-        with b.loop(0 - depth, 0, carried=[b.offset(right, type_, panel.index * panel_stride), *zeros]) as step:
-            pointer, *totals = step.carried
+        lefts, right = row_pointers(product.left, 0), b.offset(product.right, type_, panel.index * product.panel_stride)
+        with b.loop(0 - product.depth, 0, carried=[right, *zeros]) as step:
+            right, *totals = step.carried
             offset = b.load(I64, b.offset(end, I64, step.index))
-            vectors = [load(pointer, start) for start in starts]
-            step.next = [b.offset(pointer, type_, right_stride)]
+            vectors = [load(right, start) for start in starts]
+            step.next = [b.offset(right, type_, product.right_stride)]
             for row in lefts:
                 factor = b.load(type_, b.offset(row, type_, offset))
                 step.next += [multiply_add(b, factor, vector, totals.pop(0)) for vector in vectors]
-        targets = row_pointers(b.offset(sums, type_, panel.index * tile.columns), 1)
-        places = [(pointer, start) for pointer in targets for start in starts]
+        places = [(row, start) for row in row_pointers(b.offset(product.sums, type_, column), 1) for start in starts]
         fresh = step.results[1:]
         totals = b.choose(
-            accumulate.ne(0), lambda: [load(*at) + x for at, x in zip(places, fresh, strict=True)], lambda: fresh
+            product.accumulate.ne(0),
+            lambda: [load(*place) + total for place, total in zip(places, fresh, strict=True)],
+            lambda: fresh,
         )
-        for (pointer, start), total in zip(places, totals, strict=True):
-            b.store(b.shuffle(total, range(min(lanes, tile.columns - start))), b.offset(pointer, type_, start))
+        for (row, start), total in zip(places, totals, strict=True):
+            b.store(b.shuffle(total, range(min(lanes, tile.columns - start))), b.offset(row, type_, start))
     return b.function()
 
 

@@ -98,10 +98,11 @@ class Left(Operand):
 
     def fill_depths(self, point: Point, steps: Span) -> None:
         def fill(point: Point, step: Reg) -> None:
-            self.b.store(point.index(self._depth_part), self.b.offset(self.depths, I64, step))
+            offsets = self.b.splat(point.index(self._depth_part).to(I64), point.lanes)
+            self.b.store(offsets, self.b.offset(self.depths, I64, step))
 
         if self._step is None:
-            steps.each(point, fill)
+            steps.vectors(point, self.lanes, fill)
 
     def base(self, point: Point, rows: Span, steps: Span) -> Reg:
         if self.reading is Reading.ACROSS:

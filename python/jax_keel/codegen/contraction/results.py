@@ -33,12 +33,14 @@ class Results:
             for result in region.results
         ]
         self.is_direct = self.nodes == [self._sum] and stride(problem.address, problem.columns) == 1
-        # Otherwise each strip of rows is finished as soon as it is summed, and all strips use the same scratch.
+        # Otherwise each band of rows is finished as soon as it is summed, and all bands use the same scratch.
         self._holds_block = tiling.transposes or tiling.depth < problem.depth.extent
+        strips = max(b.target.l1_bytes // 4 // (tiling.tile.rows * tiling.columns * self.type.size), 1)
+        self.band = tiling.rows if self.is_direct or tiling.transposes else strips * tiling.tile.rows
         if self.is_direct:
             self._start = b.buffer(len(region.parameters))
         else:
-            rows = round_up(tiling.rows, self.lanes) if self._holds_block else tiling.tile.rows
+            rows = round_up(tiling.rows, self.lanes) if self._holds_block else self.band
             self._start = b.scratch(rows * tiling.columns * self.type.size)
         self.streams = self._find_streams()
         self.stream_table = b.scratch(8 * len(self.streams))
@@ -68,20 +70,20 @@ class Results:
         """`position` counts from the block's first row."""
         if self.is_direct:
             return point.index(self.problem.address - indexing.of(self.problem.columns))
-        return (position if self._holds_block else position % self.tiling.tile.rows) * self.tiling.columns
+        return (position if self._holds_block else position % self.band) * self.tiling.columns
 
     def base(self, columns: Span) -> Reg:
         return self.b.offset(self._start, self.type, columns.first) if self.is_direct else self._start
 
-    def finish_strip(self, point: Point, strip: Span, position: Reg, columns: Span, steps: Span) -> None:
+    def finish_band(self, point: Point, band: Span, position: Reg, columns: Span, steps: Span) -> None:
         if self.is_direct or self.tiling.transposes:
             return
         b, width = self.b, self.tiling.columns
         if self._holds_block:
             with b.when(steps.stop.eq(self.problem.depth.extent)):
-                self._finish(point, strip, columns, b.offset(self._start, self.type, position * width), width)
+                self._finish(point, band, columns, b.offset(self._start, self.type, position * width), width)
         else:
-            self._finish(point, strip, columns, self._start, width)
+            self._finish(point, band, columns, self._start, width)
 
     def finish_block(self, point: Point, rows: Span, columns: Span) -> None:
         b, height = self.b, round_up(self.tiling.rows, self.lanes)

@@ -17,20 +17,20 @@ Body = Callable[[Point, Reg], None]
 
 @dataclass(frozen=True)
 class Span:
-    """Elements [first, stop) of an axis. There is at least one."""
+    """Elements [first, stop) of an axis. There is at least one, and at most `longest`."""
 
     axis: Axis
     first: Reg
     stop: Reg
+    longest: int
 
     @staticmethod
     def block(point: Point, axis: Axis, size: int, number: Index) -> Span:
         first = point.index(number * size)
         if size >= axis.extent:
-            return Span(axis, first, first.like(axis.extent))
-        return Span(
-            axis, first, first + size if axis.extent % size == 0 else point.b.minimum(first + size, axis.extent)
-        )
+            return Span(axis, first, first.like(axis.extent), axis.extent)
+        stop = first + size if axis.extent % size == 0 else point.b.minimum(first + size, axis.extent)
+        return Span(axis, first, stop, size)
 
     @property
     def count(self) -> Reg:
@@ -44,11 +44,11 @@ class Span:
             body(point.at({self.axis: counter(loop.index, self.axis.extent)}), loop.index - self.first)
 
     def pieces(self, b: Builder, size: int, body: Callable[[Span, Reg], None]) -> None:
-        if size >= self.axis.extent:
+        if size >= self.longest:
             body(self, self.first.like(0))
             return
         with b.loop(self.first, self.stop, size) as loop:
-            body(Span(self.axis, loop.index, b.minimum(loop.index + size, self.stop)), loop.index - self.first)
+            body(Span(self.axis, loop.index, b.minimum(loop.index + size, self.stop), size), loop.index - self.first)
 
     def vectors(self, point: Point, lanes: int, body: Body) -> None:
         """The span must start at a whole vector. The axis may end in a shorter one."""

@@ -26,13 +26,13 @@ MOST_ROWS = 8
 # A sum's next FMA waits four cycles for its last, and a loop that tight cannot make up for any delay.
 FMA_LATENCY = 4.8
 # Cycles for entering and leaving a tile's loop, a chunk, and one entry of a table.
-TILE_CYCLES, CHUNK_CYCLES, TABLE_CYCLES = 12, 150, 3
+TILE_CYCLES, CHUNK_CYCLES, TABLE_CYCLES = 12, 300, 6
 # Cycles for each vector that is stored into a packed block, and that is transposed.
 PACK_CYCLES, TRANSPOSE_CYCLES = 2.5, 3.0
 # Cycles for each byte of an operand that is read once more, from beyond the core's own caches.
 REREAD_CYCLES = 0.03
 # How much the time with each number of threads counts. A split must serve all, since it cannot follow the count.
-THREAD_WEIGHTS = {2: 0.8, 8: 0.17, 64: 0.03}
+THREAD_WEIGHTS = {2: 0.9, 8: 0.09, 64: 0.01}
 # A thread is not worth less work than this.
 THREAD_CYCLES = 30_000
 # A way of posing the problem whose cycles come this close to the arithmetic's ends the search.
@@ -98,10 +98,10 @@ def choose_tile(rows: int, columns: int, lanes: int, target: Target) -> tuple[Ti
     return Tile(height, -width * lanes), cycles
 
 
-def _even_sizes(extent: int, multiple: int, limits: Iterable[int]) -> set[int]:
+def _even_sizes(extent: int, multiple: int, limits: Iterable[int]) -> list[int]:
     """For each limit, the size that cuts the extent into the fewest blocks, as evenly as can be."""
     counts = {-(-extent // max(limit // multiple * multiple, multiple)) for limit in limits}
-    return {round_up(-(-extent // count), multiple) for count in counts}
+    return [round_up(-(-extent // count), multiple) for count in sorted(counts)]
 
 
 def _depth_step(problem: Problem) -> int:
@@ -161,7 +161,8 @@ def _score(chunks: int, cycles: float, once: float) -> float:
     return score
 
 
-def tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
+def tilings(problem: Problem, target: Target, slack: float = 1.0) -> Iterator[Tiling]:
+    """Leaves out those whose cycles alone exceed `slack` times an earlier score."""
     size = problem.dtype.size
     lanes = target.lanes(size)
     batch, rows, columns, depth = (
@@ -183,7 +184,9 @@ def tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
         )
         for aligned in (False, True)
     }
-    for (left, left_cycles), (right, right_cycles), steps, width in itertools.product(lefts, rights, depths, widths):
+    is_irregular = type(problem.left) is Load and stride(problem.left.address, problem.depth) is None
+    best, table_cycles = math.inf, TABLE_CYCLES / 3 * is_irregular
+    for steps, width, (left, left_cycles), (right, right_cycles) in itertools.product(depths, widths, lefts, rights):
         if steps * width > budget and width > min(widths):
             continue
         heights = row_sizes[transposes or left is Reading.ACROSS]
@@ -193,6 +196,9 @@ def tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
         fixed = step * depth * (1 + penalty) + storing + depth_blocks * (tiles * TILE_CYCLES + vectors)
         fixed += column_blocks * rows * (TABLE_CYCLES + depth * (left_cycles + REREAD_CYCLES * size))
         packing = columns * depth * (right_cycles + REREAD_CYCLES * size)
+        if right is Reading.IN_PLACE and (depth_blocks > 1 or steps * width > budget // 2):
+            packing += columns * depth * PACK_CYCLES / lanes
+        packing += column_blocks * depth * table_cycles
         for height in heights:
             held = (depth_blocks > 1 or transposes) * width + (left is not Reading.IN_PLACE) * steps
             if height * held > budget and height > min(heights):
@@ -202,8 +208,11 @@ def tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
             # A block that spans the whole depth stays packed for the next chunk.
             packings = 1 if depth_blocks == 1 else row_blocks
             cycles = batch * (fixed + packings * packing) + chunks * CHUNK_CYCLES
+            if cycles > slack * best:
+                continue
             once = packing / column_blocks * min(row_blocks - 1, 1) if depth_blocks == 1 else 0
             score = _score(chunks, cycles, once)
+            best = min(best, score)
             yield Tiling(problem, tile, height, width, steps, left, right, transposes, cycles, score)
 
 
