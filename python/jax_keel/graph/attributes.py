@@ -47,6 +47,8 @@ def read_attributes(name: str, attributes: Any, rank: int, cache: dict[Any, Any]
             if value is None:
                 value = cache[attribute] = mlir.plain(attribute)
             found[key] = value
+    if name == "convolution" and "precision_config" in attributes and "HIGHEST" in str(attributes["precision_config"]):
+        found["is_precise"] = True
     if name in STRUCTS:
         key, _, fields = STRUCTS[name]
         struct = found.pop(key)

@@ -1,12 +1,13 @@
 """The contraction family: dots, and so convolutions, by register tiles.
 
 `problem` sees a dot as a batch of matrix products, `tiling` cuts it up, and `blocks` writes a small kernel that
-prepares `operands`, calls the shared functions of `micro`, and finishes the `results`.
+prepares `operands`, calls the shared functions of `micro`, and finishes the `results` with the `epilogue`.
+`winograd` is another such kernel, for the dots that `filters` recognises.
 """
 
 from __future__ import annotations
 
-from jax_keel.codegen.contraction import problem, tiling
+from jax_keel.codegen.contraction import filters, problem, tiling
 from jax_keel.codegen.contraction.blocks import Blocks
 from jax_keel.codegen.kernel import Kernel
 from jax_keel.codegen.lowering import Lowering
@@ -15,6 +16,9 @@ from jax_keel.target import Target
 
 # A matrix product with fewer multiplications than this does not repay its tables and calls.
 _LEAST_PRODUCTS = 4096
+# Winograd's algorithm takes longer to compile and rounds differently, so it must save a good part of a long time.
+_LEAST_WINOGRAD_CYCLES = 1_000_000
+_WINOGRAD_SHARE = 0.8
 
 
 def accepts(dot: Op, target: Target) -> bool:
@@ -29,4 +33,12 @@ def accepts(dot: Op, target: Target) -> bool:
 def schedule(fusion: Op, target: Target) -> Kernel:
     region = fusion.regions[0]
     dot = region.ops[fusion.roots[0]]
-    return Blocks(tiling.choose(problem.pose(dot, Lowering(region), target), target), region, dot, target).kernel()
+    lowering = Lowering(region)
+    plain = tiling.choose(problem.pose(dot, lowering, target), target)
+    if plain.cycles > _LEAST_WINOGRAD_CYCLES and (filtering := filters.recognise(dot, lowering)):
+        from jax_keel.codegen.contraction import winograd
+
+        fewer = winograd.choose(filtering, target)
+        if fewer and fewer.score < _WINOGRAD_SHARE * plain.score:
+            return winograd.Patches(filtering, fewer, region, dot, target).kernel()
+    return Blocks(plain, region, dot, target).kernel()

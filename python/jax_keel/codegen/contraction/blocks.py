@@ -6,9 +6,9 @@ import contextlib
 import math
 
 from jax_keel.codegen import index as indexing
-from jax_keel.codegen import strips
 from jax_keel.codegen.builder import KernelBuilder
 from jax_keel.codegen.contraction import micro
+from jax_keel.codegen.contraction.epilogue import Epilogue
 from jax_keel.codegen.contraction.micro import ROW_OFFSETS, Product, Tile
 from jax_keel.codegen.contraction.operands import Left, Right
 from jax_keel.codegen.contraction.results import Results
@@ -19,13 +19,10 @@ from jax_keel.codegen.kernel import Kernel
 from jax_keel.codegen.machine import I64
 from jax_keel.codegen.point import Point, counter
 from jax_keel.graph.ir import Graph, Op
-from jax_keel.target import CYCLE_SECONDS, Target
+from jax_keel.target import Target
 
 # The last strip repeats its last row to fill the tile, unless that wastes more than this part of all the work.
 _REPEATED_ROWS = 0.02
-# The tiles are optimised on their own. Optimising the rest gains a tenth of the epilogue's time, which must be above
-# this to matter.
-_PLAIN_CYCLES = 100_000
 
 
 class Blocks:
@@ -35,7 +32,7 @@ class Blocks:
         # Which block of the right operand scratch holds. It is negative until a worker has begun.
         self.held = b.scratch(8)
         self.left, self.right = Left(b, tiling), Right(b, tiling)
-        self.results = Results(b, tiling, region, dot)
+        self.results = Results(b, tiling, Epilogue(b, tiling.problem, region, dot))
         self.row_table = b.scratch(8 * ROW_OFFSETS * tiling.rows)
 
     def kernel(self) -> Kernel:
@@ -70,16 +67,7 @@ class Blocks:
                     self._multiply(point, rows, columns, steps)
             self.results.finish_block(point, rows, columns)
             b.store(number, self.held)
-        sums = problem.batch.extent * problem.rows.extent * problem.columns.extent
-        finishing = strips.cycles(self.results.nodes) * sums / self.results.lanes
-        cycles = tiling.cycles + finishing
-        b.is_plain = finishing < max(_PLAIN_CYCLES, tiling.cycles / 2)
-        return b.kernel(
-            chunks=math.prod(grid),
-            seconds=cycles * CYCLE_SECONDS,
-            flops=2 * sums * problem.depth.extent * (1 + problem.is_paired),
-            reuses=self.results.reuses(),
-        )
+        return self.results.epilogue.kernel(math.prod(grid), tiling.cycles)
 
     def _fill_rows(self, point: Point, rows: Span, columns: Span) -> None:
         b, axis, height = self.b, rows.axis, self.tiling.tile.rows

@@ -117,7 +117,8 @@ class Left(Operand):
 class Right(Operand):
     """Element (step, column) of a block's panel is at `base + panel * panel_stride + step * stride + column`."""
 
-    def __init__(self, b: KernelBuilder, tiling: Tiling) -> None:
+    def __init__(self, b: KernelBuilder, tiling: Tiling, blocks: int = 1) -> None:
+        """Scratch has room for so many packed blocks."""
         super().__init__(b, tiling, tiling.problem.right)
         self.reading, width = tiling.right, tiling.tile.columns
         if self.reading is Reading.IN_PLACE:
@@ -125,26 +126,30 @@ class Right(Operand):
             self.stride, self.panel_stride = self.node.address.stride(self.problem.depth), width
         else:
             self.stride, self.panel_stride = width, self._line_length * width
-            self._block = b.scratch(tiling.columns * self._line_length * self.type.size)
+            self.block_size = tiling.columns * self._line_length + LINE_BYTES // self.type.size
+            self.packed = b.scratch(blocks * self.block_size * self.type.size)
 
-    def pack(self, point: Point, columns: Span, steps: Span) -> None:
+    def pack(self, point: Point, columns: Span, steps: Span, block: Reg | int = 0) -> None:
+        if self.reading is Reading.IN_PLACE:
+            return
         b, width = self.b, self.tiling.tile.columns
+        start = b.offset(self.packed, self.type, block * self.block_size)
 
         def pack_panel(panel: Span, position: Reg) -> None:
             lines = b.scratch(width * self._line_length * self.type.size)
             self._pack_along(point, panel, steps, lines, self._line_length)
-            packed = b.offset(self._block, self.type, position * self._line_length)
+            packed = b.offset(start, self.type, position * self._line_length)
             arguments = [lines, b.extent(self._line_length), packed, b.extent(width), panel.count, steps.count]
             b.call(micro.transpose(b.target, self.type), arguments)
 
         if self.reading is Reading.ACROSS:
-            self._pack_across(point, columns, steps, self._block, width)
-        elif self.reading is Reading.ALONG:
+            self._pack_across(point, columns, steps, start, width)
+        else:
             columns.pieces(b, width, pack_panel)
 
     def base(self, point: Point, columns: Span, steps: Span) -> Reg:
         if self.reading is not Reading.IN_PLACE:
-            return self._block
+            return self.packed
         assert type(self.node) is Load
         corner: dict[indexing.Atom, Index] = {x.axis: counter(x.first, x.axis.extent) for x in (columns, steps)}
         return self.b.offset(self.b.buffer(self.node.buffer), self.type, point.at(corner).index(self.node.address))

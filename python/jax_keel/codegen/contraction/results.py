@@ -1,44 +1,33 @@
-"""Where the tiles put their sums, and the epilogue that turns sums into a fusion's results."""
+"""Where the tiles put their sums, and when the epilogue takes them from there."""
 
 from __future__ import annotations
 
-from jax_keel.codegen import elements
 from jax_keel.codegen import index as indexing
 from jax_keel.codegen.builder import KernelBuilder
 from jax_keel.codegen.contraction import micro
+from jax_keel.codegen.contraction.epilogue import Epilogue
 from jax_keel.codegen.contraction.problem import stride
 from jax_keel.codegen.contraction.spans import Span
 from jax_keel.codegen.contraction.tiling import Tiling, round_up
-from jax_keel.codegen.expression import Given, Load, walk
 from jax_keel.codegen.instructions import Reg
-from jax_keel.codegen.lowering import Lowering, convert
 from jax_keel.codegen.machine import POINTER
 from jax_keel.codegen.point import Point
-from jax_keel.graph.ir import Graph, Op
 
 
 class Results:
     """Sums go straight into the result if that is all there is to do, and otherwise through worker scratch."""
 
-    def __init__(self, b: KernelBuilder, tiling: Tiling, region: Graph, dot: Op) -> None:
-        self.b, self.tiling, self.region = b, tiling, region
+    def __init__(self, b: KernelBuilder, tiling: Tiling, epilogue: Epilogue) -> None:
+        self.b, self.tiling, self.epilogue = b, tiling, epilogue
         self.problem = problem = tiling.problem
-        self.type = elements.register_type(problem.dtype)
-        self.lanes = b.target.lanes(self.type.size)
-        self._sum = Given()
-        lowering = Lowering(region)
-        lowering.given[dot.result] = convert(self._sum, problem.dtype, dot.result.dtype)
-        self.nodes = [
-            lowering.element(result, indexing.reshape(problem.place, dot.result.shape, result.shape))
-            for result in region.results
-        ]
-        self.is_direct = self.nodes == [self._sum] and stride(problem.address, problem.columns) == 1
+        self.type, self.lanes = epilogue.type, epilogue.lanes
+        self.is_direct = epilogue.is_empty and stride(problem.address, problem.columns) == 1
         # Otherwise each band of rows is finished as soon as it is summed, and all bands use the same scratch.
         self._holds_block = tiling.transposes or tiling.depth < problem.depth.extent
         strips = max(b.target.l1_bytes // 4 // (tiling.tile.rows * tiling.columns * self.type.size), 1)
         self.band = tiling.rows if self.is_direct or tiling.transposes else strips * tiling.tile.rows
         if self.is_direct:
-            self._start = b.buffer(len(region.parameters))
+            self._start = b.buffer(len(epilogue.region.parameters))
         else:
             rows = round_up(tiling.rows, self.lanes) if self._holds_block else self.band
             self._start = b.scratch(rows * tiling.columns * self.type.size)
@@ -47,8 +36,8 @@ class Results:
 
     def _find_streams(self) -> list[int]:
         """The buffers that are read or written in step with the sums, if they are too much to be in cache."""
-        problem, region = self.problem, self.region
-        loads = (node for node, _ in walk(self.nodes) if type(node) is Load and node.address == problem.address)
+        problem, region = self.problem, self.epilogue.region
+        loads = (load for load in self.epilogue.loads if load.address == problem.address)
         arrays = [*region.parameters, *region.results]
         buffers = sorted({*(load.buffer for load in loads), *range(len(region.parameters), len(arrays))})
         buffers = [buffer for buffer in buffers if arrays[buffer].dtype.size == self.type.size]
@@ -100,29 +89,7 @@ class Results:
             columns.pieces(b, self.lanes, finish_columns)
 
     def _finish(self, point: Point, outer: Span, inner: Span, sums: Reg, line_length: int) -> None:
-        b, region = self.b, self.region
-
         def finish_line(point: Point, line: Reg) -> None:
-            def finish_vector(point: Point, position: Reg) -> None:
-                pointer = b.offset(b.offset(sums, self.type, line * line_length), self.type, position)
-                point.known[self._sum] = [b.load(self.type, pointer, point.lanes)]
-                values = [point.value(node) for node in self.nodes]
-                for number, (result, value) in enumerate(zip(region.results, values, strict=True)):
-                    point.store(result.dtype, value, b.buffer(len(region.parameters) + number), self.problem.address)
-
-            inner.vectors(point, self.lanes, finish_vector)
+            self.epilogue.finish(point, inner, self.b.offset(sums, self.type, line * line_length))
 
         outer.each(point, finish_line)
-
-    def reuses(self) -> list[tuple[int, int]]:
-        """A result may overwrite an operand that only the epilogue reads, and only at the element being stored."""
-        problem, region = self.problem, self.region
-        barred = {node.buffer for node, _ in walk([problem.left, problem.right]) if type(node) is Load}
-        loads = [node for node, _ in walk(self.nodes) if type(node) is Load]
-        barred |= {load.buffer for load in loads if load.address != problem.address}
-        return [
-            (number, buffer)
-            for number, result in enumerate(region.results)
-            for buffer, operand in enumerate(region.parameters)
-            if buffer not in barred and (operand.size, operand.nbytes) == (result.size, result.nbytes)
-        ]

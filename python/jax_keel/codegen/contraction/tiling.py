@@ -83,14 +83,14 @@ def _arithmetic(rows: int, vectors: int, tile_rows: int, tile_vectors: int) -> f
     return sum(m * n * step_cycles(height, width) for height, m in heights for width, n in widths if height and width)
 
 
-def choose_tile(rows: int, columns: int, lanes: int, target: Target) -> tuple[Tile, float]:
+def choose_tile(rows: int, columns: int, lanes: int, target: Target, whole_panels: bool = False) -> tuple[Tile, float]:
     """The tile, and the cycles of one step along the depth of the whole result."""
     vectors, usual = -(-columns // lanes), target.vector_registers // 8
     options = []
     for width in (1, 2, 3, 4, 8):
         # Besides the sums, registers hold a row of the right operand and one element of the left.
         height = 1 if rows == 1 else min((target.vector_registers - 1 - width) // width, rows, MOST_ROWS)
-        if height and width <= vectors:
+        if height and width <= vectors and not (whole_panels and vectors % width):
             cycles = _arithmetic(rows, vectors, height, width)
             # The usual tile is most likely compiled already.
             options.append((cycles * (1 if width == usual else 1.03), -width, height, cycles))
@@ -131,7 +131,7 @@ def _left_readings(problem: Problem, lanes: int) -> Iterator[tuple[Reading, floa
     yield (Reading.ACROSS, across) if across < along else (Reading.ALONG, along)
 
 
-def _right_readings(problem: Problem, lanes: int) -> Iterator[tuple[Reading, float]]:
+def right_readings(problem: Problem, lanes: int) -> Iterator[tuple[Reading, float]]:
     right, columns, depth = problem.right, problem.columns, problem.depth
     if type(right) is Load and stride(right.address, columns) == 1 and stride(right.address, depth) is not None:
         yield Reading.IN_PLACE, 0
@@ -151,14 +151,14 @@ def _right_penalty(problem: Problem, columns: int, depth: int, target: Target) -
     return unaligned + (0.25 if step % 2048 == 0 else 0.1)
 
 
-def _score(chunks: int, cycles: float, once: float) -> float:
+def score(chunks: int, cycles: float, once: float) -> float:
     """`once` is what every thread does for itself."""
-    score = 0.0
+    total = 0.0
     for threads, weight in THREAD_WEIGHTS.items():
         used = min(threads, max(int(cycles / THREAD_CYCLES), 2))
         rounds = max(-(-chunks // used), chunks / used + 0.3)
-        score += weight * min(used * (rounds * cycles / chunks + once), 6 * cycles + once)
-    return score
+        total += weight * min(used * (rounds * cycles / chunks + once), 6 * cycles + once)
+    return total
 
 
 def tilings(problem: Problem, target: Target, slack: float = 1.0) -> Iterator[Tiling]:
@@ -175,7 +175,7 @@ def tilings(problem: Problem, target: Target, slack: float = 1.0) -> Iterator[Ti
         transposes = rows >= lanes and is_contiguous(problem.address, problem.rows, lanes)
         storing = vectors * (TRANSPOSE_CYCLES + PACK_CYCLES if transposes else SCATTERED_CYCLES * lanes)
     budget = target.l2_bytes // 2 // size
-    lefts, rights = list(_left_readings(problem, lanes)), list(_right_readings(problem, lanes))
+    lefts, rights = list(_left_readings(problem, lanes)), list(right_readings(problem, lanes))
     depths = _even_sizes(depth, lanes, (64, 128, 256) if len(lefts) > 1 else (256, 512, 1024))
     widths = _even_sizes(columns, tile.columns, (32, 64, 128, 256, 512))
     row_sizes = {
@@ -211,9 +211,9 @@ def tilings(problem: Problem, target: Target, slack: float = 1.0) -> Iterator[Ti
             if cycles > slack * best:
                 continue
             once = packing / column_blocks * min(row_blocks - 1, 1) if depth_blocks == 1 else 0
-            score = _score(chunks, cycles, once)
-            best = min(best, score)
-            yield Tiling(problem, tile, height, width, steps, left, right, transposes, cycles, score)
+            rating = score(chunks, cycles, once)
+            best = min(best, rating)
+            yield Tiling(problem, tile, height, width, steps, left, right, transposes, cycles, rating)
 
 
 def choose(problems: Iterable[Problem], target: Target) -> Tiling:

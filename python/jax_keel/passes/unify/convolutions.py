@@ -138,6 +138,8 @@ def _contract(op: Op, x: _Named, kernel: _Named, runs: Sequence[_Phases]) -> Val
     contracting, batching = (x.axes(summed), kernel.axes(summed)), (x.axes(["group"]), kernel.axes(["group"]))
     names = ["group"] * len(batching[0]) + [name for name in x.names + kernel.names if name not in (*summed, "group")]
     product = _Named(ops.dot_general(x.value, kernel.value, contracting, batching, op.result.dtype), names)
+    if op.attributes.get("is_precise"):
+        product.value.producer.attributes["is_precise"] = True
     return ops.reshape(ops.transpose(product.value, product.axes(order)), shape)
 
 
