@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from jax_keel import handlers
+from jax_keel import compiled, handlers, serialized
 from jax_keel.bridge.request import Request, request
 from jax_keel.codegen.jit import Builds
 from jax_keel.codegen.schedule import schedule
 from jax_keel.graph import mlir
 from jax_keel.graph.ir import Graph
-from jax_keel.graph.reader import Module, read
+from jax_keel.graph.reader import Module, module_attributes, read, source_table
+from jax_keel.loading import Origin, bind, load
 from jax_keel.passes.contract import contract
 from jax_keel.passes.double_buffer import double_buffer
 from jax_keel.passes.fuse import fuse
@@ -22,8 +23,9 @@ from jax_keel.passes.scan_outputs import blank_scan_outputs
 from jax_keel.passes.select import is_small, select
 from jax_keel.passes.simplify import simplify
 from jax_keel.passes.slabs import slabs
+from jax_keel.passes.sunk_loops import mark_sunk_loops
 from jax_keel.passes.unify import unify
-from jax_keel.plan.emit import emit
+from jax_keel.plan.executable import Executable
 from jax_keel.plan.layout import Layout
 from jax_keel.plan.memory import lay_out
 from jax_keel.plan.order import order
@@ -75,6 +77,7 @@ STAGES: dict[str, Stage] = {
     "select": _select,
     "fuse": lambda graph, s: fuse(graph, generic=s.is_small),
     "schedule": lambda graph, s: schedule(graph, s.target, generic=s.is_small, started=s.builds.start),
+    "sunk_loops": lambda graph, s: mark_sunk_loops(graph),
     "double_buffer": lambda graph, s: double_buffer(graph),
     "order": lambda graph, s: order(graph, s.module.donors),
 }
@@ -104,22 +107,26 @@ def plan(session: Session, *more_observers: Observer) -> Layout:
 
 def _compile_graph(parent: Session, graph: Graph, request: Request) -> Callable[[list], list]:
     """A graph that a probe has derived from the parent's, as a function of NumPy arrays."""
-    from jax_keel.plan.executable import load
-
     session = Session(Module(f"{parent.module.name}_replay", graph, parent.module.sources), request, parent.target)
-    emitted = emit(plan(session))
-    built = session.builds.finish(emitted.kernels)
-    bound = [handlers.resolve(name, request) for name in emitted.program.handlers]
-    return load(emitted.program, built.addresses, bound, [repr(op) for op in emitted.sites], built).run
+    return bind(compiled.assemble(plan(session), session.builds), request, parent.module.sources).run
 
 
-def compile_module(code: mlir.Code) -> Executable:
-    from jax_keel.plan.executable import Executable, load
+def compile_module(code: bytes, serialized_product: Sequence[bytes] = ()) -> Executable:
+    """Runs the stages only if neither a serialised executable nor the disk cache has what they would make."""
+    target, sources = host_target(), source_table(code)
+    with mlir.opened(code) as parsed:
+        attributes = module_attributes(parsed)
+        asked = request(attributes)
+        key = None if asked.needs_session or observers else compiled.key(parsed, asked, target)
+        origin = Origin(code, attributes.get("sym_name", "main"), asked, sources, key)
+        if key and (product := compiled.find(key, serialized_product, target)):
+            return load(product, origin)
+        session = Session(read(parsed, sources), asked, target)
+    product = compiled.assemble(plan(session), session.builds)
+    if key:
+        compiled.store(key, product)
+    return load(product, origin)
 
-    module = read(code)
-    session = Session(module, request(module.attributes), host_target())
-    emitted = emit(plan(session))
-    built = session.builds.finish(emitted.kernels)
-    bound = [handlers.resolve(name, session.request) for name in emitted.program.handlers]
-    program = load(emitted.program, built.addresses, bound, emitted.sites, built)
-    return Executable(program, module.name, lambda: b"", {"flops": emitted.flops}, built.code_bytes, lambda: "")
+
+def deserialize(data: bytes) -> Executable:
+    return compile_module(*serialized.unpack(data))

@@ -1,4 +1,4 @@
-// A sunk loop's three calls to its data queue. The first operand of each is the queue's key.
+// A sunk loop's calls to its data queue. The first operand of each is the queue's key.
 #include "xla_ffi/runtime/data_queue.h"
 
 #include <algorithm>
@@ -15,9 +15,12 @@ uint32_t word(const Array& array) {
 
 // (key, steps finished in this launch) -> whether there is another batch
 void await_batch(const Call& call) {
-  const bool arrived = DataQueue::find(word(call.input(0))).await_batch(word(call.input(1)));
+  const bool arrived = DataQueue::find(word(call.input(0))).await_batch(word(call.input(1)), call.has("commits"));
   std::fill_n(call.output(0).data(), call.output(0).bytes(), std::byte{arrived});
 }
+
+// (key, what must be computed first) -> nothing
+void commit(const Call& call) { DataQueue::find(word(call.input(0))).commit(); }
 
 // (key) -> the batch's arrays
 void dequeue(const Call& call) {
@@ -42,6 +45,7 @@ void emit(const Call& call) {
 }
 
 KEEL_HANDLER("keel_await_batch", await_batch);
+KEEL_HANDLER("keel_commit", commit);
 KEEL_HANDLER("keel_dequeue", dequeue);
 KEEL_HANDLER("keel_emit", emit);
 

@@ -52,7 +52,8 @@ void DataQueue::begin_launch() {
   const std::lock_guard lock(mutex_);
   first_ = head_.load();
   outputs_.resize(pushed() * output_bytes_);
-  closed_ = stopped_ = ended_ = false;
+  closed_ = stopped_ = ended_ = may_be_abandoned_ = false;
+  cancel_ = 0;
 }
 
 std::span<std::byte> DataQueue::vacant_slot() {
@@ -60,14 +61,13 @@ std::span<std::byte> DataQueue::vacant_slot() {
   return {slots_.get() + tail_ % capacity_ * batch_bytes_, batch_bytes_};
 }
 
-bool DataQueue::push() {
+void DataQueue::push() {
   {
     const std::lock_guard lock(mutex_);
     outputs_.resize((pushed() + 1) * output_bytes_);
     ++tail_;
   }
   arrived_.notify_one();
-  return tail_ - head_ < capacity_ && !ended_;
 }
 
 bool DataQueue::wait_for_backlog(size_t most, std::chrono::duration<double> timeout) {
@@ -93,7 +93,23 @@ void DataQueue::stop() {
   close();
 }
 
-bool DataQueue::await_batch(size_t finished) {
+void DataQueue::abandon_step() {
+  const std::lock_guard lock(mutex_);
+  if (may_be_abandoned_) cancel_ = 1;
+}
+
+void DataQueue::commit() {
+  const std::lock_guard lock(mutex_);
+  may_be_abandoned_ = false;
+}
+
+bool DataQueue::wait_until_ended(std::chrono::duration<double> timeout) {
+  std::unique_lock lock(mutex_);
+  awaited_backlog_ = 0;
+  return drained_.wait_for(lock, timeout, [&] { return ended_.load(); });
+}
+
+bool DataQueue::await_batch(size_t finished, bool may_be_abandoned) {
   const auto is_decided = [&] { return tail_ > head_ || closed_; };
   std::unique_lock lock(mutex_);
   head_ = std::min<size_t>(first_ + finished, tail_);
@@ -105,7 +121,9 @@ bool DataQueue::await_batch(size_t finished) {
     lock.lock();
     arrived_.wait(lock, is_decided);
   }
-  return tail_ > head_ && !stopped_;
+  const bool goes_on = tail_ > head_ && !stopped_;
+  may_be_abandoned_ = goes_on && may_be_abandoned;
+  return goes_on;
 }
 
 std::span<const std::byte> DataQueue::front() const {

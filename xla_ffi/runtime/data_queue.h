@@ -11,6 +11,8 @@
 #include <span>
 #include <vector>
 
+#include "xla_ffi/runtime/executor.h"
+
 namespace keel {
 
 // A ring of equal slots with one producer and one consumer, which serves launch after launch.
@@ -27,11 +29,11 @@ class DataQueue {
   static DataQueue& find(uint32_t key);
 
   // The producer's side. Counts are of the current launch.
+  void forget_launch() { first_ = head_.load(); }
   void begin_launch();
   // The slot that `push` will hand over. There must be room.
   std::span<std::byte> vacant_slot();
-  // Whether another batch may follow at once.
-  bool push();
+  void push();
   // Sleeps until half the ring is free, so that one wake-up serves many steps. False after the timeout.
   bool wait_for_room(std::chrono::duration<double> timeout);
   // Sleeps until every batch's step is whole.
@@ -40,6 +42,11 @@ class DataQueue {
   void close();
   // The launch ends after the step that it is in.
   void stop();
+  // Gives up the step that the launch is in, if that has not begun to write its state.
+  void abandon_step();
+  bool wait_until_ended(std::chrono::duration<double> timeout);
+  bool has_room() const { return backlog() < capacity_ && !ended_; }
+  size_t backlog() const { return tail_ - head_; }
   size_t pushed() const { return tail_ - first_; }
   size_t finished() const { return head_ - first_; }
   bool ended() const { return ended_; }
@@ -47,7 +54,10 @@ class DataQueue {
   std::span<const std::byte> outputs() const { return outputs_; }
 
   // The consumer's side. Given how many steps are whole, waits for the next batch. False ends the launch.
-  bool await_batch(size_t finished);
+  // A step that `may_be_abandoned` must call `commit` before it writes its state.
+  bool await_batch(size_t finished, bool may_be_abandoned);
+  void commit();
+  CancelFlag& cancel_flag() { return cancel_; }
   std::span<const std::byte> front() const;
   // Never allocates: a step cannot be allowed to fail once it has begun to write its state.
   void write_output(size_t offset, std::span<const std::byte> bytes);
@@ -67,6 +77,8 @@ class DataQueue {
   std::atomic<size_t> tail_ = 0, head_ = 0, first_ = 0;
   std::atomic<bool> closed_ = true, stopped_ = false, ended_ = true;
   size_t awaited_backlog_ = 0;
+  bool may_be_abandoned_ = false;
+  alignas(64) CancelFlag cancel_ = 0;
   std::vector<std::byte> outputs_;
 };
 

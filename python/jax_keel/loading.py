@@ -1,0 +1,66 @@
+"""Binds a compiled program to this process: to its kernels' addresses, its handlers and its source lines."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jax_keel import _native, compiled, handlers, serialized
+from jax_keel.bridge.request import Request
+from jax_keel.compiled import Compiled
+from jax_keel.graph import mlir
+from jax_keel.graph.ir import Source
+from jax_keel.graph.sources import SourceTable
+from jax_keel.plan import executable
+from jax_keel.plan.executable import Executable
+
+# A larger program is mostly constants. The StableHLO and the runtime each hold those already.
+_KEPT_PROGRAM_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The module as it arrived."""
+
+    code: bytes
+    name: str
+    request: Request
+    sources: SourceTable
+    # None if what it compiles to may not be stored.
+    key: str | None
+
+
+class _Sites(Sequence[str]):
+    """Such as "dot_general at model.py:41". Lines come from the module at hand, so they are right after an edit."""
+
+    def __init__(self, sites: Sequence[tuple[str, int | None]], sources: SourceTable) -> None:
+        self._sites, self._sources = sites, sources
+
+    def __len__(self) -> int:
+        return len(self._sites)
+
+    def __getitem__(self, site: Any) -> Any:
+        label, number = self._sites[site]
+        return f"{label} at {Source() if number is None else self._sources[number]}"
+
+
+def bind(product: Compiled, request: Request, sources: SourceTable) -> _native.Program:
+    bound = [handlers.resolve(name, request) for name in product.handlers]
+    return executable.load(
+        product.program, product.built.addresses, bound, _Sites(product.sites, sources), product.built
+    )
+
+
+def load(product: Compiled, origin: Origin) -> Executable:
+    code, key, program = origin.code, origin.key, bind(product, origin.request, origin.sources)
+    kept = product if len(product.program) <= _KEPT_PROGRAM_BYTES else None
+
+    def serialize() -> bytes:
+        return serialized.pack(code, compiled.export(key, kept) if key and kept else ())
+
+    def stablehlo() -> str:
+        with mlir.opened(code) as module:
+            return str(module)
+
+    return Executable(program, origin.name, serialize, {"flops": product.flops}, product.built.code_bytes, stablehlo)

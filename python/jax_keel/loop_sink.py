@@ -1,0 +1,286 @@
+"""Loop sink: many training steps in one launch, fed by a Python loader through a bounded queue."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jax_keel import _native, sunk_program
+from jax_keel.bridge import context
+from jax_keel.errors import KeelError
+from jax_keel.sunk_program import Control, Leaf, Signature, Step, SunkProgram
+
+# The queue holds about this much, but always one batch to compute on and one to fill.
+_QUEUE_BYTES = 4 << 20
+_MOST_QUEUED_BATCHES = 64
+# A wait returns to Python this often, to let a signal raise and the progress bar move.
+_POLL_SECONDS = 0.05
+# After this long, a stopped launch gives up its step if that is in a loop with no bound.
+_PATIENCE_SECONDS = 0.5
+_KEPT_PROGRAMS = 64
+_END = object()
+
+
+class _Batch(NamedTuple):
+    arrays: list[np.ndarray]
+    signature: Signature
+
+
+class _Launch(NamedTuple):
+    loop: SunkProgram
+    queue: _native.DataQueue
+    thread: int
+    # How many steps and launches came before.
+    steps: int
+    epoch: int
+
+
+def sink(step: Step, state: Any, batches: Iterable[Any], *, sink_size: int = 100, progress: bool = False) -> Sink:
+    """Runs `state, output = step(state, batch, control)` over `batches`, up to `sink_size` steps in each launch.
+
+    Iterating over the result launches, and gives each launch's outputs stacked on a new first axis.
+    """
+    return Sink(step, state, batches, sink_size, progress)
+
+
+class Sink:
+    """What `sink` returns. Whatever ends an iteration, iterating again goes on from the last whole step."""
+
+    def __init__(self, step: Step, state: Any, batches: Iterable[Any], sink_size: int, progress: bool) -> None:
+        if not callable(step):
+            raise TypeError(f"step must be a function of (state, batch, control), but is {step!r}.")
+        if operator.index(sink_size) < 1:
+            raise ValueError(f"sink_size is {sink_size}, but must be at least 1.")
+        self._sink_size = min(operator.index(sink_size), np.iinfo(np.int32).max)
+        arrays, signature = _to_host(state, "state")
+        self._state, self._state_signature = [_aligned_copy(array) for array in arrays], signature
+        self._control = [_aligned_copy(np.zeros((), np.int32)) for _ in Control._fields]
+        self._compile = functools.lru_cache(_KEPT_PROGRAMS)(
+            lambda batch, _context: sunk_program.compile_loop(step, signature, batch)
+        )
+        self._total = operator.length_hint(batches) or None if progress else None
+        self._batches = iter(batches)
+        self._progress = progress
+        self._bar: Any = None
+        self._steps = self._epoch = 0
+        self._launch: _Launch | None = None
+        self._busy = threading.Lock()
+        # The queue, which may still hold batches, and what it was made for.
+        self._queue: tuple[_native.DataQueue, Signature, SunkProgram] | None = None
+        # Each of these waits for its turn: a batch that did not fit, a launch's outputs, and the loader's error.
+        self._held: _Batch | None = None
+        self._outputs: tuple[np.ndarray, Signature] | None = None
+        self._loader_error: Exception | None = None
+
+    @property
+    def steps(self) -> int:
+        """How many whole steps have run."""
+        launch = self._launch
+        return launch.steps + launch.queue.finished if launch else self._steps
+
+    @property
+    def state(self) -> Any:
+        """A copy of the state after `steps` steps. The loader may read it too, and then waits for its batches."""
+        if launch := self._launch:
+            if not self._busy.locked():
+                self._settle()
+            elif launch.thread == threading.get_ident():
+                self._wait(launch.queue.wait_until_drained)
+            else:
+                raise KeelError("Only the loader can read a sink's state during a launch. Read it between launches.")
+        return self._state_signature.wrap(jax.device_put([_aligned_copy(array) for array in self._state]))
+
+    def __iter__(self) -> Iterator[Any]:
+        try:
+            while (outputs := self._advance()) is not _END:
+                yield outputs
+        finally:
+            self._close_bar()
+
+    def __next__(self) -> Any:
+        if (outputs := self._advance()) is _END:
+            self._close_bar()
+            raise StopIteration
+        return outputs
+
+    def _advance(self) -> Any:
+        if self._busy.locked():
+            raise KeelError("This sink is in a launch already. Iterate over it from one place at a time.")
+        with self._busy:
+            self._settle()
+            if self._outputs is None:
+                self._run()
+            if self._outputs is not None:
+                outputs, self._outputs = _unpack(*self._outputs), None
+                return outputs
+            if self._loader_error is not None:
+                error, self._loader_error = self._loader_error, None
+                raise error
+            return _END
+
+    def _run(self) -> None:
+        if self._queue and self._queue[0].backlog:
+            signature = self._queue[1]
+        else:
+            if self._held is None and self._loader_error is None:
+                for batch in itertools.islice(self._batches, 1):
+                    self._hold(_to_host(batch, "batch"))
+            if self._held is None:
+                return
+            signature = self._held.signature
+        loop = self._compile(signature, context.current())
+        queue = self._queue_for(signature, loop)
+        for counter, value in zip(self._control, (0, 0, self._epoch), strict=True):
+            counter[...] = value
+        carries = [*[np.zeros(0, bool)] * loop.tokens, *self._control, *self._state]
+        self._open_bar()
+        try:
+            queue.reset()
+            self._launch = _Launch(loop, queue, threading.get_ident(), self._steps, self._epoch)
+            queue.launch(loop.program, carries, self._control[0])
+            self._feed(queue, signature)
+            queue.close()
+            self._wait(queue.wait_until_ended)
+        except BaseException:
+            self._settle()
+            raise
+        self._settle()
+        queue.raise_failure()
+
+    def _queue_for(self, signature: Signature, loop: SunkProgram) -> _native.DataQueue:
+        if self._queue is None or (self._queue[2] is not loop and not self._queue[0].backlog):
+            batch_bytes, output_bytes = (sum(leaf.nbytes for leaf in x.leaves) for x in (signature, loop.output))
+            capacity = min(max(_QUEUE_BYTES // max(batch_bytes, 1), 2), _MOST_QUEUED_BATCHES)
+            types = [(leaf.dtype, leaf.shape) for leaf in signature.leaves]
+            self._queue = _native.DataQueue(types, output_bytes, capacity), signature, loop
+        return self._queue[0]
+
+    def _feed(self, queue: _native.DataQueue, signature: Signature) -> None:
+        """A batch is pulled only when there is room for it, and is copied before the next is pulled."""
+        if queue.backlog:
+            self._wait(queue.wait_for_room)
+        if self._held is not None:
+            if self._held.signature != signature or queue.pushed == self._sink_size:
+                return
+            queue.push(self._held.arrays)
+            self._held = None
+            if not queue.has_room:
+                self._wait(queue.wait_for_room)
+        if self._loader_error is not None or queue.ended:
+            return
+        # Arrays that are plain and right already need no look in Python.
+        is_plain = not any(leaf.weak_type or leaf.key_implementation for leaf in signature.leaves)
+        flatten, push, tree, bar = jax.tree_util.default_registry.flatten, queue.push, signature.tree, self._bar
+        try:
+            for batch in itertools.islice(self._batches, self._sink_size - queue.pushed):
+                leaves, found = flatten(batch)
+                if not (is_plain and found == tree and push(leaves)):
+                    converted = _to_host(batch, "batch")
+                    if converted.signature != signature:
+                        self._hold(converted)
+                        return
+                    push(converted.arrays)
+                if bar is not None:
+                    self._show()
+                if not queue.has_room:
+                    self._wait(queue.wait_for_room)
+                    if queue.ended:
+                        return
+        except Exception as error:
+            self._loader_error = error
+
+    def _hold(self, batch: _Batch) -> None:
+        self._held = _Batch([array.copy() for array in batch.arrays], batch.signature)
+
+    def _wait(self, wait: Callable[[float], bool]) -> None:
+        while not wait(_POLL_SECONDS):
+            self._show()
+
+    def _settle(self) -> None:
+        """Ends the launch, if there is one, and counts it. A second Ctrl-C leaves the rest to the next call."""
+        if (launch := self._launch) is None:
+            return
+        launch.queue.stop()
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while not launch.queue.wait_until_ended(_POLL_SECONDS):
+            if time.monotonic() > deadline:
+                launch.queue.abandon_step()
+        if finished := launch.queue.finished:
+            self._steps, self._epoch = launch.steps + finished, launch.epoch + 1
+            self._outputs = launch.queue.outputs(), launch.loop.output
+        self._launch = None
+        self._show()
+
+    def _open_bar(self) -> None:
+        if self._progress and self._bar is None:
+            from tqdm.auto import tqdm
+
+            self._bar = tqdm(total=self._total, initial=self._steps, unit="step")
+
+    def _show(self) -> None:
+        if self._bar is not None:
+            self._bar.update(self.steps - self._bar.n)
+
+    def _close_bar(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
+
+
+def _aligned_copy(array: np.ndarray) -> np.ndarray:
+    copy: np.ndarray = np.ndarray(array.shape, array.dtype, _native.empty(array.nbytes))
+    copy[...] = array
+    return copy
+
+
+def _to_host(tree: Any, name: str) -> _Batch:
+    """Row-major NumPy arrays of the types that JAX would give the leaves. They may share the leaves' memory."""
+    leaves, structure = jax.tree.flatten(tree)
+    arrays, types = [], []
+    for position, leaf in enumerate(leaves):
+        if isinstance(leaf, jax.Array):
+            data, kind = sunk_program.unwrap(leaf)
+            array = np.asarray(data, order="C")
+        else:
+            array = _from_torch(leaf) if _is_tensor(leaf) else np.asarray(leaf)
+            if array.dtype.kind not in "biufc" and not jax.dtypes.issubdtype(array.dtype, np.number):
+                path = jax.tree_util.keystr(jax.tree.leaves_with_path(tree)[position][0])
+                raise TypeError(f"{name}{path} is a {type(leaf).__name__} of {array.dtype}, but must hold numbers.")
+            is_weak = type(leaf) in (int, float, complex)
+            dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
+            # Converting the number itself makes one that is out of range an error.
+            array = np.asarray(leaf if is_weak else array, dtype, order="C")
+            kind = Leaf(dtype, array.shape, is_weak)
+        arrays.append(array)
+        types.append(kind)
+    return _Batch(arrays, Signature(structure, tuple(types)))
+
+
+def _is_tensor(leaf: Any) -> bool:
+    return "torch" in sys.modules and isinstance(leaf, sys.modules["torch"].Tensor)
+
+
+def _from_torch(tensor: Any) -> np.ndarray:
+    torch = sys.modules["torch"]
+    if tensor.dtype == torch.bfloat16:
+        return tensor.detach().view(torch.int16).numpy(force=True).view(jax.dtypes.bfloat16)
+    return tensor.numpy(force=True)
+
+
+def _unpack(records: np.ndarray, signature: Signature) -> Any:
+    """From one row of bytes for each step to one stacked array for each leaf."""
+    arrays, start = [], 0
+    for leaf in signature.leaves:
+        column = np.ascontiguousarray(records[:, start : start + leaf.nbytes])
+        arrays.append(np.ndarray((len(records), *leaf.shape), leaf.dtype, column))
+        start += leaf.nbytes
+    return signature.wrap(jax.device_put(arrays))

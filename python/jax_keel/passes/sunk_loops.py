@@ -1,0 +1,43 @@
+"""Marks the loop that `sink` traces, so that the plan writes its state only once a step can no longer fail."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from jax_keel.graph.ir import Graph, Op
+
+
+def mark_sunk_loops(graph: Graph) -> Graph:
+    for loop in graph.ops:
+        if loop.name == "while" and (waiting := _call(loop.regions[0], "keel_await_batch")):
+            _mark(loop, waiting)
+    return graph
+
+
+def _call(graph: Graph, target: str) -> Op | None:
+    return next((op for op in graph.ops if op.name == "custom_call" and op.call_target_name == target), None)
+
+
+def _mark(loop: Op, waiting: Op) -> None:
+    body = loop.regions[1]
+    dequeue, emit = _call(body, "keel_dequeue"), _call(body, "keel_emit")
+    assert dequeue and emit
+    loop.attributes["atomic"] = True
+    dequeue.attributes["can_fail"] = emit.attributes["can_fail"] = False
+    # Ctrl-C must be able to end a step that never would. The queue allows that up to the step's commit call,
+    # which counts as failing, and so comes before every write of the state.
+    if endless := [op for op in body.ops if _may_never_end(op)]:
+        waiting.attributes["backend_config"] = {"commits": np.True_}
+        operands = [dequeue.operands[0], *[result for op in endless for result in op.results]]
+        attributes = {"call_target_name": "keel_commit", "has_side_effect": True, "seconds": 0.0}
+        body.ops.append(Op("custom_call", operands, [], attributes, source=loop.source))
+
+
+def _may_never_end(op: Op) -> bool:
+    if op.name == "fusion":
+        return op.kernel.seconds == math.inf
+    if op.name == "while" and op.attributes.get("trip_count") is None:
+        return True
+    return any(_may_never_end(inner) for region in op.regions for inner in region.ops)
