@@ -33,7 +33,7 @@ using TaskFunction = void (*)(void* data);
 class TaskGroup {
  public:
   // Only the group's owner, one of its tasks or the keeper of a hold may post or hold.
-  void post(TaskFunction function, void* data);
+  void post(TaskFunction function, void* data, bool needs_owner = false);
   // Keeps `wait` from returning until the matching `release`.
   void hold() { pending_.fetch_add(1, std::memory_order_relaxed); }
   void release();

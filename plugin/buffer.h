@@ -1,0 +1,56 @@
+// Arrays on a keel device.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "plugin/client.h"
+#include "plugin/event.h"
+#include "xla_ffi/runtime/program.h"
+
+namespace keel {
+
+// An array's bytes, shared by its buffer, by launches that read it and by NumPy views. Whoever holds the only
+// reference to storage that owns its block may overwrite it.
+struct Storage {
+  ~Storage() {
+    if (returned) returned->set(std::nullopt);
+  }
+  bool is_known() const { return !written || written->is_known(); }
+  // Waits, and throws if the array could not be computed.
+  void check() const {
+    if (written) written->check();
+  }
+
+  // Neither is set before `written` is: a launch allocates when it starts, not when it is queued.
+  std::byte* data = nullptr;
+  Block block;
+  std::shared_ptr<Outcome> written;
+  // For borrowed bytes: tells their owner that we are done with them.
+  std::shared_ptr<Outcome> returned;
+};
+
+struct pjrt::Buffer {
+  Buffer(const Port& port, Memory* memory, std::shared_ptr<Storage> storage)
+      : port(port), memory(memory), storage(std::move(storage)) {}
+
+  // Throws if the buffer was deleted or donated.
+  std::shared_ptr<Storage> share();
+  // Puts other storage, or none, in the place of the buffer's.
+  std::shared_ptr<Storage> exchange(std::shared_ptr<Storage> other);
+
+  const Port port;
+  Memory* const memory;
+
+  std::mutex mutex;
+  std::shared_ptr<Storage> storage;
+  // The same storage, while there are external views. They outlast deletion.
+  std::shared_ptr<Storage> viewed;
+  int views = 0;
+};
+
+// PJRT numbers element types differently from the rest of XLA.
+int pjrt_type(XLA_FFI_DataType dtype);
+
+}  // namespace keel

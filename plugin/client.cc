@@ -1,0 +1,116 @@
+#include "plugin/client.h"
+
+#include <numeric>
+
+#include "plugin/api.h"
+#include "xla_ffi/runtime/system.h"
+
+namespace keel::pjrt {
+namespace {
+
+constexpr std::string_view kPlatform = "keel", kVersion = "keel 1";
+
+void define_devices(Table& table) {
+  table.define([](DeviceDescription_Id& args) { args.id = args.device_description->id; });
+  table.define([](DeviceDescription_ProcessIndex& args) { args.process_index = 0; });
+  table.define([](DeviceDescription_Attributes& args) {
+    args.num_attributes = 0;
+    args.attributes = nullptr;
+  });
+  table.define([](DeviceDescription_Kind& args) { args.device_kind = kPlatform; });
+  table.define([](DeviceDescription_DebugString& args) { args.debug_string = args.device_description->short_text; });
+  table.define([](DeviceDescription_ToString& args) { args.to_string = args.device_description->text; });
+  table.define([](Device_GetDescription& args) { args.device_description = args.device; });
+  table.define([](Device_GetAttributes& args) {
+    args.attributes = std::span<const NamedValue>();
+    args.device_attributes = nullptr;
+    args.attributes_deleter = [](void*) {};
+  });
+  table.define([](Device_IsAddressable& args) { args.is_addressable = true; });
+  table.define([](Device_LocalHardwareId& args) { args.local_hardware_id = args.device->id; });
+  table.define([](Device_AddressableMemories& args) { args.memories = args.device->memories; });
+  table.define([](Device_DefaultMemory& args) { args.memory = args.device->memories[0]; });
+  table.define([](Device_MemoryStats& args) {
+    const Allocator::Statistics statistics = args.device->allocator->statistics();
+    const auto known = [](size_t value) { return Statistic{static_cast<int64_t>(value), true}; };
+    args.bytes_in_use = statistics.bytes_in_use;
+    args.peak_bytes_in_use = known(statistics.peak_bytes_in_use);
+    args.num_allocs = known(statistics.allocations);
+    args.largest_alloc_size = known(statistics.largest_allocation);
+    args.bytes_limit = known(usable_memory());
+    args.bytes_reserved = args.peak_bytes_reserved = args.bytes_reservable_limit = args.largest_free_block_bytes = {};
+    args.pool_bytes = known(statistics.pool_bytes);
+    args.peak_pool_bytes = known(statistics.peak_pool_bytes);
+  });
+  table.define([](Device_ClearMemoryStats& args) { args.device->allocator->reset_peaks(); });
+
+  table.define([](Memory_Id& args) { args.id = args.memory->id; });
+  table.define([](Memory_Kind& args) { args.kind = kMemoryKinds[args.memory->kind]; });
+  table.define([](Memory_Kind_Id& args) { args.kind_id = args.memory->kind; });
+  table.define([](Memory_DebugString& args) { args.debug_string = args.memory->text; });
+  table.define([](Memory_ToString& args) { args.to_string = args.memory->text; });
+  table.define([](Memory_AddressableByDevices& args) { args.devices = std::span(&args.memory->device, 1); });
+}
+
+void define_topology(Table& table) {
+  table.define([](Client_TopologyDescription& args) { args.topology = args.client; });
+  table.define([](TopologyDescription_Destroy&) {});
+  table.define([](TopologyDescription_PlatformName& args) { args.platform_name = kPlatform; });
+  table.define([](TopologyDescription_PlatformVersion& args) { args.platform_version = kVersion; });
+  table.define([](TopologyDescription_GetDeviceDescriptions& args) { args.descriptions = args.topology->devices; });
+  table.define([](TopologyDescription_Attributes& args) { args.attributes = std::span<const NamedValue>(); });
+  table.define([](TopologyDescription_Serialize& args) {
+    args.serialized_bytes = give(std::to_string(args.topology->devices.size()));
+  });
+  table.define([](TopologyDescription_Fingerprint& args) { args.fingerprint = args.topology->devices.size(); });
+}
+
+}  // namespace
+
+Client::Client(int device_count) {
+  for (int id = 0; id < device_count; ++id) {
+    const std::string number = std::to_string(id);
+    Device* device = devices.emplace_back(
+        create<Device>(Device{id, &Allocator::of_device(id), "keel:" + number, "KeelDevice(id=" + number + ")"}));
+    for (int kind = 0; kind < std::ssize(kMemoryKinds); ++kind) {
+      const std::string text = "KeelMemory(device=" + number + ", kind=" + std::string(kMemoryKinds[kind]) + ")";
+      device->memories[kind] = create<Memory>(Memory{nullptr, device, static_cast<int>(memories.size()), kind, text});
+      memories.push_back(device->memories[kind]);
+    }
+  }
+}
+
+Device* Client::device(int id) const {
+  if (id >= 0 && id < std::ssize(devices)) return devices[id];
+  throw keel::Error(Code::kInvalidArgument, "There is no keel device " + std::to_string(id) + ": there are " +
+                                                std::to_string(devices.size()) + ". JAX_KEEL_DEVICES sets how many.");
+}
+
+void define_client(Table& table) {
+  table.define([](Client_Create& args) {
+    int devices = 1;
+    for (const NamedValue& option : args.create_options) {
+      if (std::string_view(option.name) == "devices" && option.type == kInt64) devices = option.int64_value;
+    }
+    args.client = create<Client>(devices);
+  });
+  table.define([](Client_Destroy&) {});
+  table.define([](Client_PlatformName& args) { args.platform_name = kPlatform; });
+  table.define([](Client_PlatformVersion& args) { args.platform_version = kVersion; });
+  table.define([](Client_ProcessIndex& args) { args.process_index = 0; });
+  table.define([](Client_Devices& args) { args.devices = args.client->devices; });
+  table.define([](Client_AddressableDevices& args) { args.addressable_devices = args.client->devices; });
+  table.define([](Client_AddressableMemories& args) { args.addressable_memories = args.client->memories; });
+  table.define([](Client_LookupDevice& args) { args.device = args.client->device(args.id); });
+  table.define([](Client_LookupAddressableDevice& args) {
+    args.addressable_device = args.client->device(args.local_hardware_id);
+  });
+  table.define([](Client_DefaultDeviceAssignment& args) {
+    args.client->device(args.num_replicas * args.num_partitions - 1);
+    std::iota(args.default_assignment, args.default_assignment + args.default_assignment_size, 0);
+  });
+  define_devices(table);
+  define_topology(table);
+}
+
+}  // namespace keel::pjrt

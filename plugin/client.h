@@ -1,0 +1,40 @@
+// The client, its devices and their memories. None is ever destroyed, so buffers may outlive jaxlib's client.
+#pragma once
+
+#include <array>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "plugin/pjrt_types.h"
+#include "xla_ffi/runtime/allocator.h"
+
+namespace keel::pjrt {
+
+// All three are the same memory. They exist so that code that offloads to the host runs unchanged.
+inline constexpr std::array<std::string_view, 3> kMemoryKinds = {"device", "pinned_host", "unpinned_host"};
+
+struct Memory {
+  // jaxlib looks here for a table of functions, and does without.
+  const void* vtable = nullptr;
+  Device* device;
+  int id, kind;
+  std::string text;
+};
+
+struct Device {
+  int id;
+  Allocator* allocator;
+  std::string short_text, text;
+  std::array<Memory*, kMemoryKinds.size()> memories;
+};
+
+struct Client {
+  explicit Client(int device_count);
+  Device* device(int id) const;
+
+  std::vector<Device*> devices;
+  std::vector<Memory*> memories;
+};
+
+}  // namespace keel::pjrt

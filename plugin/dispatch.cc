@@ -1,0 +1,143 @@
+// Decides where a launch runs: a short one on the caller's thread, a long one from a queue while the caller goes on.
+#include <algorithm>
+#include <cmath>
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <thread>
+
+#include "plugin/submission.h"
+#include "xla_ffi/runtime/system.h"
+#include "xla_ffi/runtime/tuning.h"
+
+namespace keel {
+namespace {
+
+// Busy-waits for up to `limit`.
+template <typename Condition>
+void spin_until(Clock::duration limit, const Condition& condition) {
+  const Clock::time_point deadline = Clock::now() + limit;
+  for (int spins = 1; !condition(); ++spins) {
+    relax();
+    if (spins % tuning::kSpinsPerYield) continue;
+    if (Clock::now() > deadline) return;
+    std::this_thread::yield();
+  }
+}
+
+// Launches run in the order of their submission, each with the whole thread pool.
+class Queue {
+ public:
+  bool is_idle() const { return size_.load() == 0; }
+
+  // Null if there is no thread to run it.
+  std::shared_ptr<Outcome> push(std::unique_ptr<Submission>& submission, const pjrt::LoadedExecutable_Execute& args) {
+    std::unique_lock lock(mutex_);
+    if (!started_) started_ = start_thread("keel-launcher", [](void* self) { static_cast<Queue*>(self)->run(); }, this);
+    if (!started_ || closed_) return nullptr;
+    // Under the lock, so that nobody can queue a use of the results ahead of the launch that makes them.
+    std::shared_ptr<Outcome> outcome = submission->promise(args);
+    entries_.push_back({std::move(submission), outcome});
+    ++size_;
+    filled_.notify_one();
+    return outcome;
+  }
+
+  void wait_for_room() {
+    if (size_.load() < tuning::kQueueDepth) return;
+    host().unlocked([&] {
+      std::unique_lock lock(mutex_);
+      emptied_.wait(lock, [&] { return size_ < tuning::kQueueDepth; });
+    });
+  }
+
+  void drain() {
+    std::unique_lock lock(mutex_);
+    emptied_.wait_for(lock, tuning::kExitGrace,
+                      [&] { return std::ranges::none_of(entries_, &Entry::may_have_effects); });
+    closed_ = true;
+    for (Entry& entry : entries_) entry.submission->cancel();
+    emptied_.wait(lock, [&] { return entries_.empty() && !retiring_; });
+  }
+
+ private:
+  struct Entry {
+    bool may_have_effects() const { return !submission->loaded().program->imports.handlers.empty(); }
+
+    std::unique_ptr<Submission> submission;
+    std::shared_ptr<Outcome> outcome;
+  };
+
+  void run() {
+    for (;;) {
+      std::unique_lock lock(mutex_);
+      filled_.wait(lock, [&] { return !entries_.empty(); });
+      Submission& submission = *entries_.front().submission;
+      lock.unlock();
+      const bool was_brief = finish(submission, submission.run_later());
+      // Waking this thread would take longer than the next launch of that kind.
+      if (was_brief) spin_until(tuning::kBriefTime, [&] { return !is_idle(); });
+    }
+  }
+
+  bool finish(const Submission& submission, std::optional<Error> failure) {
+    const bool was_brief = std::chrono::duration<double>(submission.loaded().seconds) < tuning::kBriefTime;
+    std::unique_lock lock(mutex_);
+    Entry entry = std::move(entries_.front());
+    entries_.pop_front();
+    --size_;
+    retiring_ = true;
+    lock.unlock();
+    // Each of these may need the interpreter, so the process must not end before they are done.
+    entry.outcome->set(std::move(failure));
+    failure.reset();
+    entry = {};
+    lock.lock();
+    retiring_ = false;
+    emptied_.notify_all();
+    return was_brief;
+  }
+
+  std::mutex mutex_;
+  std::condition_variable filled_, emptied_;
+  // The first may be running.
+  std::deque<Entry> entries_;
+  std::atomic<size_t> size_ = 0;
+  bool started_ = false, closed_ = false, retiring_ = false;
+};
+
+bool runs_inline(const Submission& submission, const Queue& queue) {
+  const Program& program = *submission.loaded().program;
+  // Callbacks run on the caller's thread. So the queue never waits for Python, and a callback may use it freely.
+  if (program.calls_host) return true;
+  if (!submission.arguments_are_known()) return false;
+  // A donated array can be updated in place once its earlier readers are done.
+  if (!queue.is_idle() && submission.donors_are_shared()) return false;
+  return std::isfinite(program.estimated_seconds) && submission.loaded().seconds < tuning::kInlineSeconds;
+}
+
+void dispatch(const pjrt::LoadedExecutable_Execute& args) {
+  Queue& queue = per_process<Queue>();
+  auto submission = std::make_unique<Submission>(args);
+  if (!runs_inline(*submission, queue)) {
+    const bool is_brief = std::chrono::duration<double>(submission->loaded().seconds) < tuning::kBriefTime;
+    const bool is_next = queue.is_idle();
+    if (const std::shared_ptr<Outcome> outcome = queue.push(submission, args)) {
+      // A loop that ended quickly last time will likely do so again, sooner than the caller could sleep and wake.
+      if (is_brief && is_next) spin_until(tuning::kBriefTime, [&] { return outcome->is_known(); });
+      return queue.wait_for_room();
+    }
+  }
+  if (!submission->loaded().program->calls_host) return submission->run_now(args);
+  host().unlocked([&] { submission->run_now(args); });
+}
+
+}  // namespace
+
+void drain_launches() { per_process<Queue>().drain(); }
+
+void pjrt::define_dispatch(Table& table) {
+  table.define([](LoadedExecutable_Execute& args) { dispatch(args); });
+}
+
+}  // namespace keel

@@ -1,0 +1,158 @@
+#include "plugin/submission.h"
+
+#include <algorithm>
+#include <string>
+
+#include "xla_ffi/runtime/executor.h"
+
+namespace keel {
+namespace {
+
+std::span<pjrt::Device* const> devices_of(const pjrt::LoadedExecutable_Execute& args) {
+  const Loaded& loaded = *args.executable->loaded;
+  if (args.executable->deleted) throw Error(Code::kFailedPrecondition, "The executable has been deleted.");
+  if (args.num_devices != loaded.placement.size() || args.num_args != loaded.program->arguments.size()) {
+    throw Error(Code::kInvalidArgument, loaded.name + " takes " + std::to_string(loaded.program->arguments.size()) +
+                                            " arguments on each of " + std::to_string(loaded.placement.size()) +
+                                            " devices, but got " + std::to_string(args.num_args) + " on " +
+                                            std::to_string(args.num_devices) + ".");
+  }
+  if (args.execute_device) return {&args.execute_device->memories[0]->device, 1};
+  return loaded.placement;
+}
+
+bool may_overwrite(const std::shared_ptr<Storage>& storage) {
+  if (storage.use_count() != 1 || !storage->block.data()) return false;
+  // Taking a reference orders us behind whoever dropped the last other one, which reading the count does not.
+  return std::shared_ptr(storage) != nullptr;
+}
+
+}  // namespace
+
+Submission::Submission(const pjrt::LoadedExecutable_Execute& args)
+    : loaded_(args.executable->loaded), program_(*loaded_->program), devices_(devices_of(args)), watch_(program_) {
+  storages_.reserve(devices_.size() * (program_.arguments.size() + program_.results.size()));
+  for (size_t device = 0; device < devices_.size(); ++device) {
+    for (size_t index = 0; index < args.num_args; ++index) {
+      pjrt::Buffer& buffer = *args.argument_lists[device][index];
+      if (const size_t bytes = program_.arguments[index].bytes; bytes && buffer.port.bytes != bytes) {
+        throw Error(Code::kInvalidArgument, "Argument " + std::to_string(index) + " of " + loaded_->name + " has " +
+                                                std::to_string(buffer.port.bytes) + " bytes, but must have " +
+                                                std::to_string(bytes) + ".");
+      }
+      storages_.push_back(buffer.share());
+    }
+    for (size_t index = 0; index < program_.results.size(); ++index) storages_.push_back(std::make_shared<Storage>());
+  }
+}
+
+std::span<std::shared_ptr<Storage>> Submission::ports_of(size_t device) {
+  const size_t count = program_.arguments.size() + program_.results.size();
+  return std::span(storages_).subspan(device * count, count);
+}
+
+bool Submission::arguments_are_known() const { return std::ranges::all_of(storages_, &Storage::is_known); }
+
+bool Submission::donors_are_shared() const {
+  return std::ranges::any_of(
+      program_.results, [&](const Port& port) { return port.donor >= 0 && storages_[port.donor].use_count() > 2; });
+}
+
+template <typename Visit>
+void Submission::for_each_donor(const pjrt::LoadedExecutable_Execute& args, const Visit& visit) {
+  for (const Port& result : program_.results) {
+    if (result.donor < 0) continue;
+    if (args.options && std::ranges::count(args.options->non_donatable_input_indices, result.donor)) continue;
+    for (size_t device = 0; device < devices_.size(); ++device) {
+      visit(*args.argument_lists[device][result.donor], ports_of(device)[result.donor]);
+    }
+  }
+}
+
+void Submission::hand_out(const pjrt::LoadedExecutable_Execute& args, const std::shared_ptr<Outcome>& outcome) {
+  for (size_t device = 0; device < devices_.size(); ++device) {
+    const auto results = ports_of(device).subspan(program_.arguments.size());
+    for (size_t index = 0; index < results.size(); ++index) {
+      results[index]->written = outcome;
+      pjrt::Memory* memory = devices_[device]->memories[loaded_->result_kinds[index]];
+      args.output_lists[device][index] = pjrt::create<pjrt::Buffer>(program_.results[index], memory, results[index]);
+    }
+    if (args.device_complete_events) args.device_complete_events[device] = make_event(outcome);
+  }
+}
+
+void Submission::run() {
+  const size_t argument_count = program_.arguments.size(), port_count = argument_count + program_.results.size();
+  std::vector<void*> addresses;
+  std::vector<Binding> bindings;
+  addresses.reserve(storages_.size());
+  for (size_t device = 0; device < devices_.size(); ++device) {
+    const auto ports = ports_of(device);
+    Allocator& allocator = *devices_[device]->allocator;
+    for (const auto& argument : ports.first(argument_count)) {
+      argument->check();
+      addresses.push_back(argument->data);
+    }
+    for (size_t index = 0; index < program_.results.size(); ++index) {
+      const Port& port = program_.results[index];
+      Storage& result = *ports[argument_count + index];
+      if (port.donor >= 0 && may_overwrite(ports[port.donor])) {
+        result.data = ports[port.donor]->data;
+      } else {
+        result.block = allocate_for(program_, allocator, port.bytes);
+        result.data = result.block.data();
+      }
+      addresses.push_back(result.data);
+    }
+    bindings.push_back({std::span(addresses).last(port_count), &allocator, devices_[device]->id});
+  }
+
+  const Clock::time_point start = Clock::now();
+  execute(program_, bindings, watch_.start());
+  loaded_->seconds.store(std::chrono::duration<double>(Clock::now() - start).count(), std::memory_order_relaxed);
+
+  for (size_t device = 0; device < devices_.size(); ++device) {
+    const auto ports = ports_of(device);
+    for (size_t index = 0; index < program_.results.size(); ++index) {
+      Block& block = ports[argument_count + index]->block;
+      if (!block.data()) block = std::move(ports[program_.results[index].donor]->block);
+    }
+  }
+}
+
+void Submission::run_now(const pjrt::LoadedExecutable_Execute& args) {
+  // A call that fails before its first task leaves the caller's arrays as they were.
+  for (const auto& storage : storages_) storage->check();
+  for_each_donor(args, [](pjrt::Buffer& buffer, const auto&) { buffer.exchange(nullptr); });
+  try {
+    run();
+  } catch (const NotStarted&) {
+    for_each_donor(args, [](pjrt::Buffer& buffer, const auto& storage) { buffer.exchange(storage); });
+    throw;
+  }
+  hand_out(args, nullptr);
+}
+
+std::shared_ptr<Outcome> Submission::promise(const pjrt::LoadedExecutable_Execute& args) {
+  check_fits(program_);
+  const auto outcome = std::make_shared<Outcome>();
+  for_each_donor(args, [](pjrt::Buffer& buffer, const auto&) { buffer.exchange(nullptr); });
+  hand_out(args, outcome);
+  return outcome;
+}
+
+std::optional<Error> Submission::run_later() {
+  std::optional<Error> failure;
+  try {
+    run();
+  } catch (const std::exception&) {
+    failure = current_error();
+    for (size_t device = 0; device < devices_.size(); ++device) {
+      for (const auto& result : ports_of(device).subspan(program_.arguments.size())) result->block = Block();
+    }
+  }
+  storages_.clear();
+  return failure;
+}
+
+}  // namespace keel

@@ -1,0 +1,116 @@
+"""The keel device: registers the PJRT plugin and hands it the session.
+
+JAX imports this module in every process, so it loads the compiler only when the first program arrives.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from jaxlib import xla_client
+
+from jax_keel import bridge, config
+from jax_keel.errors import KeelError
+
+if TYPE_CHECKING:
+    from jax_keel.plan.executable import Executable
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Which devices run a program: `replicas` rows of them. The rest is the same in XLA's own encodings."""
+
+    devices: list[int]
+    replicas: int
+    assignment: bytes
+    options: bytes
+
+
+@dataclass(frozen=True)
+class Signature:
+    """Where arguments and results live. No shardings means one device, and no memories the default kind."""
+
+    argument_shardings: list[bytes] = field(default_factory=list)
+    result_shardings: list[bytes] = field(default_factory=list)
+    argument_memories: list[str] = field(default_factory=list)
+    result_memories: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """What plugin/module.cc makes a PJRT executable of."""
+
+    executable: Executable
+    placement: Placement
+    signature: Signature
+
+    def serialize(self) -> bytes:
+        return self.executable.serialize()
+
+
+def initialize() -> None:
+    """The `jax_plugins` entry point."""
+    from jax_keel.bridge import plugin
+
+    try:
+        bridge.install()
+    except KeelError as error:
+        plugin.register(functools.partial(_refuse, str(error)))
+    else:
+        plugin.register(_make_client)
+
+
+def _refuse(reason: str) -> None:
+    raise KeelError(reason)
+
+
+def _make_client() -> Any:
+    config.check_variable_names()
+    settings = config.settings()
+
+    from jaxlib.mlir.dialects import stablehlo
+
+    from jax_keel import _native
+    from jax_keel.bridge import plugin
+
+    if plugin.process_count() > 1:
+        raise KeelError(
+            "The keel device serves one process, but jax.distributed has started several. Leave the stock CPU as the "
+            "platform and call jax_keel.jit inside shard_map: Keel then computes, and Gloo carries the collectives."
+        )
+    version = [int(part) for part in stablehlo.get_current_version().split(".")]
+    return plugin.make_client(_native.connect(_compile, _deserialize, version), {"devices": settings.devices})
+
+
+@functools.lru_cache(maxsize=64)
+def _placement(options: bytes) -> Placement:
+    assignment = xla_client.CompileOptions.ParseFromString(options).device_assignment
+    if assignment is None:
+        assignment = xla_client.DeviceAssignment.create(np.zeros((1, 1), np.int32))
+    encoded, replicas = assignment.serialize(), assignment.replica_count()
+    # jaxlib shows the devices only in this form: two tagged counts, then for each partition two tags with their lengths
+    # and one device for each replica.
+    columns = np.reshape(_varints(encoded)[4:], (-1, 4 + replicas))
+    return Placement(columns[:, 4:].T.ravel().tolist(), replicas, encoded, options)
+
+
+def _varints(encoded: bytes) -> list[int]:
+    groups = re.findall(rb"[\x80-\xff]*[\x00-\x7f]", encoded)
+    return [sum((byte & 0x7F) << 7 * place for place, byte in enumerate(group)) for group in groups]
+
+
+def _compile(code: bytes, options: bytes) -> Loaded:
+    from jax_keel import session
+
+    bridge.warn_if_untested()
+    return Loaded(session.compile_module(code), _placement(options), Signature())
+
+
+def _deserialize(data: bytes, options: bytes) -> Loaded:
+    from jax_keel import session
+
+    return Loaded(session.deserialize(data), _placement(options), Signature())

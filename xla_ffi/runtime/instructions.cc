@@ -1,0 +1,120 @@
+#include "xla_ffi/runtime/instructions.h"
+
+#include <algorithm>
+#include <map>
+#include <optional>
+#include <utility>
+
+namespace keel {
+namespace {
+
+class Flattener {
+ public:
+  Instructions finish(const std::vector<Task>& tasks) {
+    add_list(tasks);
+    emit(Instruction::kFinish);
+    return std::move(out_);
+  }
+
+ private:
+  uint32_t here() const { return out_.code.size(); }
+
+  uint32_t emit(Instruction::Opcode opcode, uint32_t subject = 0, uint32_t target = 0) {
+    out_.code.push_back({opcode, subject, target});
+    return here() - 1;
+  }
+
+  uint32_t add_event(uint32_t parties) {
+    out_.events.push_back({parties});
+    return out_.events.size() - 1;
+  }
+
+  void add_list(const std::vector<Task>& tasks) {
+    if (std::ranges::all_of(tasks, [&](const Task& task) { return task.stream == tasks[0].stream; })) {
+      for (const Task& task : tasks) add_task(task);
+      return;
+    }
+    std::map<uint32_t, std::vector<uint32_t>> streams;
+    // The event that a task starts behind, and those that it arrives at when it has finished.
+    std::vector<std::optional<uint32_t>> gates(tasks.size());
+    std::vector<std::vector<uint32_t>> signals(tasks.size());
+    for (uint32_t position = 0; position < tasks.size(); ++position) {
+      const Task& task = tasks[position];
+      std::vector<uint32_t>& stream = streams[task.stream];
+      for (uint32_t wait : task.waits) {
+        if (tasks[wait].stream == task.stream) continue;
+        if (!gates[position]) gates[position] = add_event(stream.empty() ? 0 : 1);
+        ++out_.events[*gates[position]].parties;
+        signals[wait].push_back(*gates[position]);
+      }
+      // A stream that waits for nothing starts with the list. The first one is the strand that entered it.
+      if (stream.empty() && !gates[position] && position > 0) {
+        emit(Instruction::kSignal, *(gates[position] = add_event(1)));
+      }
+      stream.push_back(position);
+    }
+
+    const uint32_t join = add_event(streams.size());
+    const auto add_stream = [&](const std::vector<uint32_t>& stream) {
+      for (uint32_t position : stream) {
+        if (gates[position]) {
+          if (position != stream.front()) emit(Instruction::kWait, *gates[position]);
+          out_.events[*gates[position]].position = here();
+        }
+        add_task(tasks[position]);
+        for (uint32_t event : signals[position]) emit(Instruction::kSignal, event);
+      }
+      emit(Instruction::kWait, join);
+    };
+    add_stream(streams.extract(tasks[0].stream).mapped());
+    for (const auto& [id, stream] : streams) add_stream(stream);
+    out_.events[join].position = here();
+  }
+
+  void add_task(const Task& task) {
+    switch (task.kind) {
+      case Task::kCall:
+        if (task.needs_caller) emit(Instruction::kGoToCaller, task.subject);
+        emit(Instruction::kCall, task.subject);
+        break;
+      case Task::kWhile: {
+        const uint32_t entry = emit(Instruction::kJump);
+        add_list(task.lists[1]);
+        out_.code[entry].target = here();
+        add_list(task.lists[0]);
+        emit(Instruction::kJumpIf, task.subject, entry + 1);
+        break;
+      }
+      case Task::kRepeat: {
+        const uint32_t counter = out_.trip_counts.size();
+        out_.trip_counts.push_back(task.trip_count);
+        emit(Instruction::kStartCount, counter);
+        const uint32_t entry = emit(Instruction::kJump);
+        add_list(task.lists[0]);
+        out_.code[entry].target = here();
+        emit(Instruction::kCountDown, counter, entry + 1);
+        break;
+      }
+      case Task::kCase: {
+        const uint32_t table = emit(Instruction::kSwitch, task.subject, task.lists.size()) + 1;
+        for (size_t branch = 0; branch < task.lists.size(); ++branch) emit(Instruction::kJump);
+        std::vector<uint32_t> exits;
+        for (size_t branch = 0; branch < task.lists.size(); ++branch) {
+          out_.code[table + branch].target = here();
+          add_list(task.lists[branch]);
+          exits.push_back(emit(Instruction::kJump));
+        }
+        for (uint32_t exit : exits) out_.code[exit].target = here();
+        break;
+      }
+    }
+  }
+
+  Instructions out_;
+};
+
+}  // namespace
+
+Instructions flatten(const std::vector<Task>& tasks) { return Flattener().finish(tasks); }
+
+}  // namespace keel

@@ -1,0 +1,58 @@
+// A tree of task lists as flat instructions.
+//
+// A position in them is all the state that a stream has, so a stream that must wait simply returns, and whichever
+// thread ends the wait goes on from there. No thread ever blocks on another, however few there are.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace keel {
+
+struct Task {
+  enum Kind { kCall, kWhile, kRepeat, kCase };
+
+  Kind kind = kCall;
+  uint32_t stream = 0;
+  // Earlier positions in the same list.
+  std::vector<uint32_t> waits;
+  // The call, or the operand that holds the predicate or the branch index.
+  uint32_t subject = 0;
+  int64_t trip_count = 0;
+  // A callback must see the thread-local state of whoever launched it.
+  bool needs_caller = false;
+  // The condition and the body, the body alone, or the branches.
+  std::vector<std::vector<Task>> lists;
+};
+
+struct Instruction {
+  enum Opcode : uint32_t {
+    kCall,        // Makes call `subject`.
+    kGoToCaller,  // Moves the strand, which is about to make call `subject`, to the thread that launched it.
+    kJump,        // Goes to `target`.
+    kJumpIf,      // Goes to `target` if the bool in operand `subject` is set.
+    kSwitch,      // Skips as many of the `target` jumps that follow as operand `subject` says.
+    kStartCount,  // Sets counter `subject` to its trip count.
+    kCountDown,   // Decrements counter `subject` and goes to `target`, unless it is zero.
+    kSignal,      // Arrives at event `subject`. The last to arrive starts a new strand at the event's position.
+    kWait,        // Arrives at event `subject`. The last to arrive goes there itself; the others end.
+    kFinish,
+  };
+
+  Opcode opcode;
+  uint32_t subject = 0, target = 0;
+};
+
+struct Instructions {
+  struct Event {
+    uint32_t parties = 0, position = 0;
+  };
+
+  std::vector<Instruction> code;
+  std::vector<Event> events;
+  std::vector<int64_t> trip_counts;
+};
+
+Instructions flatten(const std::vector<Task>& tasks);
+
+}  // namespace keel

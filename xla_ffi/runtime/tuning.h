@@ -1,0 +1,46 @@
+// The runtime's tuning constants, each with its reason.
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+
+namespace keel::tuning {
+
+using namespace std::chrono_literals;
+
+// Waking a thread costs 30 to 50 us, and Python takes up to about this long between two launches of a training loop.
+inline constexpr auto kSpinTime = 400us;
+// A spinning thread yields this often, in case the thread that it waits for shares its core.
+inline constexpr int kSpinsPerYield = 128;
+
+// Handing a launch to another thread and waking the caller afterwards costs about 100 us: 1% of this.
+inline constexpr double kInlineSeconds = 10e-3;
+// A program with an unbounded loop is always queued. If it last took less than this, both threads spin instead of
+// sleeping.
+inline constexpr auto kBriefTime = 100us;
+// A launch that is estimated to take less cannot last until Ctrl-C would cancel it, so it does not watch for that.
+inline constexpr double kUnwatchedSeconds = 100e-6;
+// A launch may finish for this long after Ctrl-C, so that a training loop keeps its donated state.
+inline constexpr auto kInterruptGrace = 500ms;
+// At exit nobody can read a result any more, but a launch that calls a user's handler gets this long to have its
+// effect.
+inline constexpr auto kExitGrace = 2s;
+// Python may run this many launches ahead.
+inline constexpr size_t kQueueDepth = 32;
+
+// Blocks from this size on are mapped directly, so that freeing one does give its pages back.
+inline constexpr size_t kMappedBytes = 128 << 10;
+inline constexpr size_t kHugePageBytes = 2 << 20;
+// Mapped blocks start at different offsets from a page boundary, or the streams of one loop fight over cache sets.
+inline constexpr size_t kColours = 15, kColourBytes = 17 * 64;
+// Faulting a block in costs more than most kernels that fill it. A freed one is kept for one to two of these periods,
+// and while all blocks together exceed the most that were in use at once by less than a half, plus this much.
+inline constexpr auto kCachePeriod = 1500ms;
+inline constexpr size_t kCacheSlackBytes = 32 << 20;
+// Each thread keeps scratch up to this size for good.
+inline constexpr size_t kKeptScratchBytes = 4 << 20;
+
+// One core copies this in about 10 us, which is worth sharing.
+inline constexpr size_t kCopyGrainBytes = 128 << 10;
+
+}  // namespace keel::tuning
