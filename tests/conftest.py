@@ -24,7 +24,7 @@ def pytest_configure(config):
     # Processes that tests start inherit it.
     folder = os.environ["JAX_KEEL_CACHE_DIR"] = tempfile.mkdtemp(prefix="keel-tests-")
     config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
-    session.observers.append(lambda stage, graph, _: stage == "read" or verify(graph, stage))
+    session.observers.append(lambda stage, graph, _: stage in ("read", "instrument") or verify(graph, stage))
     lay_out = session.lay_out
 
     def checked_lay_out(graph, *arguments, **keywords):
