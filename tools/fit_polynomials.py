@@ -65,6 +65,15 @@ FITS = [
     Fit("LOG", "2 atanh(s) = 2 s + s z P(z), z = s^2", 0, LOG_RANGE, log_tail, lambda z: z / 2, {32: 3, 64: 7}),
     Fit("POWER_EXP", "As EXP, for float32 results", -HALF_LN2, HALF_LN2, exp_tail, exp_weight, {64: 6}),
     Fit("POWER_LOG", "As LOG, for float32 results", 0, LOG_RANGE, log_tail, lambda z: z / 2, {64: 4}),
+    Fit(
+        "FINE_LOG",
+        "2 atanh(s) = 2 s + 2 s z / 3 + s z^2 P(z)",
+        0,
+        LOG_RANGE,
+        lambda z: (log_tail(z) - mp.mpf(2) / 3) / z,
+        lambda z: 512 * z * z,
+        {64: 8},
+    ),
     Fit("SIN", "sin(r) = r + r z P(z), z = r^2", 0, 0.625, odd_tail(mp.sin), lambda z: z, {32: 3, 64: 6}),
     Fit(
         "COS",
@@ -84,7 +93,7 @@ FITS = [
         5,
         erf_inv_ratio,
         lambda w: 1 / erf_inv_ratio(w),
-        {32: 9, 64: 21},
+        {32: 10, 64: 21},
     ),
     *(
         Fit(
@@ -108,7 +117,7 @@ FITS = [
             lambda x: x * mp.erfc(x) / mp.erf(x),
             {bits: terms},
         )
-        for bits, high, terms in ((32, 4, 9), (64, 6, 22))
+        for bits, high, terms in ((32, 4, 9), (64, 6, 24))
     ),
 ]
 

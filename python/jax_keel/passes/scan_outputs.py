@@ -8,6 +8,7 @@ from jax_keel.graph.ir import Graph, Op, Value, collect
 from jax_keel.graph.rewrite import remove_dead
 from jax_keel.passes.simplify.algebra import number
 from jax_keel.passes.simplify.loops import step_of
+from jax_keel.passes.simplify.ranges import limits
 
 
 def blank_scan_outputs(graph: Graph) -> Graph:
@@ -42,25 +43,26 @@ def _overwritten_carries(loop: Op) -> list[int]:
             continue
         height = update.operands[1].shape[partial[0]]
         rows = (0, height), (carry.shape[partial[0]] - height, -height)
-        if height * trips == carry.shape[partial[0]] and _progression(loop, update.operands[2 + partial[0]]) in rows:
+        start = update.operands[2 + partial[0]]
+        if height * trips == carry.shape[partial[0]] <= limits(start.dtype)[1] and _progression(loop, start) in rows:
             found.append(slot)
     return found
 
 
-def _progression(loop: Op, index: Value) -> tuple[int, int] | None:
-    """The first value and the step of a counter, or of a counter and a constant under one op."""
+def _progression(loop: Op, index: Value, depth: int = 4) -> tuple[int, int] | None:
+    """The first value and the step of an index that is linear in a counter."""
     body, op = loop.regions[1], index.producer
+    if (known := number(index)) is not None:
+        return known, 0
     if op.name == "parameter":
         slot = body.parameters.index(index)
         step = step_of(body, slot) if slot < len(loop.results) else None
         first = number(loop.operands[slot])
         return None if step is None or first is None else (first, step)
-    if op.name not in ("add", "subtract", "multiply"):
+    if op.name not in ("add", "subtract", "multiply") or not depth:
         return None
-    sides = [_progression(loop, x) if x.producer.name == "parameter" else (number(x), 0) for x in op.operands]
-    if sides[0] is None or sides[1] is None:
+    left, right = (_progression(loop, operand, depth - 1) for operand in op.operands)
+    if left is None or right is None or (left[1] and right[1]):
         return None
-    (a, da), (b, db) = sides[0], sides[1]
-    if a is None or b is None or (da and db):
-        return None
+    (a, da), (b, db) = left, right
     return {"add": (a + b, da + db), "subtract": (a - b, da - db), "multiply": (a * b, a * db + b * da)}[op.name]

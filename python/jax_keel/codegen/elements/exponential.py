@@ -159,6 +159,46 @@ def _positive_power(x: Reg, y: Reg) -> Reg:
     return (polynomial(r, (1, 1, *coefficients.POWER_EXP[64])) * power).to(F32)
 
 
+def _sum_and_error(large: Reg, small: Reg) -> tuple[Reg, Reg]:
+    total = large + small
+    return total, (large - total) + small
+
+
+def _fine_log(x: Reg) -> tuple[Reg, Reg]:
+    """Of a positive F64, as the sum of two, good to about 64 bits. It needs FMA."""
+    minus_n, field = _exponent(x)
+    f = (bits(x) - field).bitcast(F64) - 1
+    divisor, divisor_error = _sum_and_error(x.like(2), f)
+    inverse = 1 / divisor
+    s = f * inverse
+    s_error = fma(-s, divisor_error, fma(-s, divisor, f)) * inverse
+    z = s * s
+    cube = z * s
+    cube_error = fma(fma(s, s, -z), s, fma(z, s, -cube))
+    third = cube * (2 / 3)
+    third_error = fma(cube_error, 2 / 3, fma(cube, 2.0**-53 / 3, fma(cube, 2 / 3, -third)))
+    high, low = _ln2_pieces(x)
+    total, first_error = _sum_and_error(minus_n * -high, s + s)
+    total, second_error = _sum_and_error(total, third)
+    # The slope of 2 atanh is 2 / (1 - z).
+    small = fma(s_error, polynomial(z, (2, 2, 2)), fma(minus_n, -low, third_error)) + (first_error + second_error)
+    return _sum_and_error(total, fma(cube * z, polynomial(z, coefficients.FINE_LOG[64]), small))
+
+
+def _positive_double_power(x: Reg, y: Reg) -> Reg:
+    """Under one ULP, so that a power that an F64 can hold is exact."""
+    b, (logarithm, log_error) = x.builder, _fine_log(x)
+    logarithm = b.select(x < floats.smallest_normal(x), -math.inf, b.select(x < math.inf, logarithm, x))
+    product = logarithm * y
+    error = b.select(absolute(product) < 1024, fma(log_error, y, fma(logarithm, y, -product)), 0)
+    product = at_least(product, -1023 * _LN2)
+    shifter = floats.integer_shifter(x) + 1023
+    shifted = at_most(fma(product, 1 / _LN2, shifter), shifter + 1023)
+    n, (high, low) = shifted - shifter, _ln2_pieces(x)
+    r, r_error = _sum_and_error(fma(n, -high, at_most(product, 1024)), fma(n, -low, error))
+    return (1 + (r + fma(r * r, polynomial(r, coefficients.EXP[64]), r_error))) * (bits(shifted) << 52).bitcast(F64)
+
+
 SIMPLE_EXPONENTS: dict[float | None, Callable[[Reg], Reg]] = {
     0: lambda x: x.like(1),
     1: lambda x: x,
@@ -173,10 +213,11 @@ def power(x: Reg, y: Reg) -> Reg:
     b = x.builder
     if y.constant in SIMPLE_EXPONENTS:
         return SIMPLE_EXPONENTS[y.constant](x)
-    if x.type is F64:
+    if x.type is F64 and not b.target.has_fma:
         return floats.from_libm(b, "pow", [x, y])
     size = absolute(x)
-    result = b.select(y.eq(0) | (size.eq(1) & ~b.is_nan(y)) | x.eq(1), 1, _positive_power(size, y))
+    result = _positive_power(size, y) if x.type is F32 else _positive_double_power(size, y)
+    result = b.select(y.eq(0) | (size.eq(1) & ~b.is_nan(y)) | x.eq(1), 1, result)
     if x.constant is not None and x.constant > 0:
         return result
     is_whole = b.intrinsic("trunc", y).eq(y)
