@@ -4,7 +4,6 @@ import itertools
 import random
 
 import numpy as np
-from plan_checker import check
 
 from jax_keel.codegen.kernel import Code, Kernel
 from jax_keel.graph import ops
@@ -13,6 +12,7 @@ from jax_keel.graph.ir import Graph, Op, Value
 from jax_keel.plan.emit import emit
 from jax_keel.plan.memory import lay_out
 from jax_keel.plan.order import order
+from plan_checker import check
 
 _names = itertools.count()
 
@@ -62,10 +62,10 @@ def build(sizes, function):
     return ops.build([array(size) for size in sizes], function)
 
 
-def plan(graph, donors=None, spare_donors=(), budget=None):
+def plan(graph, donors=None, spare_donors=(), budget=None, threads=2):
     """The checked program."""
     original = graph.copy()
-    emitted = emit(lay_out(order(graph, donors or {}), donors or {}, spare_donors, budget))
+    emitted = emit(lay_out(order(graph, donors or {}), donors or {}, spare_donors, budget, threads))
     check(original, emitted)
     return emitted.program
 

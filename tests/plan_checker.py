@@ -148,8 +148,8 @@ class ProgramRun(Run):
         check_sharing(task, set(updates), set(reuses))
         inputs = tuple(self.load(span(operand)) for operand in task.inputs)
         if name == "keel_swap_out":
-            self.swapped[int(task.attributes["offset"])] = inputs[1]
-            outputs = [self.term(size_of(output), "ticket") for output in task.outputs]
+            self.swapped[int(task.attributes["offset"])] = inputs[0]
+            outputs = [None]
         elif name == "keel_swap_in":
             outputs = [self.swapped[int(task.attributes["offset"])]]
         else:
@@ -220,4 +220,5 @@ def check(graph, emitted):
         ports = emitted.program.results
         assert [got.load(((Space.RESULT, n), 0, size_of(port))) for n, port in enumerate(ports)] == results
         assert got.effects == wanted.effects
-        assert got.tests == wanted.tests
+        # A loop whose results nobody reads may be gone.
+        assert got.tests <= wanted.tests

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from jax_keel.debug.summaries import summaries, summary
     from jax_keel.loop_sink import Sink, sink
     from jax_keel.passes.probes.observe import Event
+    from jax_keel.plan.planner import plan_memory
     from jax_keel.sunk_program import Control
 
 _HOMES = {
@@ -37,6 +38,7 @@ _HOMES = {
     "sink": "loop_sink",
     "jit": "custom_call",
     "options": "bridge.context",
+    "plan_memory": "plan.planner",
 }
 
 __all__ = [
@@ -55,6 +57,7 @@ __all__ = [
     "enable",
     "jit",
     "options",
+    "plan_memory",
     "sink",
 ]
 

@@ -23,6 +23,7 @@ def assign_buffers(graph: Graph, donors: Mapping[int, int], spare_donors: Sequen
     if spare_donors:
         donors = _pair_spare_donors(graph, donors, spare_donors, lineage)
     layout = Layout(
+        graph,
         [Port(value.dtype, value.shape) for value in graph.parameters],
         [Port(value.dtype, value.shape, donors.get(position)) for position, value in enumerate(graph.results)],
     )

@@ -1,0 +1,44 @@
+"""The calls that move a value to the launch's swap file and back. The handlers are in xla_ffi/handlers/swap.cc."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from jax_keel.graph.dtypes import TOKEN, DType
+from jax_keel.graph.ir import Op, Shape, Source, Value
+
+# Each way. A solid-state disk manages about a gigabyte a second.
+SECONDS_PER_BYTE = 1e-9
+_PAGE_BYTES = 1 << 12
+_TOKEN = (TOKEN, (0,))
+
+
+class SwapFile:
+    """Hands out the file's space. Each value has its own, in whole pages."""
+
+    def __init__(self) -> None:
+        self.size = 0
+
+    def swap_out(self, value: Value) -> tuple[Op, Op]:
+        """The call that starts the writing, and one that keeps `value` in memory until that has finished."""
+        offset = self.size
+        self.size += -(-value.nbytes // _PAGE_BYTES) * _PAGE_BYTES
+        source = value.producer.source
+        start = _transfer("keel_swap_out", value, _TOKEN, source, offset, value.nbytes)
+        return start, _call("keel_swap_done", [start.result, value], _TOKEN, source, seconds=0.0)
+
+    def swap_in(self, done: Op) -> Op:
+        token, value = done.operands
+        offset = token.producer.attributes["backend_config"]["offset"]
+        return _transfer("keel_swap_in", done.result, value.type, done.source, offset, value.nbytes)
+
+
+def _transfer(name: str, operand: Value, type: tuple[DType, Shape], source: Source | None, at: int, size: int) -> Op:
+    config = {"offset": np.int64(at)}
+    return _call(name, [operand], type, source, backend_config=config, background=True, seconds=size * SECONDS_PER_BYTE)
+
+
+def _call(name: str, operands: list[Value], type: tuple[DType, Shape], source: Source | None, **attributes: Any) -> Op:
+    return Op("custom_call", operands, [type], {"call_target_name": name, **attributes}, (), source)

@@ -1,0 +1,73 @@
+"""When each temporary of an ordered region is read, and what it costs to keep or to compute."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import math
+
+from jax_keel.graph.ir import Graph, Op, Value
+from jax_keel.plan import aliases, timing
+from jax_keel.plan.planner import aligned
+
+
+class Usage:
+    """A position counts the ops that become tasks. Views do not count as values: they stand for their base."""
+
+    def __init__(self, graph: Graph, lineage: aliases.Lineage) -> None:
+        self.graph = graph
+        self.ops = [op for op in graph.ops if op.name != "view" and op.name != "constant"]
+        self.operands = {op: list(dict.fromkeys(map(aliases.base, op.operands))) for op in self.ops}
+        self.regions = {
+            op: [Usage(region, lineage) for region in op.regions] for op in self.ops if op.name in ("while", "case")
+        }
+        # Only temporaries have a size. Parameters, constants and results are not scratch.
+        self.sizes = {result: aligned(result.nbytes) for op in self.ops for result in op.results if result.size}
+        for result in graph.results:
+            value = aliases.base(result)
+            while self.sizes.pop(value, 0) and value.index in (continued := lineage.continued(value.producer)):
+                value = aliases.base(value.producer.operands[continued[value.index]])
+        self.reads: dict[Value, list[int]] = {value: [] for value in self.sizes}
+        for position, op in enumerate(self.ops):
+            for operand in self.operands[op]:
+                if operand in self.reads:
+                    self.reads[operand].append(position)
+        # For each op, (result, operand) pairs that can share memory if the operand is not needed afterwards.
+        self.sharing = {op: self._sharing(op, lineage) for op in self.ops}
+        self.seconds = {op: self._seconds(op) for op in self.ops}
+        self.elapsed = list(itertools.accumulate(self.seconds.values(), initial=0.0))
+        self.peak = self._peak()
+
+    def next_read(self, value: Value, position: int) -> float:
+        """The first position from `position` on at which `value` is read, or infinity."""
+        reads = self.reads[value]
+        found = bisect.bisect_left(reads, position)
+        return reads[found] if found < len(reads) else math.inf
+
+    def inner_peak(self, op: Op) -> int:
+        return max((region.peak for region in self.regions.get(op, ())), default=0)
+
+    def _sharing(self, op: Op, lineage: aliases.Lineage) -> list[tuple[Value, Value]]:
+        bases = [aliases.base(operand) for operand in op.operands]
+        pairs = ((op.results[r], bases[o]) for r, o in (*lineage.continued(op).items(), *aliases.reuses(op)))
+        return [(new, old) for new, old in pairs if new in self.sizes and self.sizes[new] == self.sizes.get(old)]
+
+    def _seconds(self, op: Op) -> float:
+        if op in self.regions:
+            return trips(op) * max(region.elapsed[-1] for region in self.regions[op])
+        return min(timing.op_seconds(op), 1e9)
+
+    def _peak(self) -> int:
+        live = peak = 0
+        for position, op in enumerate(self.ops):
+            live += sum(self.sizes.get(result, 0) for result in op.results)
+            peak = max(peak, live + self.inner_peak(op))
+            for value in (*self.operands[op], *op.results):
+                if value in self.sizes and self.next_read(value, position + 1) == math.inf:
+                    live -= self.sizes[value]
+        return peak
+
+
+def trips(op: Op) -> int:
+    """How often the regions of a `while` or `case` run, taking one for what is not known."""
+    return op.attributes.get("trip_count") or 1

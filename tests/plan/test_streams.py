@@ -1,0 +1,92 @@
+import functools
+import random
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from fused_graphs import RandomGraphs, array, build, call, compute, loop, plan
+from jax_keel.plan import streams
+from stock import on_keel
+
+
+def chain(x, length=20, **kernel):
+    return functools.reduce(lambda x, _: compute(x, **kernel), range(length), x)
+
+
+def branches(count=2, **kernel):
+    return build([256], lambda x: compute(*[chain(x, **kernel) for _ in range(count)], size=1))
+
+
+def streams_of(tasks):
+    return {task.stream for task in tasks}
+
+
+@pytest.fixture
+def at_random(monkeypatch):
+    rng = random.Random(0)
+    monkeypatch.setattr(streams, "choose_streams", lambda steps, _: [rng.randrange(3) for _ in steps])
+    monkeypatch.setattr(streams, "LEAST_GAIN_SECONDS", 0)
+
+
+def test_small_branches_run_side_by_side_with_one_event():
+    program = plan(branches(seconds=3e-6), threads=2)
+    assert streams_of(program.tasks) == {0, 1}
+    assert sum(len(task.waits) for task in program.tasks) == 1
+
+
+def test_a_stream_reuses_its_own_memory():
+    assert plan(branches(seconds=3e-6), threads=2).arena_bytes <= 6 * 1024
+
+
+@pytest.mark.parametrize(
+    ("graph", "threads"),
+    [
+        pytest.param(lambda: branches(seconds=3e-6), 1, id="one core"),
+        pytest.param(lambda: branches(seconds=1e-7), 2, id="too little work"),
+        pytest.param(lambda: branches(seconds=1e-3, chunks=64), 2, id="kernels that fill the cores"),
+        pytest.param(lambda: branches(1, seconds=1e-4), 2, id="one chain"),
+    ],
+)
+def test_streams_are_used_only_where_they_pay(graph, threads):
+    assert streams_of(plan(graph(), threads=threads).tasks) == {0}
+
+
+def test_independent_loops_run_side_by_side():
+    def run(x):
+        return loop([compute(x)], functools.partial(compute, seconds=1e-6), trip_count=1000)[0]
+
+    assert streams_of(plan(build([64], lambda x: (run(x), run(x))), threads=2).tasks) == {0, 1}
+
+
+def test_effects_stay_on_the_first_stream():
+    def branch(x):
+        return call("print", [chain(x, seconds=1e-5)], [array(1)], has_side_effect=True).result
+
+    program = plan(build([64], lambda x: [branch(x) for _ in range(4)]), threads=2)
+    assert streams_of(task for task in program.tasks if hasattr(task, "handler")) == {0}
+
+
+def test_any_assignment_is_free_of_races(at_random):
+    programs = [plan(*RandomGraphs(seed).program(20), threads=3) for seed in range(200)]
+    assert sum(len(streams_of(program.tasks)) > 1 for program in programs) > 100
+
+
+def test_any_assignment_gives_the_same_bits(request):
+    def function(x, weights):
+        def layers(x, w):
+            return jax.lax.fori_loop(0, 3, lambda _, x: jnp.tanh(x @ w), jnp.sin(x @ w))
+
+        return sum(layers(x, w).at[n].add(1.0) for n, w in enumerate(weights))
+
+    rng = np.random.default_rng(0)
+    arguments = rng.normal(size=(40, 40)).astype(np.float32), list(rng.normal(size=(4, 40, 40)).astype(np.float32))
+    expected = on_keel(function, *arguments)
+    request.getfixturevalue("at_random")
+
+    def renamed_so_that_no_cache_has_it(*arguments):
+        return function(*arguments)
+
+    for _ in range(20):
+        np.testing.assert_array_equal(on_keel(renamed_so_that_no_cache_has_it, *arguments), expected)
