@@ -40,7 +40,7 @@ def test_index_vectors_without_components_start_at_the_origin():
 @pytest.mark.parametrize("length", [5, 1000, 70_001])
 def test_the_first_nan_wins_extrema(length):
     x = rng.standard_normal(length, np.float32)
-    x[[length // 2, length - 1]] = NAN
+    x[length // 2 :] = NAN
     check(lambda x: [x.argmax(), x.argmin(), x.max(), x.min()], (x,), [length // 2, length // 2, NAN, NAN])
 
 

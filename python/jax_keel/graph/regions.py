@@ -29,11 +29,21 @@ def combiner(region: Graph) -> str | None:
     return None
 
 
-def extreme_region(name: str, value_type: DType, index_type: DType) -> Graph:
-    """For "argmax" or "argmin": a NaN wins, and of equal values the one with the lower index."""
+def extreme_region(name: str, value_type: DType, index_type: DType, *, in_any_order: bool = False) -> Graph:
+    """For "argmax" or "argmin": a NaN wins, and of equal values the one with the lower index.
+
+    Of two NaNs JAX's region takes the left one. `in_any_order` takes the one with the lower index.
+    """
+
+    def beats(x: Value, y: Value) -> Value:
+        return ops.map("or", ops.compare("GT" if name == "argmax" else "LT", x, y), ops.compare("NE", x, x))
 
     def choose(x: Value, i: Value, y: Value, j: Value) -> list[Value]:
-        wins = ops.map("or", ops.compare("GT" if name == "argmax" else "LT", x, y), ops.compare("NE", x, x))
+        wins = beats(x, y)
+        if in_any_order:
+            # Equal values do not beat each other, and two NaNs both do.
+            is_left = ops.select(ops.map("xor", wins, beats(y, x)), wins, ops.compare("LT", i, j))
+            return [ops.select(wins, x, y), ops.select(is_left, i, j)]
         is_first = ops.map("and", ops.compare("EQ", x, y), ops.compare("LT", i, j))
         return [ops.select(wins, x, y), ops.select(ops.map("or", wins, is_first), i, j)]
 

@@ -27,6 +27,13 @@ def name_reduce_combiner(op: Op) -> None:
         op.attributes.update(dimensions=tuple(sorted(op.dimensions)), combiner=regions.combiner(op.regions[0]))
 
 
+@rule("reduce")
+def free_the_order_of_extremes(op: Op) -> None:
+    """A combiner lets lanes and blocks meet in any order, and the first NaN must win all the same."""
+    if op.combiner in ("argmax", "argmin") and op.result.dtype.is_float:
+        op.regions = [regions.extreme_region(op.combiner, *[x.dtype for x in op.results], in_any_order=True)]
+
+
 @rule("scatter")
 def name_scatter_combiner(op: Op) -> Replacement:
     if "combiner" in op.attributes:
