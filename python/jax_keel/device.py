@@ -14,6 +14,7 @@ import numpy as np
 from jaxlib import xla_client
 
 from jax_keel import bridge, config
+from jax_keel.bridge import exceptions
 from jax_keel.errors import KeelError
 
 if TYPE_CHECKING:
@@ -107,10 +108,12 @@ def _compile(code: bytes, options: bytes) -> Loaded:
     from jax_keel import session
 
     bridge.warn_if_untested()
-    return Loaded(session.compile_module(code), _placement(options), Signature())
+    with exceptions.announcing():
+        return Loaded(session.compile_module(code), _placement(options), Signature())
 
 
 def _deserialize(data: bytes, options: bytes) -> Loaded:
     from jax_keel import session
 
-    return Loaded(session.deserialize(data), _placement(options), Signature())
+    with exceptions.announcing():
+        return Loaded(session.deserialize(data), _placement(options), Signature())

@@ -86,3 +86,25 @@ def test_column_major_operands_become_transposes():
     (call,) = find(graph, "custom_call")
     assert call.operands[0].shape == (40, 50)
     assert "operand_layouts" not in call.attributes
+
+
+def gcd(a, b):
+    return lax.while_loop(lambda s: s[1] != 0, lambda s: (s[1], s[0] % s[1]), (a, b))[0]
+
+
+def test_a_branch_in_a_combiner_becomes_a_select(keel):
+    def function(x):
+        return lax.reduce(x, -np.inf, lambda a, b: lax.cond(a > b, lambda: a, lambda: b), (1,))
+
+    assert not find(unified_graph(function, X), "case")
+    np.testing.assert_array_equal(jax.jit(function)(X), X.max(1))
+
+
+def test_a_combiner_may_hold_a_loop(keel):
+    x = np.array([[12, 18, 7], [8, 27, 14]], np.int32)
+    for axis in (0, 1):
+        np.testing.assert_array_equal(lax.reduce(x, 0, gcd, (axis,)), np.gcd.reduce(x, axis))
+    pooled = lax.reduce_window(x, 0, gcd, (1, 2), (1, 1), "VALID")
+    np.testing.assert_array_equal(pooled, np.gcd(x[:, 1:], x[:, :-1]))
+    applied = jnp.asarray(x).at[:, np.array([0, 5, 1])].apply(lambda a: gcd(a, 6))
+    np.testing.assert_array_equal(applied, [[6, 6, 7], [2, 3, 14]])

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_keel import handlers, session
+from jax_keel import compiled, loading, session
 from jax_keel.bridge import lowering
 from jax_keel.bridge.request import request
 from jax_keel.debug.report import Allocation, Fallback, Kernel, Report, Stage, Timing
@@ -20,8 +20,6 @@ from jax_keel.graph import dtypes
 from jax_keel.graph.ir import Graph, Op, Source
 from jax_keel.graph.reader import read
 from jax_keel.graph.vocabulary import MAPS, SOURCES, STRIDED_VIEWS, STRUCTURED
-from jax_keel.plan import executable
-from jax_keel.plan.emit import emit
 from jax_keel.plan.layout import Layout, Step
 from jax_keel.plan.program import Space
 from jax_keel.target import host_target
@@ -51,11 +49,9 @@ def explain(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
     compilation = session.Session(module, asked, host_target())
     layout = session.plan(compilation, stopwatch.note)
     stopwatch.note("memory", layout.graph)
-    emitted = emit(layout)
-    built = compilation.builds.finish(emitted.kernels)
+    product = compiled.assemble(layout, compilation.builds)
     stopwatch.note("build", layout.graph)
-    bound = [handlers.resolve(name, asked) for name in emitted.program.handlers]
-    program = executable.load(emitted.program, built.addresses, bound, [repr(op) for op in emitted.sites], built)
+    program = loading.bind(product, asked, module.sources)
     stopwatch.note("load", layout.graph)
     leaves = lowering.flat_arguments(f, lowered, *args, **kwargs)
     has_effect = any(op.has_effect for op in layout.graph.ops)
@@ -86,7 +82,7 @@ def explain(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
         live_bytes=layout.live_bytes,
         recomputed_bytes=layout.recomputed_bytes,
         swapped_bytes=layout.swapped_bytes,
-        flops=emitted.flops,
+        flops=product.flops,
         _run=run,
     )
 

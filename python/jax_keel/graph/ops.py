@@ -290,6 +290,21 @@ def scatter(
     return Op("scatter", (x, indices, updates), (x.type,), attributes, (combiner_region(combiner, x.dtype),)).result
 
 
+def index_component(indices: Value, axis: int, position: int) -> Value:
+    """One coordinate of every index vector."""
+    if axis == indices.rank:
+        return indices
+    shape = indices.shape[:axis] + indices.shape[axis + 1 :]
+    return reshape(slice_axis(indices, axis, position, position + 1), shape)
+
+
+def scatter_window(op: Op) -> list[int]:
+    """A scatter's window, with an extent for every axis of the operand."""
+    extents = iter([op.operands[-1].shape[axis] for axis in op.update_window_dims])
+    dropped = {*op.inserted_window_dims, *op.input_batching_dims}
+    return [1 if axis in dropped else next(extents) for axis in range(op.result.rank)]
+
+
 def dot_general(
     lhs: Value,
     rhs: Value,

@@ -15,14 +15,6 @@ from jax_keel.passes.simplify.algebra import number
 _SHORT_ROW = 16
 
 
-def _component(indices: Value, axis: int, position: int) -> Value:
-    """One coordinate of every index vector."""
-    if axis == indices.rank:
-        return indices
-    shape = indices.shape[:axis] + indices.shape[axis + 1 :]
-    return ops.reshape(ops.slice_axis(indices, axis, position, position + 1), shape)
-
-
 def _signed(index: Value) -> Value:
     """In a type that can also hold any extent. An unsigned 64-bit index saturates."""
     if index.dtype is I32 or index.dtype is I64:
@@ -37,7 +29,7 @@ def _starts(rank: int, indices: Value, axes: tuple[int, ...]) -> list[Value]:
     vector = _signed(ops.reshape(indices, (len(axes),)))
     starts = [ops.constant(0, vector.dtype)] * rank
     for position, axis in enumerate(axes):
-        starts[axis] = _component(vector, 0, position)
+        starts[axis] = ops.index_component(vector, 0, position)
     return starts
 
 
@@ -50,21 +42,14 @@ def gather_one_slice(op: Op) -> Value | None:
     return ops.reshape(ops.dynamic_slice(x, starts, op.slice_sizes), op.result.shape)
 
 
-def _window(op: Op) -> list[int]:
-    """A scatter's window, with an extent for every axis of the operand."""
-    extents = iter([op.operands[-1].shape[axis] for axis in op.update_window_dims])
-    dropped = {*op.inserted_window_dims, *op.input_batching_dims}
-    return [1 if axis in dropped else next(extents) for axis in range(op.result.rank)]
-
-
 @rule("scatter")
 def scatter_one_slice(op: Op) -> Replacement:
     """A window that does not fit is dropped, where a dynamic update would be moved: it writes back what was there."""
     count, axes = len(op.results), op.scatter_dims_to_operand_dims
     inputs, indices, updates = op.operands[:count], op.operands[count], op.operands[count + 1 :]
-    if updates[0].size != math.prod(_window(op)) or not regions.is_elementwise(op.regions[0]):
+    if updates[0].size != math.prod(ops.scatter_window(op)) or not regions.is_elementwise(op.regions[0]):
         return None
-    window, starts = _window(op), _starts(op.result.rank, indices, axes)
+    window, starts = ops.scatter_window(op), _starts(op.result.rank, indices, axes)
     fits = ops.constant(True, BOOL)
     for axis in axes:
         start = starts[axis]
@@ -84,7 +69,7 @@ def scatter_by_select(op: Op) -> Value | None:
     """With one index for each row of a batch, row.at[i].f(u) = where(iota == i, f(row, u), row), which fuses."""
     if len(op.results) > 1 or not op.input_batching_dims or not regions.is_elementwise(op.regions[0]):
         return None
-    (x, indices, updates), axes, window = op.operands, op.scatter_dims_to_operand_dims, _window(op)
+    (x, indices, updates), axes, window = op.operands, op.scatter_dims_to_operand_dims, ops.scatter_window(op)
     batch = op.input_batching_dims
     if not axes or indices.size != len(axes) * math.prod(x.shape[axis] for axis in batch):
         return None
@@ -100,7 +85,7 @@ def scatter_by_select(op: Op) -> Value | None:
     update_axes = [next(window_axes) if a in op.update_window_dims else next(others) for a in range(updates.rank)]
     hits = []
     for position, axis in enumerate(axes):
-        index = _spread(_signed(_component(indices, op.index_vector_dim, position)), index_axes, x)
+        index = _spread(_signed(ops.index_component(indices, op.index_vector_dim, position)), index_axes, x)
         hits.append(ops.compare("EQ", ops.iota(index.dtype, x.shape, axis), index))
     new = regions.lift(op.regions[0], (x, _spread(updates, update_axes, x)))[0]
     return ops.select(functools.reduce(functools.partial(ops.map, "and"), hits), new, x)

@@ -11,6 +11,7 @@ from jax_keel.passes.unify import (
     custom_calls,
     empty,
     fourier,
+    general_regions,
     linear_algebra,
     pooling,
     random_bits,
@@ -23,6 +24,7 @@ RULES = (
     empty.RULES
     + synonyms.RULES
     + bitcasts.RULES
+    + general_regions.RULES
     + reductions.RULES
     + convolutions.RULES
     + pooling.RULES

@@ -1,0 +1,113 @@
+"""JAX's surface behaves on Keel as on the stock CPU, and stock JAX does not notice that Keel is installed."""
+
+import os
+import pickle
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import export, lax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+import jax_keel
+from jax_keel import bridge
+
+X = np.arange(6, dtype=np.float32).reshape(2, 3)
+
+
+def run(source, **variables):
+    environment = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"} | variables
+    done = subprocess.run([sys.executable, "-c", source], env=environment, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout.split()
+
+
+def test_enable_moves_functions_that_were_already_jitted():
+    source = """if True:
+        import sys, jax, jax_keel
+        f = jax.jit(lambda: jax.numpy.ones(2) + 1)
+        print(f().device.platform, "llvmlite" in sys.modules or "jax_keel.session" in sys.modules)
+        jax_keel.enable()
+        print(f().device.platform, jax.devices()[0].platform, f()[0])"""
+    assert run(source) == ["cpu", "False", "keel", "keel", "2.0"]
+
+
+def test_callbacks_and_the_cpu_exist_when_keel_is_the_only_platform_named():
+    source = "import jax; jax.jit(lambda x: jax.debug.print('{}', x + 1))(1); print(jax.default_backend(), len(jax.devices('cpu')))"
+    assert run(source, JAX_PLATFORMS="keel") == ["2", "keel", "1"]
+
+
+def test_a_missing_hook_disables_keel_and_leaves_stock_alone():
+    source = """if True:
+        import jax, jax_keel
+        del jax._src.export._export.call_exported_p
+        print(jax.numpy.add(1, 2))
+        try:
+            jax_keel.enable()
+        except jax_keel.KeelError as error:
+            print("call_exported_p" in str(error))"""
+    assert run(source) == ["3", "True"]
+
+
+def test_an_untested_version_of_jax_gets_a_warning(monkeypatch):
+    monkeypatch.setattr(jax, "__version_info__", (0, 99, 0))
+    with pytest.warns(UserWarning, match="tested with jax 0.10.2 to"):
+        bridge.warn_if_untested()
+
+
+@pytest.mark.parametrize(("keywords", "error"), [({"fallback": "no"}, ValueError), ({"fall_back": "warn"}, TypeError)])
+def test_bad_options_are_refused_at_once(keywords, error):
+    with pytest.raises(error, match="fallback"):
+        jax_keel.options(**keywords)
+
+
+def test_every_public_name_can_be_imported():
+    assert all(getattr(jax_keel, name).__doc__ for name in jax_keel.__all__)
+
+
+def test_platform_dependent_takes_the_cpu_branch(keel):
+    assert jax.jit(lambda: lax.platform_dependent(cpu=lambda: 1, default=lambda: 2))() == 1
+
+
+def test_a_rule_registered_for_keel_wins(keel):
+    primitive = Primitive("which")
+    primitive.def_abstract_eval(lambda x: x)
+    for platform, amount in (("cpu", 1), ("keel", 2)):
+        mlir.register_lowering(primitive, mlir.lower_fun(lambda x, n=amount: x + n, False), platform=platform)
+    assert jax.jit(primitive.bind)(0) == 2
+
+
+@pytest.mark.parametrize("precision", ["highest", "F32_F32_F32", "BF16_BF16_F32", "F16_F16_F16", "BF16_BF16_F32_X3"])
+def test_dot_algorithms(keel, precision):
+    np.testing.assert_array_equal(jnp.dot(X, X.T, precision=precision), X @ X.T)
+
+
+@pytest.mark.parametrize("platforms", [None, ["cpu"], ["keel", "tpu"], ["cpu", "keel"]])
+def test_exported_polymorphic_functions_can_be_called_and_differentiated(keel, platforms):
+    function = jax.jit(lambda x: (x * x).sum() / x.shape[0] + jax.random.uniform(jax.random.key(0)))
+    shape = jax.ShapeDtypeStruct(export.symbolic_shape("n, 3"), np.float32)
+    exported = export.export(function, platforms=platforms or ["keel"])(shape)
+    np.testing.assert_allclose(exported.call(X), function(X), rtol=1e-6)
+    np.testing.assert_allclose(jax.grad(exported.call)(X), X, rtol=1e-6)
+    assert exported.call(X).device == keel
+
+
+def test_ahead_of_time_executables_describe_themselves_and_keep_their_options(keel):
+    with jax_keel.options(check_nans=True):
+        lowered = jax.jit(lambda x: jnp.log(x) @ x.T).lower(X)
+    compiled = lowered.compile()
+    assert "dot" in lowered.as_text()
+    assert "dot" in compiled.as_text()
+    assert compiled.cost_analysis()["flops"] >= 24
+    with pytest.raises(FloatingPointError):
+        compiled(X)
+
+
+def test_arrays_cross_between_devices_and_pickle(keel):
+    there = jax.device_put(jnp.asarray(X[::-1, ::2]) + 1, jax.devices("cpu")[0])
+    back = pickle.loads(pickle.dumps(jax.device_put(there, keel)))
+    np.testing.assert_array_equal(back, X[::-1, ::2] + 1)

@@ -1,0 +1,109 @@
+import inspect
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.experimental import io_callback
+
+import jax_keel
+
+pytestmark = pytest.mark.usefixtures("keel")
+X = np.array([1.0, -2.0, 3.0], np.float32)
+
+
+def line_of(function, text):
+    lines, first = inspect.getsourcelines(function)
+    return f"test_check_nans.py:{first + next(n for n, line in enumerate(lines) if text in line)}"
+
+
+def failure(function, *arguments, **keywords):
+    with jax_keel.options(check_nans=True), pytest.raises(FloatingPointError) as caught:
+        jax.jit(function, **keywords)(*arguments)
+    return str(caught.value)
+
+
+def test_the_first_op_is_named_with_its_line_scope_and_operands():
+    def function(x):
+        with jax.named_scope("head"):
+            y = jnp.log(x)
+        return jnp.sqrt(-x) + y @ jnp.ones((3, 3))
+
+    message = failure(function, X)
+    assert f"log at {line_of(function, 'jnp.log')} in head" in message
+    assert "float32[3]: min -2, max 3" in message
+
+
+def test_a_masked_nan_is_neither_an_error_nor_blamed():
+    def masked(x):
+        return jnp.where(x > 0, jnp.log(x), 0)
+
+    with jax_keel.options(check_nans=True):
+        np.testing.assert_allclose(jax.jit(masked)(X), np.log([1, 1, 3]), rtol=1e-6)
+    assert "made by sqrt" in failure(lambda x: (jnp.log(x) + jnp.sqrt(2 - x))[::2], X)
+
+
+def test_each_enclosing_loop_gives_its_iteration():
+    def function(x):
+        def outer(total, i):
+            def inner(j, y):
+                return y + lax.cond(i > 3, lambda: jnp.sqrt(jnp.where((i == 37) & (j == 5), -x, x * x)), lambda: x)
+
+            return lax.fori_loop(0, 8, inner, total), None
+
+        return lax.scan(outer, x, jnp.arange(50))[0]
+
+    message = failure(function, X)
+    assert f"sqrt at {line_of(function, 'jnp.sqrt')}" in message
+    assert message.index("iteration 37 ") < message.index("iteration 5 ")
+
+
+def test_the_overflow_that_led_to_it_is_named_too():
+    def function(x):
+        big = jnp.exp(40 * x)
+        return big / big.sum()
+
+    message = failure(function, X)
+    assert f"made by divide at {line_of(function, 'big /')}" in message
+    assert f"infinity led to it, which was first made by exponential at {line_of(function, 'jnp.exp')}" in message
+
+
+def test_a_nan_in_an_argument_is_said_to_be_there():
+    assert "already in argument 1" in failure(lambda x, y: x + y, X, X * np.nan)
+
+
+def test_a_donated_argument_is_replayed_as_it_was():
+    assert "min -1, max 4" in failure(lambda x: jnp.log(x + 1), jnp.asarray(X), donate_argnums=0)
+
+
+def test_a_replay_repeats_no_effect_and_uses_recorded_results():
+    calls = []
+
+    def draw():
+        calls.append(None)
+        return np.float32(6 - len(calls))
+
+    def function(x):
+        first = io_callback(draw, x[0], ordered=True)
+        return lax.fori_loop(0, 9, lambda _, y: y + jnp.sqrt(io_callback(draw, x[0], ordered=True)), x * first)
+
+    assert "iteration 5 " in failure(function, X)
+    assert len(calls) == 10
+
+
+def test_a_sunk_loop_is_checked_step_by_step_and_keeps_its_state():
+    batches = [np.float32(value) for value in (4, 9, -1, 16)]
+    with jax_keel.options(check_nans=True):
+        loop = jax_keel.sink(lambda state, batch, _: (state + jnp.sqrt(batch), None), np.float32(0), batches)
+        with pytest.raises(FloatingPointError, match="made by sqrt at .* iteration 2 "):
+            list(loop)
+    assert (loop.steps, float(loop.state)) == (2, 5.0)
+
+
+def test_it_acts_on_functions_called_before_and_ends_with_its_block():
+    function = jax.jit(jnp.log)
+    function(X)
+    with jax_keel.options(check_nans=True), pytest.raises(FloatingPointError):
+        function(X)
+    assert np.isnan(function(X)[1])
