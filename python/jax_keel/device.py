@@ -14,7 +14,6 @@ import numpy as np
 from jaxlib import xla_client
 
 from jax_keel import bridge, config
-from jax_keel.bridge import exceptions
 from jax_keel.errors import KeelError
 
 if TYPE_CHECKING:
@@ -108,12 +107,10 @@ def _compile(code: bytes, options: bytes) -> Loaded:
     from jax_keel import session
 
     bridge.warn_if_untested()
-    with exceptions.announcing():
-        return Loaded(session.compile_module(code), _placement(options), Signature())
+    return Loaded(session.compile_module(code), _placement(options), Signature())
 
 
 def _deserialize(data: bytes, options: bytes) -> Loaded:
     from jax_keel import session
 
-    with exceptions.announcing():
-        return Loaded(session.deserialize(data), _placement(options), Signature())
+    return Loaded(session.deserialize(data), _placement(options), Signature())

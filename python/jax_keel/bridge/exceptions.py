@@ -1,14 +1,13 @@
 """Lets Keel's own exceptions be caught by their class after they have crossed PJRT.
 
-Only a message crosses, and jaxlib makes a `JaxRuntimeError` of it. Where that message is of an exception that was
-announced here, the error is made as a subclass of both classes, so either `except` clause catches it.
+Only a message crosses, and jaxlib makes a `JaxRuntimeError` of it. Where that message is of one of Keel's exceptions,
+the error is made as a subclass of both classes, so either `except` clause catches it.
 """
 
 from __future__ import annotations
 
 import collections
-import contextlib
-from collections.abc import Iterator
+import traceback
 from typing import Any
 
 from jax.errors import JaxRuntimeError
@@ -34,20 +33,15 @@ class DeviceFloatingPointError(_Announced, FloatingPointError):
 _announced: collections.deque[tuple[str, type[_Announced]]] = collections.deque(maxlen=16)
 
 
-def announce(error: KeelError | FloatingPointError) -> Exception:
-    """For an error that is about to be raised into the runtime. Until the first one, JAX's class is left alone."""
+def keep(error: BaseException) -> str:
+    """The message with which an exception crosses. Until one of Keel's own does, JAX's class is left alone."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    is_ours = bool(frames) and frames[-1].f_globals.get("__name__", "").startswith("jax_keel.")
+    if not (is_ours and isinstance(error, KeelError | FloatingPointError)):
+        return f"{type(error).__name__}: {error}\n\n{''.join(traceback.format_exception(error)).rstrip()}"
     JaxRuntimeError.__new__ = staticmethod(_new)  # type: ignore[assignment]
     _announced.appendleft((str(error), DeviceKeelError if isinstance(error, KeelError) else DeviceFloatingPointError))
-    return error
-
-
-@contextlib.contextmanager
-def announcing() -> Iterator[None]:
-    try:
-        yield
-    except KeelError as error:
-        announce(error)
-        raise
+    return str(error)
 
 
 def _new(cls: type[JaxRuntimeError], *arguments: Any, **keywords: Any) -> JaxRuntimeError:

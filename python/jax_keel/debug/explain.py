@@ -75,7 +75,8 @@ def explain(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
             for name, source, reason in op.reasons
         ],
         allocations=[
-            Allocation(x.offset, x.size, x.first, x.last, repr(x.op)) for x in layout.buffers if x.space is Space.ARENA
+            Allocation(None if x.space is Space.ARENA else x.index, x.offset, x.size, x.first, x.last, repr(x.op))
+            for x in layout.buffers
         ],
         scratch_bytes=program.temp_bytes,
         arena_bytes=layout.arena_bytes,

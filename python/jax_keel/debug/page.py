@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import zlib
 from collections import defaultdict
@@ -26,7 +27,7 @@ _STYLE = """
 .keel td:first-child { white-space: nowrap }
 .keel svg { width: 100%; height: auto; display: block }
 .keel svg text { font-size: 11px; fill: currentColor }
-.keel svg rect { stroke: #0006; stroke-width: .4 }
+.keel svg rect { stroke: #0009; stroke-width: .5 }
 .keel svg rect:hover { stroke: currentColor; stroke-width: 1.5 }
 .keel svg line { stroke: currentColor; stroke-opacity: .5 }
 """
@@ -80,28 +81,37 @@ def _chart(title: str, note: str, height: int, marks: list[str], rows: dict[floa
 
 
 def _memory_plan(report: Report) -> str:
-    top = max(report.arena_bytes, 1)
-    steps = max((x.last for x in report.allocations), default=0) + 1
-    scale = _PLAN_HEIGHT / top
+    if not report.allocations:
+        return _chart("Memory plan", "The program has no temporaries.", _LANE_HEIGHT, [], {}, ("start", "end"))
+    # The arena is at the bottom, and the borrowed part of each result is stacked on it.
+    heights: dict[int | None, int] = {None: report.arena_bytes}
+    for x in report.allocations:
+        heights[x.result] = max(heights.get(x.result, 0), x.offset + x.size)
+    floors = dict(zip(heights, itertools.accumulate(heights.values(), initial=0), strict=False))
+    top, steps = max(sum(heights.values()), 1), max(x.last for x in report.allocations) + 1
+
+    def level(offset: int) -> float:
+        return _PLAN_HEIGHT * (1 - offset / top)
+
     marks = [
         _box(
             x.first / steps,
-            _PLAN_HEIGHT - (x.offset + x.size) * scale,
+            level(floors[x.result] + x.offset + x.size),
             (x.last + 1 - x.first) / steps,
-            x.size * scale,
+            x.size / top * _PLAN_HEIGHT,
             x.maker.partition(" ")[0],
-            f"{x.maker}: {size(x.size)} at offset {x.offset}",
+            f"{x.maker}: {size(x.size)} at {x.offset} in {'the arena' if x.result is None else f'result {x.result}'}",
         )
         for x in report.allocations
     ]
-    if not marks:
-        return _chart("Memory plan", "The program needs no arena.", _LANE_HEIGHT, [], {}, ("start", "end"))
-    bound = _TOP + _PLAN_HEIGHT - report.live_bytes * scale
-    marks.append(
-        f'<line x1="{_LEFT}" y1="{bound:.1f}" x2="{_WIDTH - _RIGHT}" y2="{bound:.1f}" stroke-dasharray="5 4"/>'
+    for offset, dashes in ((report.live_bytes, "5 4"), (report.arena_bytes, "none")):
+        y = f"{_TOP + level(offset):.1f}"
+        marks.append(f'<line x1="{_LEFT}" y1="{y}" x2="{_WIDTH - _RIGHT}" y2="{y}" stroke-dasharray="{dashes}"/>')
+    rows = {level(top * quarter // 4): size(top * quarter // 4) for quarter in range(5)}
+    note = (
+        "Each temporary by lifetime and offset. The solid line ends the arena, and the dashed one is its lower bound."
     )
-    rows = {_PLAN_HEIGHT * (1 - quarter / 4): size(top * quarter // 4) for quarter in range(5)}
-    note = "Each temporary by its lifetime and its offset in the arena. The dashed line is the lower bound."
+    note += " Those above borrow the buffers of results that are not yet written." * (len(heights) > 1)
     return _chart("Memory plan", note, _PLAN_HEIGHT, marks, rows, ("start", "end"))
 
 

@@ -51,8 +51,10 @@ class Fallback(NamedTuple):
 
 
 class Allocation(NamedTuple):
-    """A temporary in the arena. Its times are positions in the program, and both are included."""
+    """A temporary. Its times are positions in the program, and both are included."""
 
+    # The result whose buffer it borrows until that is written, or None if it is in the arena.
+    result: int | None
     offset: int
     size: int
     first: int

@@ -117,6 +117,8 @@ def _others(rank: int, excluded: Iterable[int]) -> list[int]:
 
 
 def _factors(op: Op) -> Iterator[Factor]:
+    if not op.results:
+        return
     name, count, shape = op.name, len(op.operands), op.result.shape
     axes = range(len(shape))
     whole = op.operands[0].shape if count else ()

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jax_keel.bridge.exceptions import announce
 from jax_keel.bridge.request import Request
 from jax_keel.graph import ops
 from jax_keel.graph.dtypes import I64
@@ -64,7 +63,7 @@ def add_nan_check(graph: Graph, request: Request, compile_graph: Compiler | None
         log, rest = logs.end(inputs) if nested else defaultdict(list), iter(inputs[count:])
         for site, op in direct.items():
             log[site].append([next(rest) for _ in op.results])
-        raise announce(FloatingPointError(replay.explain(inputs[:count], log, int(next(rest)) if sunk else None)))
+        raise FloatingPointError(replay.explain(inputs[:count], log, int(next(rest)) if sunk else None))
 
     if sunk:
         given.append(wiring.add_carry(sunk, ops.constant(0, I64))[1])
