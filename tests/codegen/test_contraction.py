@@ -63,7 +63,16 @@ def permuted(value, permutation):
     return ops.make(dot.name, dot.operands, value.dtype, shape, **dot.attributes, permutation=permutation)
 
 
-SHAPES = [(1, 70, 33), (2, 5, 9), (7, 1, 17), (13, 37, 3), (16, 96, 64), (50, 300, 41), (131, 1100, 150)]
+SHAPES = [
+    (1, 70, 33),
+    (2, 5, 9),
+    (7, 1, 17),
+    (13, 37, 3),
+    (16, 96, 64),
+    (50, 300, 41),
+    (131, 1100, 150),
+    (3, 1003, 701),
+]
 
 
 @pytest.mark.parametrize("target", [HOST, WIDE, NARROW], ids=["host", "wide", "narrow"])

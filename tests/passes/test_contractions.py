@@ -50,6 +50,21 @@ def test_a_long_sum_is_split_and_rounded_once(depth, dtype):
     check(function, *arguments)
 
 
+@pytest.mark.parametrize(
+    ("operand", "result"),
+    [(np.complex64, np.complex64), (np.int32, np.int32), (np.int8, np.int32), (np.uint8, np.uint32)],
+)
+def test_tiles_take_complex_and_integer_products(operand, result):
+    def function(x, y):
+        return jnp.einsum("mk,nk->nm", x, y, preferred_element_type=result)
+
+    x, y = integers(33, 50, 2, dtype=np.int32), integers(19, 50, 2, dtype=np.int32)
+    factors = np.array([1, 1j] if operand is np.complex64 else [123_456_789, 1])
+    x, y = (x @ factors).astype(operand), (y @ factors).astype(operand)
+    assert {op.family for op in find(arranged(function, x, y), "dot_general")} == {"contraction"}
+    check(function, x, y)
+
+
 def test_a_large_result_is_not_split():
     assert names(arranged(jnp.dot, np.empty((512, 4096), np.float32), np.empty((4096, 512), np.float32))) == {
         "dot_general": 1

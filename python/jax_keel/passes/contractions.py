@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from jax_keel.codegen import contraction
 from jax_keel.codegen.contraction.problem import sizes
 from jax_keel.codegen.lowering import accumulator_type
-from jax_keel.graph import ops
+from jax_keel.graph import dtypes, ops
 from jax_keel.graph.ir import Graph, Op, Value
 from jax_keel.graph.rewrite import rewrite, rule
 from jax_keel.target import Target
@@ -29,6 +29,8 @@ def arrange_dots(graph: Graph, target: Target) -> Graph:
     def choose_family(op: Op) -> Value | None:
         if "family" in op.attributes:
             return None
+        if op.result.dtype.is_complex and (product := _by_parts(op, target)):
+            return product
         op.attributes["family"] = "contraction" if contraction.accepts(op, target) else "nest"
         return _split_depth(op) if op.family == "contraction" else None
 
@@ -44,6 +46,18 @@ def _absorb_transposes(body: Graph) -> None:
         if len(users[product]) == 1 and product not in body.results:
             op.name, op.operands, op.source = "dot_general", list(product.producer.operands), product.producer.source
             op.attributes = product.producer.attributes | {"permutation": op.permutation}
+
+
+def _by_parts(dot: Op, target: Target) -> Value | None:
+    """(a + bi)(c + di) = (ac - bd) + (ad + bc)i, where tiles take the real dots."""
+    (a, b), (c, d) = ([ops.map(part, x) for part in ("real", "imag")] for x in dot.operands)
+    dtype = dtypes.component(dot.result.dtype)
+    ac, bd, ad, bc = (
+        ops.make(dot.name, pair, dtype, dot.result.shape, **dot.attributes) for pair in ((a, c), (b, d), (a, d), (b, c))
+    )
+    if not contraction.accepts(ac.producer, target):
+        return None
+    return ops.map("complex", ops.map("subtract", ac, bd), ops.map("add", ad, bc))
 
 
 def _dot_like(dot: Op, operands: Sequence[Value], split: int | None = None) -> Value:

@@ -11,23 +11,35 @@ from jax_keel.codegen.contraction import filters, problem, tiling
 from jax_keel.codegen.contraction.blocks import Blocks
 from jax_keel.codegen.kernel import Kernel
 from jax_keel.codegen.lowering import Lowering
+from jax_keel.graph.dtypes import I32, U32
 from jax_keel.graph.ir import Op
 from jax_keel.target import Target
 
-# A matrix product with fewer multiplications than this does not repay its tables and calls.
-_LEAST_PRODUCTS = 4096
+# Fewer multiplications than this, in all and in each matrix product of a batch, do not repay the tables and calls.
+_LEAST_PRODUCTS, _LEAST_PRODUCTS_EACH = 4096, 1024
 # Winograd's algorithm takes longer to compile and rounds differently, so it must save a good part of a long time.
 _LEAST_WINOGRAD_CYCLES = 1_000_000
 _WINOGRAD_SHARE = 0.8
 
 
 def accepts(dot: Op, target: Target) -> bool:
-    """Whether tiles pay: each element of both operands must be used several times."""
-    if not (dot.operands[0].dtype.is_float and dot.result.dtype.is_float):
+    """Whether tiles pay: each element of both operands must be used several times, by vectors that are mostly full."""
+    operand, result = dot.operands[0].dtype, dot.result.dtype
+    if not (operand.is_float and result.is_float) and not (operand.is_integer and result in (I32, U32)):
         return False
     sizes = problem.sizes(dot)
     narrow, wide = sorted((sizes.lhs, sizes.rhs))
-    return narrow >= 2 and wide >= 8 and sizes.depth >= 4 and sizes.products >= _LEAST_PRODUCTS * sizes.batch
+    if narrow < 2 or wide < 6 or narrow * sizes.depth < 32 or sizes.depth < 3:
+        return False
+    if sizes.products < max(_LEAST_PRODUCTS, sizes.batch * _LEAST_PRODUCTS_EACH):
+        return False
+    innermost = [max(axis for axis, extent in enumerate(x.shape) if extent > 1) for x in dot.operands]
+    if innermost[0] in dot.lhs_batching_dimensions and innermost[1] in dot.rhs_batching_dimensions:
+        # A loop nest runs its vectors along the batch, where tiles would gather every element.
+        return wide > 64 and narrow > 32
+    # Likewise along the depth, which fills vectors that a few columns do not.
+    is_along = innermost[0] in dot.lhs_contracting_dimensions and innermost[1] in dot.rhs_contracting_dimensions
+    return not (is_along and narrow <= 4 and sizes.depth >= 4 * target.lanes(result.size))
 
 
 def schedule(fusion: Op, target: Target) -> Kernel:

@@ -31,6 +31,9 @@ TILE_CYCLES, CHUNK_CYCLES, TABLE_CYCLES = 12, 300, 6
 PACK_CYCLES, TRANSPOSE_CYCLES = 2.5, 3.0
 # Cycles for each byte of an operand that is read once more, from beyond the core's own caches.
 REREAD_CYCLES = 0.03
+# With so few rows, a large right operand takes longer to fetch than to multiply. It is then read in place, as long
+# runs of as many lines as the CPU's prefetchers follow at once.
+STREAMED_ROWS, STREAMS, STREAMED_COLUMNS = 16, 16, (256, 512, 1024)
 # How much the time with each number of threads counts. A split must serve all, since it cannot follow the count.
 THREAD_WEIGHTS = {2: 0.9, 8: 0.09, 64: 0.01}
 # A thread is not worth less work than this.
@@ -178,6 +181,9 @@ def tilings(problem: Problem, target: Target, slack: float = 1.0) -> Iterator[Ti
     lefts, rights = list(_left_readings(problem, lanes)), list(right_readings(problem, lanes))
     depths = _even_sizes(depth, lanes, (64, 128, 256) if len(lefts) > 1 else (256, 512, 1024))
     widths = _even_sizes(columns, tile.columns, (32, 64, 128, 256, 512))
+    is_streamed = rights[0][0] is Reading.IN_PLACE and rows <= STREAMED_ROWS and depth * columns > 4 * budget
+    if is_streamed := is_streamed and columns >= STREAMED_COLUMNS[0]:
+        rights, depths, widths = rights[:1], [STREAMS], _even_sizes(columns, tile.columns, STREAMED_COLUMNS)
     row_sizes = {
         aligned: _even_sizes(
             rows, math.lcm(tile.rows, LINE_BYTES // size if aligned else 1), (24, 48, 96, 192, 384, 768)
@@ -191,12 +197,13 @@ def tilings(problem: Problem, target: Target, slack: float = 1.0) -> Iterator[Ti
             continue
         heights = row_sizes[transposes or left is Reading.ACROSS]
         depth_blocks, column_blocks = -(-depth // steps), -(-columns // width)
-        penalty = _right_penalty(problem, width, steps, target) if right is Reading.IN_PLACE else 0
+        penalty = _right_penalty(problem, width, steps, target) if right is Reading.IN_PLACE and not is_streamed else 0
         penalty += _left_penalty(problem, width, steps, target) if left is Reading.IN_PLACE else 0
+        penalty += STREAMED_COLUMNS[0] / 8 / width * is_streamed
         fixed = step * depth * (1 + penalty) + storing + depth_blocks * (tiles * TILE_CYCLES + vectors)
         fixed += column_blocks * rows * (TABLE_CYCLES + depth * (left_cycles + REREAD_CYCLES * size))
         packing = columns * depth * (right_cycles + REREAD_CYCLES * size)
-        if right is Reading.IN_PLACE and (depth_blocks > 1 or steps * width > budget // 2):
+        if right is Reading.IN_PLACE and not is_streamed and (depth_blocks > 1 or steps * width > budget // 2):
             packing += columns * depth * PACK_CYCLES / lanes
         packing += column_blocks * depth * table_cycles
         for height in heights:
