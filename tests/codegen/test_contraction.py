@@ -158,6 +158,12 @@ def test_an_epilogue_gives_several_results(depth, target):
     check(layer, arrays, np.maximum(total, skip).ravel(), total > skip, target=target, exhaustive=True)
 
 
+@pytest.mark.parametrize("depth", [20, 1030])
+def test_a_product_is_added_to_an_array(depth):
+    x, y, skip = arrays = [integers(45, depth), integers(depth, 43), integers(45, 43)]
+    check(lambda x, y, skip: ops.map("add", skip, matmul(x, y)), arrays, x @ y + skip, exhaustive=True)
+
+
 def test_a_result_may_overwrite_only_what_the_epilogue_reads_in_step():
     square = integers(32, 32)
     assert contraction.schedule(fusion_of(layer, [square, square, integers(32), square]), HOST).reuses == ((0, 3),)

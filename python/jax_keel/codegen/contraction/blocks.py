@@ -100,6 +100,7 @@ class Blocks:
                 depths=self.left.depths,
                 right=right,
                 sums=results.base(columns),
+                addends=results.addends(columns),
                 streams=results.stream_table,
                 stream_count=results.stream_count(steps),
                 strips=(band.count + (0 if short else tile.rows - 1)) // tile.rows,
@@ -107,7 +108,7 @@ class Blocks:
                 depth=steps.count,
                 right_stride=b.extent(self.right.stride),
                 panel_stride=b.extent(self.right.panel_stride),
-                accumulate=steps.first,
+                accumulate=steps.first if results.addend is None else b.extent(1),
             )
             with b.when(product.strips > 0):
                 self._call_tiles(product, tile.rows, columns)
@@ -133,6 +134,7 @@ class Blocks:
                 last = product._replace(
                     right=b.offset(product.right, type_, product.panels * product.panel_stride),
                     sums=b.offset(product.sums, type_, product.panels * width),
+                    addends=b.offset(product.addends, type_, product.panels * width),
                     stream_count=b.extent(0),
                     panels=b.extent(1),
                 )

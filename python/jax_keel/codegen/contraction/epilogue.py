@@ -9,7 +9,7 @@ from jax_keel.codegen import index as indexing
 from jax_keel.codegen.builder import KernelBuilder
 from jax_keel.codegen.contraction.problem import Problem
 from jax_keel.codegen.contraction.spans import Span
-from jax_keel.codegen.expression import Given, Load, walk
+from jax_keel.codegen.expression import Apply, Given, Load, walk
 from jax_keel.codegen.instructions import Reg
 from jax_keel.codegen.kernel import Kernel
 from jax_keel.codegen.lowering import Lowering, convert
@@ -40,6 +40,15 @@ class Epilogue:
     @property
     def is_empty(self) -> bool:
         return self.nodes == [self._sum]
+
+    def addend(self) -> int | None:
+        """The buffer that is added to the sums element by element, if that is all."""
+        node = self.nodes[0]
+        if len(self.nodes) == 1 and type(node) is Apply and node.op.name == "add" and self._sum in node.arguments:
+            for other in node.arguments:
+                if type(other) is Load and other.address == self.problem.address:
+                    return other.buffer
+        return None
 
     def finish(self, point: Point, span: Span, sums: Reg) -> None:
         """Stores the results along a span, whose sums are consecutive in memory."""

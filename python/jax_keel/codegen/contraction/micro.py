@@ -34,7 +34,7 @@ def add_pair_products(b: Builder, left: Reg, right: Reg, total: Reg) -> Reg:
 class Product(NamedTuple):
     """For `strips` by `panels` tiles, with i counting the rows of all strips and j the columns of one panel:
 
-        sums[rows[i].sum + panel * tile.columns + j] (+)=
+        sums[rows[i].sum + panel * tile.columns + j] =
             sum over k < depth of left[rows[i].left + depths[k]] * right[panel * panel_stride + k * right_stride + j]
 
     Since both of the left operand's axes go through tables, it may be any transpose, slice, gather or set of
@@ -46,6 +46,8 @@ class Product(NamedTuple):
     depths: Reg
     right: Reg
     sums: Reg
+    # Laid out like the sums, and added to them if `accumulate` is not zero.
+    addends: Reg
     # Pointers to arrays whose part for each tile is fetched while the tile is summed.
     streams: Reg
     stream_count: Reg
@@ -60,7 +62,7 @@ class Product(NamedTuple):
 @functools.cache
 def multiply(target: Target, type_: Type, tile: Tile, is_paired: bool = False) -> Code:
     """Takes the fields of a `Product`."""
-    b = Builder(target, [POINTER] * 6 + [I64] * 7)
+    b = Builder(target, [POINTER] * 7 + [I64] * 7)
     product = Product(*b.parameters)
     lanes = target.lanes(type_.size)
     starts = range(0, tile.columns, lanes)
@@ -72,6 +74,9 @@ def multiply(target: Target, type_: Type, tile: Tile, is_paired: bool = False) -
     def row_pointers(base: Reg, which: int) -> list[Reg]:
         entries = (b.offset(rows, I64, ROW_OFFSETS * row + which) for row in range(tile.rows))
         return [b.offset(base, type_, b.load(I64, entry)) for entry in entries]
+
+    def places(base: Reg) -> list[tuple[Reg, int]]:
+        return [(row, start) for row in row_pointers(b.offset(base, type_, column), 1) for start in starts]
 
     end = b.offset(product.depths, I64, product.depth)
     zeros = [b.splat(b.constant(type_, 0), lanes)] * (tile.rows * len(starts))
@@ -91,14 +96,13 @@ def multiply(target: Target, type_: Type, tile: Tile, is_paired: bool = False) -
             for row in lefts:
                 factor = b.load(type_, b.offset(row, type_, offset))
                 step.next += [multiply_add(b, factor, vector, totals.pop(0)) for vector in vectors]
-        places = [(row, start) for row in row_pointers(b.offset(product.sums, type_, column), 1) for start in starts]
         fresh = step.results[1:]
         totals = b.choose(
             product.accumulate.ne(0),
-            lambda: [load(*place) + total for place, total in zip(places, fresh, strict=True)],
+            lambda: [load(*place) + total for place, total in zip(places(product.addends), fresh, strict=True)],
             lambda: fresh,
         )
-        for (row, start), total in zip(places, totals, strict=True):
+        for (row, start), total in zip(places(product.sums), totals, strict=True):
             b.store(b.shuffle(total, range(min(lanes, tile.columns - start))), b.offset(row, type_, start))
     return b.function()
 

@@ -21,9 +21,12 @@ class Results:
         self.b, self.tiling, self.epilogue = b, tiling, epilogue
         self.problem = problem = tiling.problem
         self.type, self.lanes = epilogue.type, epilogue.lanes
-        self.is_direct = epilogue.is_empty and stride(problem.address, problem.columns) == 1
+        is_dense, is_blocked = stride(problem.address, problem.columns) == 1, tiling.depth < problem.depth.extent
+        # The tiles can add an array themselves, but only after the whole sum keeps the order of the additions.
+        self.addend = epilogue.addend() if is_dense and not is_blocked else None
+        self.is_direct = is_dense and (epilogue.is_empty or self.addend is not None)
         # Otherwise each band of rows is finished as soon as it is summed, and all bands use the same scratch.
-        self._holds_block = tiling.transposes or tiling.depth < problem.depth.extent
+        self._holds_block = tiling.transposes or is_blocked
         strips = max(b.target.l1_bytes // 4 // (tiling.tile.rows * tiling.columns * self.type.size), 1)
         self.band = tiling.rows if self.is_direct or tiling.transposes else strips * tiling.tile.rows
         if self.is_direct:
@@ -63,6 +66,11 @@ class Results:
 
     def base(self, columns: Span) -> Reg:
         return self.b.offset(self._start, self.type, columns.first) if self.is_direct else self._start
+
+    def addends(self, columns: Span) -> Reg:
+        if self.addend is None:
+            return self.base(columns)
+        return self.b.offset(self.b.buffer(self.addend), self.type, columns.first)
 
     def finish_band(self, point: Point, band: Span, position: Reg, columns: Span, steps: Span) -> None:
         if self.is_direct or self.tiling.transposes:

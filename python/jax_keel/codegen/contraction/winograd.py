@@ -225,12 +225,14 @@ class Patches:
         b, type_, tiling, tile = self.b, self.type, self.tiling, self.tiling.tile
         strips, rest = divmod(tiling.rows, tile.rows)
         with b.loop(0, PLANES) as plane:
+            sums = b.offset(self.sums, type_, plane.index * tiling.columns)
             product = Product(
                 left=b.offset(self.inputs, type_, plane.index * self.channels),
                 rows=self.row_table,
                 depths=self.depths,
                 right=b.offset(right, type_, plane.index * strides[0]),
-                sums=b.offset(self.sums, type_, plane.index * tiling.columns),
+                sums=sums,
+                addends=sums,
                 streams=self.row_table,
                 stream_count=b.extent(0),
                 strips=b.extent(strips),
