@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+import gc
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -24,6 +26,7 @@ from jax_keel.passes.select import is_small, select
 from jax_keel.passes.simplify import simplify
 from jax_keel.passes.slabs import slabs
 from jax_keel.passes.sunk_loops import mark_sunk_loops
+from jax_keel.passes.tall_matrices import transpose_tall_matrices
 from jax_keel.passes.unify import unify
 from jax_keel.plan.executable import Executable
 from jax_keel.plan.layout import Layout
@@ -73,6 +76,7 @@ STAGES: dict[str, Stage] = {
     "scan_outputs": lambda graph, s: blank_scan_outputs(graph),
     "contract": lambda graph, s: contract(graph, s.target),
     "fuse_tiny": lambda graph, s: graph if is_small(graph) else fuse_tiny(graph),
+    "tall_matrices": lambda graph, s: transpose_tall_matrices(graph),
     "slabs": lambda graph, s: slabs(graph),
     "select": _select,
     "fuse": lambda graph, s: fuse(graph, generic=s.is_small),
@@ -111,6 +115,19 @@ def _compile_graph(parent: Session, graph: Graph, request: Request) -> Callable[
     return bind(compiled.assemble(plan(session), session.builds), request, parent.module.sources).run
 
 
+@contextlib.contextmanager
+def _without_cycle_collection() -> Iterator[None]:
+    """Graphs are short-lived cycles. Collections in mid-compile would age them, and so bring on full ones."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_cycle_collection()
 def compile_module(code: bytes, serialized_product: Sequence[bytes] = ()) -> Executable:
     """Runs the stages only if neither a serialised executable nor the disk cache has what they would make."""
     target, sources = host_target(), source_table(code)

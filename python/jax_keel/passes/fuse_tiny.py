@@ -114,10 +114,8 @@ class _Fuser:
                     self.colours.update(dict.fromkeys(members, batch))
                     return
 
-    def _runs(self) -> list[_Run]:
+    def _stages(self) -> dict[Op, int]:
         stages: dict[Op, int] = {PARAMETER: 0}
-        open_runs: dict[Hashable, _Run] = {}
-        runs: list[_Run] = []
         effect = PARAMETER
         for op in self.graph.ops:
             colour, stage = self.colours.get(op), 0
@@ -132,7 +130,19 @@ class _Fuser:
             if op.has_effect:
                 stage, effect = max(stage, stages[effect]), op
             stages[op] = stage
-            if colour is not None:
+        # An op that only later runs need joins the first of them.
+        for op in reversed(self.graph.ops):
+            if (colour := self.colours.get(op)) is not None and op.name not in CONTROL and op not in self.free:
+                users = [user for result in op.results for user in self.users[result]]
+                if users and all(self.colours.get(user) is colour for user in users):
+                    stages[op] = min([stages[user] for user in users])
+        return stages
+
+    def _runs(self) -> list[_Run]:
+        open_runs: dict[Hashable, _Run] = {}
+        runs: list[_Run] = []
+        for op, stage in self._stages().items():
+            if (colour := self.colours.get(op)) is not None:
                 run = open_runs.get((colour, stage))
                 limit = MAX_LOOP_INSTRUCTIONS if op.name in CONTROL or colour.axes else MAX_RUN_INSTRUCTIONS
                 if run is None or (run.instructions + self.weights[op] > limit and self.weights[op]):
