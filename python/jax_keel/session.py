@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from jax_keel import compiled, handlers, serialized
+from jax_keel import collector, compiled, handlers, serialized
 from jax_keel.bridge.request import Request, request
 from jax_keel.codegen.jit import Builds
 from jax_keel.codegen.schedule import schedule
@@ -55,7 +55,7 @@ Observer = Callable[[str, Graph, Session], None]
 
 
 def _select(graph: Graph, session: Session) -> Graph:
-    session.is_small = is_small(graph)
+    session.is_small = session.builds.is_generic = is_small(graph)
     return select(graph, session.target)
 
 
@@ -128,6 +128,7 @@ def _without_cycle_collection() -> Iterator[None]:
 
 
 @_without_cycle_collection()
+@collector.paused()
 def compile_module(code: bytes, serialized_product: Sequence[bytes] = ()) -> Executable:
     """Runs the stages only if neither a serialised executable nor the disk cache has what they would make."""
     target, sources = host_target(), source_table(code)

@@ -48,6 +48,10 @@ class CustomCall:
     donors: Mapping[int, int]
     program: Any
 
+    def __reduce__(self) -> tuple:
+        """JAX pickles what an executable keeps alive. The attributes in the executable are enough to load it again."""
+        return tuple, ()
+
 
 _segment_p = core.Primitive("keel_segment")
 _segment_p.multiple_results = True
@@ -59,8 +63,7 @@ def install(compile_call: Callable[[bytes], CustomCall]) -> None:
     entry = mlir._lowerings[pjit.jit_p]
 
     def lower_jit(ctx: Any, *operands: Any, name: str, jaxpr: Any, **parameters: Any) -> Any:
-        is_stock = tuple(ctx.module_context.platforms) == ("cpu",) and not lowering.is_for_keel(ctx)
-        if name.startswith(MARK) and is_stock:
+        if name.startswith(MARK) and _is_for_stock_cpu(ctx):
             donated = set(itertools.compress(jaxpr.jaxpr.invars, parameters["donated_invars"]))
             jaxpr = _Splitter(name.removeprefix(MARK)).split(jaxpr, donated)
         return entry.rule(ctx, *operands, name=name, jaxpr=jaxpr, **parameters)
@@ -72,6 +75,14 @@ def install(compile_call: Callable[[bytes], CustomCall]) -> None:
 
     mlir._lowerings[pjit.jit_p] = dataclasses.replace(entry, rule=lower_jit)
     mlir.register_lowering(_segment_p, lower_segment, cacheable=False)
+
+
+def _is_for_stock_cpu(ctx: Any) -> bool:
+    """What `jax.export` writes must run where Keel is not installed, so there the mark does nothing."""
+    module = ctx.module_context
+    return tuple(module.platforms) == ("cpu",) and not (
+        module.lowering_parameters.for_export or lowering.is_for_keel(ctx)
+    )
 
 
 class _Splitter:

@@ -60,6 +60,8 @@ class Builds:
 
     def __init__(self, target: Target) -> None:
         self.target = target
+        # Generic kernels are never built cheaply, since they will serve larger shapes too.
+        self.is_generic = False
         self._levels: dict[str, int] = {}
         self._homes: dict[str, Library] = {}
         self._open = {level: _Batch(level) for level in (OPTIMISED, CHEAP)}
@@ -73,7 +75,7 @@ class Builds:
 
     def finish(self, codes: Sequence[Code], seconds: Mapping[str, float] | None = None) -> Built:
         """`seconds` is the time that a launch spends in each function, by name. Without it all are optimised."""
-        cheap = _cheap_names(codes, seconds) if seconds else set()
+        cheap = _cheap_names(codes, seconds) if seconds and not self.is_generic else set()
         for code in sorted(codes, key=lambda code: code.name in cheap):
             self._request(code, CHEAP if code.name in cheap else OPTIMISED)
         for batch in list(self._open.values()):
