@@ -106,6 +106,8 @@ Error to_error(py::error_already_set& exception) {
   }
   const Code code = exception.matches(PyExc_MemoryError) ? Code::kResourceExhausted : Code::kInternal;
   std::string message = exception.what();
+  // Before Python 3.12 a fetched exception does not hold its traceback.
+  if (exception.trace()) PyException_SetTraceback(exception.value().ptr(), exception.trace().ptr());
   try {
     message = py::module_::import("jax_keel.bridge.exceptions").attr("keep")(exception.value()).cast<std::string>();
   } catch (const std::exception&) {

@@ -30,6 +30,7 @@ def resolve(name: str, request: Request) -> Any:
         return _fallback(*name.removeprefix(FALLBACK).split("\n", 1), request=request)
     if (handler := _find(name)) is None:
         raise KeelError(f'The program calls the FFI target {name!r}. Register it for "cpu" or "keel" before loading.')
+    ffi_targets.prepare(name)
     return handler
 
 

@@ -24,20 +24,23 @@ _HOOKS = {
     "export._export": "call_exported_p _call_exported_lowering",
     "random.threefry2x32": "threefry2x32_p _threefry2x32_lowering_rule",
 }
+_JAXLIB_HOOKS = {
+    "jaxlib.xla_client": "_custom_callback custom_call_targets register_custom_call_target",
+    "jaxlib.lapack": "build_lapack_fn_target prepare_lapack_call",
+    "jaxlib.cpu._lapack": "initialize",
+}
 
 
 def missing_hook() -> str | None:
     """The first private name that this version of JAX lacks."""
-    for path, names in _HOOKS.items():
+    for path, names in ({f"jax._src.{path}": names for path, names in _HOOKS.items()} | _JAXLIB_HOOKS).items():
         try:
-            module = importlib.import_module(f"jax._src.{path}")
+            module = importlib.import_module(path)
         except ImportError:
-            return f"jax._src.{path}"
+            return path
         for name in names.split():
             if not hasattr(module, name):
-                return f"jax._src.{path}.{name}"
-    if not hasattr(importlib.import_module("jaxlib.xla_client"), "_custom_callback"):
-        return "jaxlib.xla_client._custom_callback"
+                return f"{path}.{name}"
     mlir = importlib.import_module("jax._src.interpreters.mlir")
     parameters = inspect.signature(mlir.lower_jaxpr_to_module).parameters
     for name in ("platforms", "backend", "lowering_parameters"):

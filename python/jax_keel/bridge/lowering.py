@@ -17,7 +17,7 @@ from jaxlib import _jax
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
-from jax_keel.bridge import backends, context, request
+from jax_keel.bridge import backends, context, ffi_targets, request
 from jax_keel.bridge.backends import PLATFORM
 from jax_keel.errors import KeelError
 
@@ -56,9 +56,11 @@ def _lower(stock: Callable[..., Any], keywords: dict[str, Any]) -> Any:
     keywords["lowering_parameters"] = dataclasses.replace(parameters, override_lowering_rules=tuple(rules))
     if keywords["backend"] is not None or not parameters.for_export:
         keywords["backend"] = backends.client("cpu")
-    result = stock(**keywords)
-    if not parameters.for_export:
-        _attach_request(result)
+    if parameters.for_export:
+        return stock(**keywords)
+    with ffi_targets.without_loading_lapack():
+        result = stock(**keywords)
+    _attach_request(result)
     return result
 
 

@@ -6,6 +6,7 @@ import functools
 import types
 from typing import Any
 
+import jax
 from jax._src import compilation_cache, compiler
 
 from jax_keel.bridge.backends import PLATFORM
@@ -23,6 +24,9 @@ def install() -> None:
     def cache_key(options: Any, backend: Any, computation: Any, *arguments: Any, **keywords: Any) -> str | None:
         # Such a module names a table of this process, so its entry could never be used. Keel's own cache holds it.
         if CALLBACKS_ATTRIBUTE in computation.operation.attributes:
+            return None
+        # JAX hashes the whole module even when there is no cache to look in.
+        if backend.platform == PLATFORM and not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
             return None
         return get_cache_key(options, backend, computation, *arguments, **keywords)
 

@@ -58,7 +58,7 @@ class Request:
 
     def encode(self) -> str:
         """The options and the modes."""
-        return json.dumps([dataclasses.astuple(self.options), sorted(self.modes)])
+        return json.dumps([list(vars(self.options).values()), sorted(self.modes)])
 
 
 def request(attributes: Mapping[str, Any]) -> Request:

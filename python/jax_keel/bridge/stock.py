@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,11 +13,13 @@ from jax.interpreters import mlir
 from jaxlib import xla_client
 from jaxlib.mlir import ir
 
-from jax_keel.bridge import backends
+from jax_keel.bridge import backends, ffi_targets
 
 
 def compile_on_stock(text: str, callbacks: Sequence[Any] = ()) -> Callable[[Sequence[np.ndarray]], list[np.ndarray]]:
     """A function of NumPy arrays, which may be read in place, and whose results may be views of them."""
+    for target in set(re.findall(r'call_target_name = "(\w+)"', text)):
+        ffi_targets.prepare(target)
     client = backends.client("cpu")
     device = client.local_devices()[0]
     options = jax.extend.backend.get_compile_options(1, 1, device_assignment=np.array([[device.id]]))

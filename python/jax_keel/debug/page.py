@@ -108,9 +108,7 @@ def _memory_plan(report: Report) -> str:
         y = f"{_TOP + level(offset):.1f}"
         marks.append(f'<line x1="{_LEFT}" y1="{y}" x2="{_WIDTH - _RIGHT}" y2="{y}" stroke-dasharray="{dashes}"/>')
     rows = {level(top * quarter // 4): size(top * quarter // 4) for quarter in range(5)}
-    note = (
-        "Each temporary by lifetime and offset. The solid line ends the arena, and the dashed one is its lower bound."
-    )
+    note = "Each temporary by lifetime and offset. The solid line ends the arena; the dashed one is its lower bound."
     note += " Those above borrow the buffers of results that are not yet written." * (len(heights) > 1)
     return _chart("Memory plan", note, _PLAN_HEIGHT, marks, rows, ("start", "end"))
 

@@ -36,7 +36,8 @@ def is_emission(op: Op) -> bool:
 def checked_values(graph: Graph) -> list[tuple[str, Value]]:
     """Each value that must hold no NaN, with what the user calls it."""
     emissions = [op for op in graph.ops if is_emission(op)]
-    named = [("the step's state" if emissions else f"result {n}", x) for n, x in enumerate(graph.results)]
+    results = [x for x in graph.results if x.dtype is not TOKEN]
+    named = [("the step's state" if emissions else f"result {n}", x) for n, x in enumerate(results)]
     named += [("the step's output", x) for op in emissions for x in op.operands]
     return [(name, x) for name, x in named if can_be_nan(x)]
 
