@@ -138,10 +138,11 @@ def test_total_order_separates_zeros_and_nans():
     assert_identical(below, i < j)
 
 
-def test_threefry_matches_the_published_vector():
+@pytest.mark.parametrize("lanes", [1, 2, 8, 32])
+def test_threefry_matches_the_published_vector(lanes):
     words = [np.array([word], np.uint32) for word in (0x13198A2E, 0x03707344, 0x243F6A88, 0x85A308D3)]
     op = scalar_op("threefry2x32", [np.uint32] * 4, np.uint32, np.uint32)
-    assert [int(x[0]) for x in run_maps([op], words)] == [0xC4923A9C, 0x483DF7A0]
+    assert [int(x[0]) for x in run_maps([op], words, lanes)] == [0xC4923A9C, 0x483DF7A0]
 
 
 def test_a_map_on_the_wrong_type_is_named():

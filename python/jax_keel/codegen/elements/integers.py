@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import numpy as np
+
 from jax_keel.codegen import machine
 from jax_keel.codegen.instructions import Reg
-from jax_keel.codegen.machine import BOOL, F32, F64, I32
+from jax_keel.codegen.machine import BOOL, F32, F64, I32, U32
 
 _THREEFRY_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _THREEFRY_PARITY = 0x1BD11BDA
@@ -111,9 +113,30 @@ def threefry2x32(key0: Reg, key1: Reg, x: Reg, y: Reg) -> list[Reg]:
     """The Threefry block cipher with 20 rounds (Salmon et al., 2011)."""
     keys = key0, key1, key0 ^ key1 ^ _THREEFRY_PARITY
     x, y = x + key0, y + key1
+    if max(x.lanes, y.lanes) > 1:
+        return _threefry_in_a_loop(keys, x, y)
     for group in range(1, 6):
         for rotation in _THREEFRY_ROTATIONS[(group - 1) % 2]:
             x += y
             y = x ^ x.builder.intrinsic("fshl", y, y, rotation)
         x, y = x + keys[group % 3], y + (keys[(group + 1) % 3] + group)
     return [x, y]
+
+
+def _threefry_in_a_loop(keys: tuple[Reg, Reg, Reg], x: Reg, y: Reg) -> list[Reg]:
+    """Vectors shift as fast by a count from memory as by a constant, and this is a quarter of the code to compile."""
+    b, lanes = x.builder, max(x.lanes, y.lanes)
+    rotations = np.array([_THREEFRY_ROTATIONS[group % 2] for group in range(5)], np.uint32)
+    width = min(lanes, b.target.lanes(4))
+    # A whole register of each count, which a shift can take straight from memory.
+    table = b.table(np.stack([rotations, 32 - rotations], -1).repeat(width, -1))
+    with b.loop(1, 6, carried=[b.splat(x, lanes), b.splat(y, lanes), *b.unify(*keys)]) as loop:
+        x, y, *rotating = loop.carried
+        row = b.offset(table, U32, (loop.index - 1) * (8 * width))
+        for step in range(4):
+            counts = [b.load(U32, b.offset(row, U32, (2 * step + k) * width), width, fixed=True) for k in (0, 1)]
+            left, right = (b.shuffle(count, [lane % width for lane in range(lanes)]) for count in counts)
+            x += y
+            y = x ^ (b.intrinsic("fshl", y, y, left) if "avx512f" in b.target.features else y << left | y >> right)
+        loop.next = [x + rotating[1], y + (rotating[2] + loop.index.to(U32)), *rotating[1:], rotating[0]]
+    return loop.results[:2]

@@ -54,6 +54,8 @@ def schedule(fusion: Op, target: Target) -> Kernel:
     updates = [(slot, updated[result]) for slot, result in enumerate(region.results) if result in updated]
 
     b = KernelBuilder(target)
+    # Long chains of arithmetic gain nothing from LLVM's passes on loops.
+    b.is_plain = True
     extent = next((value.shape[axis] for value, axis in batch.axes.items()), 1)
     widest = max(
         [4, *(value.dtype.size // (1 + value.dtype.is_complex) for value in batch.axes if value.dtype.is_float)]
