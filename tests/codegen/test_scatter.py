@@ -62,6 +62,10 @@ def test_a_window_that_is_partly_out_of_range_is_dropped_whole(dtype):
     assert_equals_stock("scatter", function, whole(7, 30), indices(8, 90, 2).astype(dtype), whole(90, 3, 24))
 
 
+def test_blocks_of_single_elements_that_are_all_in_range():
+    assert_equals_stock("scatter", add_rows, whole(9), indices(6, 200), whole(200))
+
+
 def test_chunks_own_rows_and_apply_updates_in_order():
     x, at = np.zeros((50, 128), np.float32), rng.integers(50, size=3000, dtype=np.int32)
     updates = rng.standard_normal((3000, 128), np.float32)

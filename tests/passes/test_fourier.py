@@ -30,7 +30,7 @@ def test_any_length(shape, dtype):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("length", [1, 2, 4, 15, 2 * 67, 1000])
+@pytest.mark.parametrize("length", [1, 2, 4, 15, 30, 64, 2 * 67, 1000])
 def test_real_transforms_ignore_imaginary_parts_that_must_be_zero(length, dtype):
     check("rfft", noise(dtype, 3, length))
     check("irfft", noise(np.result_type(dtype, np.complex64), 3, length // 2 + 1), n=length)

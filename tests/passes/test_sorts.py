@@ -22,7 +22,7 @@ def test_jaxs_comparators_are_plain_orders():
     assert found["custom_call"] == 3 and not found["sort"]
 
 
-@pytest.mark.parametrize("shape", [(2,), (40, 7), (3, 128), (3, 129), (2, 3000), (70_000,), (5, 33_000)])
+@pytest.mark.parametrize("shape", [(2,), (43, 7), (9, 24), (3, 128), (3, 129), (2, 3000), (70_000,), (5, 33_000)])
 def test_nans_and_zeros_keep_their_bits_and_order(shape):
     assert_same_bits(lambda x: (jnp.sort(x), jnp.argsort(x)), with_specials(np.float32, *shape))
 

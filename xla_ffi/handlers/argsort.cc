@@ -33,6 +33,10 @@ constexpr int kDigitBits = 11;
 constexpr int64_t kGrainItems = 1024;
 // Picking the least k first pays if a row is this many times longer.
 constexpr int64_t kSelectionRatio = 6;
+// Insertion takes a step for each word and wanted place, but serves a row in each lane.
+constexpr int kInsertionWanted = 24;
+constexpr int64_t kInsertionLength = 256;
+constexpr int64_t kInsertionSteps = 1024;
 
 // The words of some items lie in [least, most], and agree in all bits that are clear in `varying`.
 struct Range {
@@ -117,6 +121,34 @@ Item* sort_in_cache(Item* items, Item* spare, int64_t count) {
   constexpr decltype(&radix_sort<1>) sorts[] = {radix_sort<1>, radix_sort<2>, radix_sort<3>, radix_sort<4>};
   sorts[passes - 1](items, spare, count, range.least, shift, (bits + passes - 1) / passes);
   return passes % 2 ? spare : items;
+}
+
+// Sorts `rows` short rows at once, one in each lane, by inserting each word among the least `wanted` so far.
+void insertion_sort(const uint32_t* words, int32_t* result, int rows, int length, int wanted) {
+  with_wide_vectors([=] {
+    using Lanes = Vector<int32_t>;
+    Lanes least[kInsertionWanted + 1], positions[kInsertionWanted + 1];
+    const auto column = [=]<int... lane>(int i, std::integer_sequence<int, lane...>) {
+      return Lanes{static_cast<int32_t>(words[std::min(lane, rows - 1) * length + i])...} ^ INT32_MIN;
+    };
+    for (int i = 0; i < length; ++i) {
+      const Lanes word = column(i, std::make_integer_sequence<int, kLanes<int32_t>>()), position = Lanes{} + i;
+      // A place takes the word from the place before it if that is greater than the new one. Else it takes the new
+      // one if it held a greater one itself, or none.
+      Lanes moves = Lanes{} - 1, held = word, held_position = position;
+      for (int place = std::min(i, wanted); place > 0; --place) {
+        const Lanes before = least[place - 1], before_position = positions[place - 1], before_moves = word < before;
+        least[place] = before_moves ? before : moves ? word : held;
+        positions[place] = before_moves ? before_position : moves ? position : held_position;
+        moves = before_moves, held = before, held_position = before_position;
+      }
+      least[0] = moves ? word : held;
+      positions[0] = moves ? position : held_position;
+    }
+    for (int row = 0; row < rows; ++row) {
+      for (int place = 0; place < wanted; ++place) result[row * wanted + place] = positions[place][row];
+    }
+  });
 }
 
 // A stretch of a row that is still to be sorted: its items, as many spare ones, and where in the row it starts.
@@ -283,6 +315,17 @@ void argsort(const Call& call) {
   if (!result.size()) return;
 
   const int64_t rows = shape[0], length = shape[1], wanted = result.shape()[1];
+  if (words.size() == 1 && rows > 2 && wanted <= kInsertionWanted && length <= kInsertionLength &&
+      length * wanted <= kInsertionSteps) {
+    constexpr int64_t lanes = kLanes<int32_t>;
+    parallel_for((rows + lanes - 1) / lanes, 4 * kGrainItems / (lanes * length), [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin * lanes; row < end * lanes; row += lanes) {
+        insertion_sort(words[0] + row * length, result.as<int32_t>() + row * wanted, std::min(lanes, rows - row),
+                       length, wanted);
+      }
+    });
+    return;
+  }
   const bool shares_rows = length > kCached && rows < 2 * thread_count() && wanted * kSelectionRatio > length;
   parallel_for(rows, shares_rows ? rows : (kGrainItems + length - 1) / length, [&](int64_t begin, int64_t end) {
     RowSorter sorter(call, words, length, wanted);

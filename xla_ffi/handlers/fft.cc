@@ -4,6 +4,9 @@
 // Operands: the data, as complex[outer, length, middle, inner]; the length's roots of unity, exp(-2 pi i k / length);
 // and, unless middle is 1, factors[length, middle] that multiply the transform. The result is
 // complex[outer, middle, length, inner]. Data and result may be declared as arrays of real and imaginary parts.
+//
+// With `real`, it transforms rows of 2 * length real numbers into length + 1 frequencies, or back. The factors are
+// then exp(-pi i k / length), for k below length.
 #include <algorithm>
 #include <array>
 #include <complex>
@@ -21,6 +24,8 @@ namespace {
 constexpr int kLargestRadix = 61;
 // Work for a few microseconds.
 constexpr int64_t kGrainElements = 256;
+// Numbers between the two work arrays. Strides are powers of two, so without it both would use the same cache sets.
+constexpr int64_t kStagger = 17;
 
 // One complex number of each of several transforms.
 template <typename T>
@@ -32,6 +37,7 @@ struct Numbers {
   Numbers operator*(T factor) const { return {re * factor, im * factor}; }
   Numbers operator*(std::complex<T> w) const { return {re * w.real() - im * w.imag(), re * w.imag() + im * w.real()}; }
   Numbers operator*(const Numbers& w) const { return {re * w.re - im * w.im, re * w.im + im * w.re}; }
+  Numbers conjugate() const { return {re, -im}; }
   // This plus, and minus, i times the other.
   Numbers plus_i(const Numbers& other) const { return {re - other.im, im + other.re}; }
   Numbers minus_i(const Numbers& other) const { return {re + other.im, im - other.re}; }
@@ -203,6 +209,18 @@ struct Lines {
   }
 };
 
+// Turns the transform of x[0::2] + i x[1::2] into frequencies 1 to length - 1 of the real x. It also turns the
+// conjugates of those back into the conjugate of that transform.
+template <typename T>
+void untangle(Numbers<T>* z, int64_t length, const std::complex<T>* factors) {
+  for (int64_t k = 1; 2 * k <= length; ++k) {
+    const Numbers<T> mirror = z[length - k].conjugate();
+    const Numbers<T> even = (z[k] + mirror) * T(0.5), odd = (z[k] - mirror) * (factors[k] * T(0.5));
+    z[k] = even.minus_i(odd);
+    z[length - k] = even.plus_i(odd).conjugate();
+  }
+}
+
 template <typename T>
 struct Transforms {
   T *data, *factors, *result;
@@ -210,21 +228,28 @@ struct Transforms {
   int64_t outer, length, middle, inner;
   // The inverse transform is the conjugate of the transform of the conjugate: -1 for that, and else 1.
   T sign, scale;
+  // Of a real transform, and else null.
+  const std::complex<T>* real_factors;
 
-  // Transforms number `first` and those in the following lanes.
+  // Transforms number `first` and those in the following lanes. Both arrays have room for length + 1.
   void run(int64_t first, Numbers<T>* from, Numbers<T>* to) const {
+    const int64_t taken = length + (real_factors && sign < 0), given = length + (real_factors && sign > 0);
     Lines<T> source{{}, 2 * middle * inner}, twiddles{{}, 2 * middle}, target{{}, 2 * inner};
     int64_t i = first % inner, m = first / inner % middle, o = first / inner / middle;
     for (int lane = 0; lane < kLanes<T>; ++lane) {
-      source.starts[lane] = data + 2 * ((o * length * middle + m) * inner + i);
+      source.starts[lane] = data + 2 * ((o * taken * middle + m) * inner + i);
       twiddles.starts[lane] = factors ? factors + 2 * m : nullptr;
-      target.starts[lane] = result + 2 * ((o * middle + m) * length * inner + i);
+      target.starts[lane] = result + 2 * ((o * middle + m) * given * inner + i);
       if (first + lane + 1 < outer * middle * inner && ++i == inner) {
         i = 0;
         if (++m == middle) m = 0, ++o;
       }
     }
-    source.read(length, [from, sign = sign](int64_t j, const Numbers<T>& x) { from[j] = {x.re, x.im * sign}; });
+    source.read(taken, [from, sign = sign](int64_t j, const Numbers<T>& x) { from[j] = {x.re, x.im * sign}; });
+    if (taken > length) {
+      from[0] = Numbers<T>{from[0].re + from[length].re, from[length].re - from[0].re} * T(0.5);
+      untangle(from, length, real_factors);
+    }
     for (int64_t done = 1; done < length; std::swap(from, to)) {
       const int radix = next_radix(length / done);
       if (radix == 4) {
@@ -241,7 +266,12 @@ struct Transforms {
       done *= radix;
     }
     if (factors) twiddles.read(length, [from](int64_t j, const Numbers<T>& w) { from[j] = from[j] * w; });
-    target.write(length, [from, re = scale, im = scale * sign](int64_t j) {
+    if (given > length) {
+      from[length] = {from[0].re - from[0].im, Vector<T>{}};
+      from[0] = {from[0].re + from[0].im, Vector<T>{}};
+      untangle(from, length, real_factors);
+    }
+    target.write(given, [from, re = scale, im = scale * sign](int64_t j) {
       return Numbers<T>{from[j].re * re, from[j].im * im};
     });
   }
@@ -249,30 +279,34 @@ struct Transforms {
 
 template <typename T>
 void transform(const Call& call) {
+  const bool real = call.scalar<bool>("real"), inverse = call.scalar<bool>("inverse");
   const int64_t length = call.input(1).size(), inner = call.scalar<int64_t>("inner");
-  const int64_t middle = call.inputs() > 2 && length ? call.input(2).size() / length : 1;
-  const int64_t plane = length * middle * inner * sizeof(std::complex<T>), bytes = call.input(0).bytes();
-  bool valid = plane > 0 && bytes % plane == 0 && call.output(0).bytes() == call.input(0).bytes() &&
-               (call.inputs() == 2 || call.input(2).dtype() == call.input(1).dtype());
+  const bool has_factors = real || call.inputs() > 2;
+  const int64_t middle = has_factors && length ? call.input(2).size() / length : 1;
+  const size_t step = middle * inner * sizeof(std::complex<T>), plane = (length + (real && inverse)) * step;
+  const int64_t outer = plane ? call.input(0).bytes() / plane : 0;
+  bool valid = outer > 0 && call.output(0).bytes() == outer * (length + (real && !inverse)) * step &&
+               (!has_factors || call.input(2).dtype() == call.input(1).dtype());
   for (int64_t rest = length; valid && rest > 1; rest /= std::max(next_radix(rest), 1)) valid = next_radix(rest);
   if (!valid) throw Error(Code::kInvalidArgument, "keel_fft needs whole transforms of a length with small factors.");
 
-  const Transforms<T> transforms{call.input(0).as<T>(),
-                                 call.inputs() > 2 ? call.input(2).as<T>() : nullptr,
-                                 call.output(0).as<T>(),
-                                 call.input(1).as<std::complex<T>>(),
-                                 bytes / plane,
-                                 length,
-                                 middle,
-                                 inner,
-                                 T(call.scalar<bool>("inverse") ? -1 : 1),
-                                 T(call.scalar<double>("scale"))};
+  const Transforms<T> transforms{.data = call.input(0).as<T>(),
+                                 .factors = has_factors && !real ? call.input(2).as<T>() : nullptr,
+                                 .result = call.output(0).as<T>(),
+                                 .roots = call.input(1).as<std::complex<T>>(),
+                                 .outer = outer,
+                                 .length = length,
+                                 .middle = middle,
+                                 .inner = inner,
+                                 .sign = T(inverse ? -1 : 1),
+                                 .scale = T(call.scalar<double>("scale")),
+                                 .real_factors = real ? call.input(2).as<std::complex<T>>() : nullptr};
   const int64_t vectors = (transforms.outer * middle * inner + kLanes<T> - 1) / kLanes<T>;
   parallel_for(vectors, (kGrainElements + length - 1) / length, [&](int64_t begin, int64_t end) {
-    Scratch memory(2 * length * sizeof(Numbers<T>));
+    Scratch memory(2 * (length + kStagger) * sizeof(Numbers<T>));
     auto* numbers = reinterpret_cast<Numbers<T>*>(memory.data());
     with_wide_vectors([&] {
-      for (int64_t i = begin; i < end; ++i) transforms.run(i * kLanes<T>, numbers, numbers + length);
+      for (int64_t i = begin; i < end; ++i) transforms.run(i * kLanes<T>, numbers, numbers + length + kStagger);
     });
   });
 }

@@ -27,6 +27,7 @@ from jax_keel.target import CYCLE_SECONDS, Target
 
 # The bits of a mask.
 _BLOCK = 64
+_UNROLLED = 4
 # A strip of columns is long enough for the hardware to prefetch.
 _STRIP_BYTES = 2048
 # Every range of target rows reads all indices. It must have this many cycles of work for each index that it reads.
@@ -165,13 +166,29 @@ class _Scatter:
                     lambda: loop.results,
                 )
 
-            def take_lowest(carried: list[Reg]) -> list[Reg]:
-                slot = b.intrinsic("cttz", carried[0], flags=[b.constant(BOOL, 1)]).bitcast(I64)
-                entry = counter(start * lanes + slot, total)
-                self._update(point.at({self.entries: entry}), slot)
-                return [carried[0] & (carried[0] - 1)]
+            self._apply(point, start * lanes, wanted)
 
-            b.repeat([wanted], lambda carried: carried[0].ne(0), take_lowest)
+    def _apply(self, point: Point, first: Reg, wanted: Reg) -> None:
+        """Applies the entries of a block whose bits are set."""
+        b = self.b
+
+        def update(slot: Reg) -> None:
+            self._update(point.at({self.entries: counter(first + slot, self.entries.extent)}), slot)
+
+        def take_lowest(carried: list[Reg]) -> list[Reg]:
+            update(b.intrinsic("cttz", carried[0], flags=[b.constant(BOOL, 1)]).bitcast(I64))
+            return [carried[0] & (carried[0] - 1)]
+
+        def take_all() -> list[Reg]:
+            with b.loop(0, _BLOCK, _UNROLLED) as loop:
+                for step in range(_UNROLLED):
+                    update(loop.index + step)
+            return [wanted.like(0)]
+
+        if self.stashes and self.entries.extent >= _BLOCK:
+            # Finding a bit takes as long as updating one element.
+            (wanted,) = b.choose((~wanted).eq(0), take_all, lambda: [wanted])
+        b.repeat([wanted], lambda carried: carried[0].ne(0), take_lowest)
 
     def _scan(self, outer: Point, entry: Index, block: Index, lanes: int) -> Reg:
         """Notes where the windows of `lanes` entries start. Gives the bits of those that this chunk applies."""

@@ -54,30 +54,41 @@ def _along_middle(x: Value, shape: Shape, inverse: bool, dtype: DType, scale: fl
         return _as(_by_convolution(ops.reshape(_as(x, _complex(dtype)), shape), inverse, scale), dtype)
     if length == 1:
         return _as(x, dtype)
-    if length <= _LONGEST and (outer * inner >= _FULL_LANES or length < _SHORTEST_SPLIT):
-        return _call(x, length, 1, inner, inverse, scale, dtype)
+    if _is_direct(outer * inner, length):
+        return _call(x, length, None, dtype, x.nbytes // dtype.size, inner=inner, inverse=inverse, scale=scale)
     # Cooley and Tukey: a transform of each column of a matrix, twiddle factors, and then one of each row.
     first = 1
     for factor in reversed(factors):
         if first * factor <= _LONGEST and first * first * factor <= length:
             first *= factor
-    columns = _call(x, first, length // first, inner, inverse, 1.0, _complex(dtype))
+    twiddles = _roots(np.outer(np.arange(first), np.arange(length // first)), length)
+    columns = _call(x, first, twiddles, _complex(dtype), math.prod(shape), inner=inner, inverse=inverse, scale=1.0)
     return _along_middle(columns, (outer, length // first, first * inner), inverse, dtype, scale)
 
 
-def _call(x: Value, length: int, middle: int, inner: int, inverse: bool, scale: float, dtype: DType) -> Value:
-    tables = [_roots(np.arange(length), length)]
-    if middle > 1:
-        tables.append(_roots(np.outer(np.arange(length), np.arange(middle)), length * middle))
+def _is_direct(count: int, length: int) -> bool:
+    """Whether the handler takes so many transforms of this length as they are."""
+    if length > _LONGEST or (count < _FULL_LANES and length >= _SHORTEST_SPLIT):
+        return False
+    return math.prod(_small_factors(length)) == length
+
+
+def _call(x: Value, length: int, factors: np.ndarray | None, dtype: DType, size: int, **config: float) -> Value:
+    tables = [_roots(np.arange(length), length), *([] if factors is None else [factors])]
     return ops.make(
         "custom_call",
         [x, *[ops.constant(table, _complex(dtype)) for table in tables]],
         dtype,
-        (x.nbytes // dtype.size,),
+        (size,),
         call_target_name="keel_fft",
-        backend_config={"inner": np.int64(inner), "inverse": np.bool_(inverse), "scale": np.float64(scale)},
+        backend_config={name: np.asarray(value)[()] for name, value in {"inner": 1, "real": False, **config}.items()},
         seconds=x.nbytes / 8 * (math.log2(length) + 4) * _SECONDS_PER_ELEMENT_AND_LEVEL,
     )
+
+
+def _call_real(x: Value, half: int, inverse: bool, dtype: DType, shape: Shape) -> Value:
+    factors, scale = _roots(np.arange(half), 2 * half), 1 / half if inverse else 1.0
+    return ops.reshape(_call(x, half, factors, dtype, math.prod(shape), real=True, inverse=inverse, scale=scale), shape)
 
 
 def _by_convolution(x: Value, inverse: bool, scale: float) -> Value:
@@ -98,18 +109,22 @@ def _real_transform(x: Value) -> Value:
     rows, half, dtype = math.prod(batch), length // 2, _complex(x.dtype)
     if length % 2:
         return ops.slice_axis(_transform(ops.convert(x, dtype), len(batch), False), len(batch), 0, half + 1)
+    if _is_direct(rows, half):
+        return _call_real(x, half, False, dtype, (*batch, half + 1))
     z = ops.reshape(_along_middle(x, (rows, half, 1), False, dtype), (rows, half))
     first = ops.slice_axis(z, 1, 0, 1)
     re, im, zero = ops.map("real", first), ops.map("imag", first), ops.splat(0, x.dtype, first.shape)
     ends = [ops.map("complex", ops.map(name, re, im), zero) for name in ("add", "subtract")]
-    between = [_untangle(ops.slice_axis(z, 1, 1, half), _roots(np.arange(1, half), length) / 1j)] if half > 1 else []
-    return ops.reshape(ops.concatenate([ends[0], *between, ends[1]], 1), (*batch, half + 1))
+    between = _untangle(ops.slice_axis(z, 1, 1, half), _roots(np.arange(1, half), length) / 1j)
+    return ops.reshape(ops.concatenate([ends[0], between, ends[1]], 1), (*batch, half + 1))
 
 
 def _inverse_real_transform(x: Value, length: int) -> Value:
     """The imaginary parts of the frequencies that are their own mirror images are ignored."""
     *batch, count = x.shape
     rows, half, real = math.prod(batch), length // 2, dtypes.component(x.dtype)
+    if length % 2 == 0 and _is_direct(rows, half):
+        return _call_real(x, half, True, real, (*batch, length))
     x = ops.reshape(x, (rows, count))
     first, last = (ops.map("real", ops.slice_axis(x, 1, at, at + 1)) for at in (0, count - 1))
     if length % 2:
@@ -119,9 +134,8 @@ def _inverse_real_transform(x: Value, length: int) -> Value:
     halves = [
         ops.map("multiply", ops.map(name, first, last), ops.splat_like(0.5, last)) for name in ("add", "subtract")
     ]
-    parts = [ops.map("complex", *halves)]
-    if half > 1:
-        parts.append(_untangle(ops.slice_axis(x, 1, 1, half), _roots(-np.arange(1, half), length) * 1j))
+    rest = _untangle(ops.slice_axis(x, 1, 1, half), _roots(-np.arange(1, half), length) * 1j)
+    parts = [ops.map("complex", *halves), rest]
     return ops.reshape(_along_middle(ops.concatenate(parts, 1), (rows, half, 1), True, real), (*batch, length))
 
 
