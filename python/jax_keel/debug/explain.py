@@ -49,7 +49,7 @@ def explain(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
     compilation = session.Session(module, asked, host_target())
     layout = session.plan(compilation, stopwatch.note)
     stopwatch.note("memory", layout.graph)
-    product = compiled.assemble(layout, compilation.builds, generic=compilation.is_small)
+    product = compiled.assemble(layout, compilation.builds)
     stopwatch.note("build", layout.graph)
     program = loading.bind(product, asked, module.sources)
     stopwatch.note("load", layout.graph)

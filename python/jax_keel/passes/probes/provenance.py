@@ -150,7 +150,10 @@ class Provenance:
         """The stamps of the elements that each element of the result depends on, or of some more."""
         shadows = [self.shadow(x) for x in op.operands if can_be_nan(x)]
         if op.name == "select":
-            return [ops.select(op.operands[0], *shadows)]
+            # JAX turns a failed factorisation into NaN constants. If NaNs were why it failed, they are the origin.
+            chosen = ops.select(op.operands[0], *shadows)
+            is_constant = ops.map("and", is_nan(result), ops.compare("EQ", chosen, ops.splat_like(NONE, chosen)))
+            return [ops.select(is_constant, _earliest(shadows, result), chosen)]
         if op.name in MAPS and op.name != "bitcast_convert":
             return shadows
         if op.name == "reduce" and regions.is_elementwise(op.regions[0]):
