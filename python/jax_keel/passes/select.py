@@ -25,6 +25,8 @@ WIDE_COLUMN_STEPS = 1 << 7
 COLUMNS = 64
 # A kernel picks among the pieces of a concatenation by branches, each of which is code.
 MAX_PIECES = 16
+# An array of this size is worth some work not to keep it from a forward pass to the backward one.
+KEPT_BYTES = 1 << 18
 # A program within both is compiled for any shape, since it would wait for LLVM far longer than it runs.
 SMALL_OPS = 48
 SMALL_ELEMENTS = 1 << 16
@@ -44,6 +46,7 @@ def select(graph: Graph, target: Target) -> Graph:
         arrange_dots(graph, target)
     for body in graph.bodies():
         _test_the_clipped_value(body)
+        _read_from_the_padded_copy(body)
     return rewrite(graph, _RULES)
 
 
@@ -55,6 +58,28 @@ def _test_the_clipped_value(graph: Graph) -> None:
             clipped[tuple(op.operands)] = op.result
         elif op.name == "compare" and op.comparison_direction == "GT" and op.compare_type != "TOTALORDER":
             op.operands[0] = clipped.get(tuple(op.operands), op.operands[0])
+
+
+def _read_from_the_padded_copy(graph: Graph) -> None:
+    """x = slice(pad(x)). A convolution keeps its padded input for the gradient, and then x need not be kept too."""
+    pads = [
+        op.operands[0].producer for op in graph.ops if op.name == "windows" and op.result.size > op.operands[0].size
+    ]
+    pads = [op for op in pads if op.name == "pad" and op.result.nbytes >= KEPT_BYTES and not any(op.interior_padding)]
+    if not pads:
+        return
+    wanted = {op for op in pads if min(*op.edge_padding_low, *op.edge_padding_high) >= 0}
+    ordered, graph.ops = graph.ops, []
+    inner: dict[Value, Value] = {}
+    for op in ordered:
+        if op.name in MAPS or op.name in VIEWS or op.name == "dot_general":
+            op.operands = [inner.get(operand, operand) for operand in op.operands]
+        graph.ops.append(op)
+        if op in wanted and op.operands[0].producer.name not in ("parameter", "slice"):
+            array = op.operands[0]
+            limits = [low + extent for low, extent in zip(op.edge_padding_low, array.shape, strict=True)]
+            inner[array] = ops.slice(op.result, op.edge_padding_low, limits)
+            graph.ops.append(inner[array].producer)
 
 
 def _block_count(op: Op) -> int:

@@ -9,12 +9,14 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 from jax_keel.codegen import elements
 from jax_keel.graph import ops
 from jax_keel.graph.ir import PARAMETER, Graph, Op, Value
 from jax_keel.graph.vocabulary import MAPS, STRIDED_VIEWS, STRUCTURED, VIEWS
 from jax_keel.passes.fuse.relation import SAME, Relation, through_view
+from jax_keel.passes.select import KEPT_BYTES
 from jax_keel.plan.program import ALIGNMENT
 
 # Lowering recurses on the depth of inlined ops, and LLVM's time is quadratic in a kernel's size.
@@ -27,6 +29,8 @@ MAX_REPEATED_OPS = 24
 # A fold of up to TINY_FOLD steps counts as a map. Up to SHORT_FOLD it may be inlined where it is read once.
 TINY_FOLD = 4
 SHORT_FOLD = 32
+# The most cycles a vector that are spent again so that a large array need not be kept.
+REDONE_CYCLES = 24
 # A rough machine, on purpose the same for every target.
 _LANES = 8
 _BYTES_PER_CYCLE = 16
@@ -107,6 +111,9 @@ class Roots:
         self._stored = {result.producer for result in graph.results}
         self._pinned: set[Op] = set()
         self._burdens: dict[Op, _Burden] = {}
+        self._leaves: dict[Op, frozenset[Value]] = {}
+        # How many dots come before each op.
+        self._products = dict(zip(graph.ops, accumulate([op.name == "dot_general" for op in graph.ops]), strict=True))
         self._reads: dict[Value, _Reads] = {}
         self._users = graph.users()
         for op in graph.ops:
@@ -175,8 +182,9 @@ class Roots:
             products = [x for x in leaves if x.size == size and x.producer.attributes.get("family") == "contraction"]
             if len(products) > 1 and op.name == "add":
                 self._stored.add(op)
+        self._leaves[op] = frozenset(leaves if len(leaves) < 16 else op.operands)
         if op not in self._stored:
-            self._burdens[op] = _Burden(count, cycles, frozenset(leaves if len(leaves) < 16 else op.operands))
+            self._burdens[op] = _Burden(count, cycles, self._leaves[op])
 
     def _burden_of(self, value: Value, spread: int) -> _Burden:
         """A heavy value that is shared, or spread over more elements, will most likely be a root: mere memory."""
@@ -259,7 +267,17 @@ class Roots:
         if len(reads) == 1 and (count <= size or size == 1):
             return True
         nbytes = sum([result.nbytes for result in op.results])
+        if nbytes >= KEPT_BYTES and count <= len(reads) * size and self._spares_a_long_wait(op, burden, reads):
+            return True
         return len(reads) <= MAX_READS and self._is_worth_repeating(burden, size, nbytes, len(reads), count)
+
+    def _spares_a_long_wait(self, op: Op, burden: _Burden, reads: _Reads) -> bool:
+        """An activation's gradient reads its input anyway, so it can redo the activation and keep nothing else."""
+        last = max([root for root, _ in reads], key=self.position.__getitem__)
+        if len(reads) > 3 or burden.cycles > REDONE_CYCLES or self._products[last] - self._products[op] < 2:
+            return False
+        large = {leaf for leaf in burden.leaves if 8 * leaf.size > op.results[0].size}
+        return large <= self._leaves.get(last, frozenset())
 
     def _record_reads(self, value: Value) -> None:
         for (root, _), read in self._reads.pop(value, {}).items():
