@@ -23,6 +23,8 @@ class StockFails(Exception):
 
 @functools.cache
 def harnesses():
+    # Some take their inputs from NumPy's global generator as they are defined.
+    np.random.seed(0)
     with jax.enable_x64():
         from jax._src.internal_test_util import test_harnesses
 

@@ -12,7 +12,9 @@ HIGHER = {np.float32: np.float64, np.float64: np.longdouble}
 UNARY = {
     "exponential": np.exp,
     "exponential_minus_one": np.expm1,
+    "exp2": np.exp2,
     "log": np.log,
+    "log2": np.log2,
     "log_plus_one": np.log1p,
     "tanh": np.tanh,
     "logistic": lambda x: 1 / (1 + np.exp(-x)),
@@ -64,6 +66,13 @@ def assert_accurate(name, reference, arrays, setting, **attributes):
 @pytest.mark.parametrize("name", UNARY)
 def test_unary_functions_are_within_four_ulp(name, dtype, setting):
     assert_accurate(name, UNARY[name], [samples(dtype)], setting)
+
+
+@pytest.mark.parametrize("dtype", HIGHER)
+def test_base_two_is_exact_for_powers_of_two(dtype):
+    exponents = np.arange(np.finfo(dtype).minexp, np.finfo(dtype).maxexp).astype(dtype)
+    assert_identical(run_map("exp2", exponents), np.exp2(exponents))
+    assert_identical(run_map("log2", np.exp2(exponents)), exponents)
 
 
 @pytest.mark.parametrize("setting", SETTINGS)

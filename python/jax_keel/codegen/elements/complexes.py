@@ -112,6 +112,10 @@ def exp(z: Complex) -> Complex:
     return Complex(real, x.builder.select(y.eq(0), y, imag))
 
 
+def exp2(z: Complex) -> Complex:
+    return exp(Complex(z.real * math.log(2), z.imag * math.log(2)))
+
+
 def expm1(z: Complex) -> Complex:
     """The real part is expm1(x) cos y - 2 sin(y / 2)**2, which does not cancel near zero."""
     x, y = z
@@ -145,6 +149,10 @@ def _sum_of_squares(x: Reg, y: Reg, addend: Reg) -> Reg:
 
 def log(z: Complex) -> Complex:
     return Complex(_log_modulus(z), trigonometric.atan2(z.imag, z.real))
+
+
+def log2(z: Complex) -> Complex:
+    return Complex(*(part * (1 / math.log(2)) for part in log(z)))
 
 
 def log1p(z: Complex) -> Complex:

@@ -45,6 +45,14 @@ def exp(x: Reg) -> Reg:
     return polynomial(r, (1, 1, *coefficients.EXP[x.type.bits])) * power
 
 
+def exp2(x: Reg) -> Reg:
+    """Exact for whole numbers."""
+    bounded, shifter = at_least(x, -bias(x)), floats.integer_shifter(x) + bias(x)
+    shifted = at_most(bounded + shifter, shifter + bias(x))
+    fraction = polynomial((bounded - (shifted - shifter)) * _LN2, (1, 1, *coefficients.EXP[x.type.bits]))
+    return x.builder.select(x >= bias(x) + 1, math.inf, fraction * (bits(shifted) << mantissa_bits(x)).bitcast(x.type))
+
+
 def _less_one(power: Reg, fraction: Reg) -> Reg:
     """`power * (1 + fraction) - 1`, in a form that keeps the sign of a zero."""
     return fma(power, fraction, -(1 - power))
@@ -99,8 +107,11 @@ def _log_near_one(f: Reg, tail: tuple[float, ...]) -> Reg:
 
 def _assemble_log(x: Reg, minus_n: Reg, f: Reg) -> Reg:
     """The logarithm of `x = 2**n (1 + f)`."""
+    return _with_special_logs(x, fma(minus_n, -_LN2, _log_near_one(f, coefficients.LOG[x.type.bits])))
+
+
+def _with_special_logs(x: Reg, result: Reg) -> Reg:
     b = x.builder
-    result = fma(minus_n, -_LN2, _log_near_one(f, coefficients.LOG[x.type.bits]))
     result = b.select(x < floats.smallest_normal(x), -math.inf, b.select(x < math.inf, result, x))
     return b.select(x < 0, math.nan, result)
 
@@ -108,6 +119,13 @@ def _assemble_log(x: Reg, minus_n: Reg, f: Reg) -> Reg:
 def log(x: Reg) -> Reg:
     minus_n, field = _exponent(x)
     return _assemble_log(x, minus_n, (bits(x) - field).bitcast(x.type) - 1)
+
+
+def log2(x: Reg) -> Reg:
+    """Exact for powers of two."""
+    minus_n, field = _exponent(x)
+    near_one = _log_near_one((bits(x) - field).bitcast(x.type) - 1, coefficients.LOG[x.type.bits])
+    return _with_special_logs(x, fma(near_one, 1 / _LN2, -minus_n))
 
 
 def log1p(x: Reg) -> Reg:
