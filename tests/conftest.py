@@ -3,6 +3,7 @@
 Stock XLA:CPU stays the default device, since it is what results are compared with. `keel` selects Keel.
 """
 
+import itertools
 import os
 import shutil
 import tempfile
@@ -24,7 +25,9 @@ def pytest_configure(config):
     # Processes that tests start inherit it.
     folder = os.environ["JAX_KEEL_CACHE_DIR"] = tempfile.mkdtemp(prefix="keel-tests-")
     config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
-    session.observers.append(lambda stage, graph, _: stage in ("read", "instrument") or verify(graph, stage))
+    # The verifier knows the vocabulary that `unify` leaves.
+    verified = list(itertools.dropwhile(lambda stage: stage != "unify", session.STAGES))
+    session.observers.append(lambda stage, graph, _: stage in verified and verify(graph, stage))
     lay_out = session.lay_out
 
     def checked_lay_out(graph, *arguments, **keywords):

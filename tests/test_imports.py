@@ -12,8 +12,8 @@ MODULES = sorted(PACKAGE.rglob("*.py"))
 
 # A part may import itself and the parts on earlier rows.
 LAYERS = [
-    {"errors", "config", "_native", "serialized"},
-    {"target", "disk_cache"},
+    {"errors", "config", "_native"},
+    {"target", "disk_cache", "serialized"},
     {"graph", "bridge"},
     {"codegen"},
     {"plan"},

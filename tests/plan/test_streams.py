@@ -85,8 +85,8 @@ def test_any_assignment_gives_the_same_bits(request):
     expected = on_keel(function, *arguments)
     request.getfixturevalue("at_random")
 
-    def renamed_so_that_no_cache_has_it(*arguments):
+    def compiled_anew(*arguments):
         return function(*arguments)
 
     for _ in range(20):
-        np.testing.assert_array_equal(on_keel(renamed_so_that_no_cache_has_it, *arguments), expected)
+        np.testing.assert_array_equal(on_keel(compiled_anew, *arguments), expected)
