@@ -22,6 +22,8 @@ from jax_keel.plan.program import ALIGNMENT
 # Lowering recurses on the depth of inlined ops, and LLVM's time is quadratic in a kernel's size.
 MAX_DEPTH = 96
 MAX_OPS = 240
+# Each part of a concatenation is a branch or a loop nest of its own.
+MAX_PARTS = 64
 # A value that is read in more ways than this is computed once, however cheap it is.
 MAX_READS = 24
 # How many ops may be written out again to spare one value its trip through memory.
@@ -59,6 +61,10 @@ def updated_operands(op: Op) -> list[Value]:
 def whole_operands(op: Op) -> list[Value]:
     """The leading operands that must be in memory."""
     return updated_operands(op) if op.name in _FUSABLE else op.operands
+
+
+def _parts(cone: list[Op]) -> int:
+    return sum([len(op.operands) for op in cone if op.name == "concatenate"])
 
 
 def _steps(fold: Op) -> int:
@@ -253,6 +259,8 @@ class Roots:
         count = 0.0
         for (root, _), read in reads.items():
             if read.depth > MAX_DEPTH + 8 * is_view or (len(self.kernels[root].cone) > MAX_OPS and not is_view):
+                return False
+            if op.name == "concatenate" and _parts([op, *self.kernels[root].cone]) > MAX_PARTS:
                 return False
             if read.is_repeated and not is_view and op.name != "convert" and size > 1:
                 return False
