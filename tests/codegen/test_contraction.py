@@ -200,6 +200,15 @@ def test_bfloat16_is_taken_in_pairs_where_the_cpu_can(axes, depth, monkeypatch):
     check(function, arrays, x @ y, target=dataclasses.replace(WIDE, has_bf16_dot=True), exhaustive=depth == 70)
 
 
+def test_gathered_narrow_floats_are_packed():
+    x, y = integers(24, 40, 3), integers(40, 9, 3)
+
+    def function(x, y):
+        return ops.dot_general(x, y, ([1], [0]), ([2], [2]), dtypes.F32)
+
+    check(function, [x.astype(dtypes.BF16.numpy), y.astype(dtypes.BF16.numpy)], np.einsum("mkb,knb->bmn", x, y))
+
+
 def test_infinities_and_nans_reach_only_their_own_sums():
     x, y = integers(13, 20) + 5, integers(20, 11) + 5
     x[12, 19], y[3, 10] = np.inf, np.nan

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -20,6 +21,13 @@ from jax_keel.codegen.instructions import Block, Instructions, Reg, digest, spel
 from jax_keel.codegen.kernel import Code, Kernel
 from jax_keel.codegen.machine import I8, I64, POINTER, Type
 from jax_keel.target import GRAIN_SECONDS, PARALLEL_SECONDS, Target
+
+# LLVM 22.1 aborts on a VPBLENDW whose top bit is set, unless a pass that `optnone` skips has seen it first. These are
+# the ways to one: narrow lanes, masks (which have 16-bit lanes on AVX2), and arithmetic that clears half a lane.
+_MAY_BLEND_WORDS = re.compile(
+    r"x (?:i8|i16|half|bfloat)>|llvm\.masked|<i1 |<(?:[3567]|9|1[0-5]) x i1>|shufflevector <(?!1 x)\d+ x i"
+    r"|(?:uitofp|and|lshr|ashr) <\d+ x i[36]|udiv <.*\(i\d+ 65536\)"
+)
 
 
 @dataclass
@@ -205,7 +213,8 @@ class Builder(Instructions):
         returns = "void" if result is None else result.llvm
         body = "\n".join(self.entry.lines)
         parameters = ", ".join(map(repr, self.parameters))
-        traits = "nounwind optnone noinline" if self.is_plain else "nounwind"
+        is_plain = self.is_plain and not _MAY_BLEND_WORDS.search(body)
+        traits = "nounwind optnone noinline" if is_plain else "nounwind"
         text = f"({parameters}) {traits} {{\nentry:\n{body}\nret {returns if result is None else result}\n}}"
         name = f"keel_{digest(text)}"
         definition = f"define {returns} @{name}{text}"

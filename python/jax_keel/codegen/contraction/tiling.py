@@ -28,7 +28,7 @@ FMA_LATENCY = 4.8
 # Cycles for entering and leaving a tile's loop, a chunk, and one entry of a table.
 TILE_CYCLES, CHUNK_CYCLES, TABLE_CYCLES = 12, 300, 6
 # Cycles for each vector that is stored into a packed block, and that is transposed.
-PACK_CYCLES, TRANSPOSE_CYCLES = 2.5, 3.0
+PACK_CYCLES, TRANSPOSE_CYCLES = 3.5, 2.5
 # Cycles for each byte of an operand that is read once more, from beyond the core's own caches.
 REREAD_CYCLES = 0.03
 # With so few rows, a large right operand takes longer to fetch than to multiply. It is then read in place, as long
@@ -208,7 +208,7 @@ def tilings(problem: Problem, target: Target, slack: float = 1.0) -> Iterator[Ti
         packing += column_blocks * depth * table_cycles
         for height in heights:
             held = (depth_blocks > 1 or transposes) * width + (left is not Reading.IN_PLACE) * steps
-            if height * held > budget and height > min(heights):
+            if height * held > 1.5 * budget and height > min(heights):
                 continue
             row_blocks = -(-rows // height)
             chunks = batch * row_blocks * column_blocks
