@@ -17,7 +17,7 @@ _OWN = frozenset(("erf", "erf_inv", "fma", "threefry2x32", "windows", "cumulativ
 _STABLEHLO = (MAPS | VIEWS | SOURCES | STRUCTURED | CONTROL | {"convolution", "reduce_window"}) - _OWN
 _ENUMERATIONS = {"comparison_direction": "comparison_direction", "compare_type": "comparison_type"}
 _NARROW_INTEGERS = ("exponent_bits", "mantissa_bits")
-_UNWRITTEN = ("combiner", "trip_count", "has_side_effect", "mlir", "algorithm", "is_precise")
+_UNWRITTEN = ("combiner", "trip_count", "is_lane_wise", "has_side_effect", "mlir", "algorithm", "is_precise")
 
 
 def write(

@@ -10,8 +10,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from jax_keel.codegen.registers import linear_algebra, top_values
-from jax_keel.codegen.registers.batch import Batch, grow
-from jax_keel.codegen.registers.survey import SMALL, Survey
+from jax_keel.codegen.registers.batch import SMALL, Batch, grow
+from jax_keel.codegen.registers.survey import Survey
 from jax_keel.codegen.registers.views import STATIC_VIEWS
 from jax_keel.graph.ir import PARAMETER, Graph, Op, Value
 from jax_keel.graph.rewrite import remove_dead
@@ -25,6 +25,9 @@ MAX_RUN_ELEMENTS = 36
 # Fewer ops than this are left to join the kernels that use them.
 MIN_RUN_OPS = 8
 MIN_BATCH = 4
+# A loop with arrays of up to this many elements is fused too, if its code is short enough to rival loop nests'.
+MEDIUM = 400
+MAX_MEDIUM_INSTRUCTIONS = 1500
 
 
 @dataclass(eq=False)
@@ -70,6 +73,8 @@ class _Fuser:
         for op in self.graph.ops:
             if _is_seed(op) and op not in self.colours:
                 self._colour_batch(op)
+            if op.name == "while" and op not in self.colours and self._admits(op, medium := Batch(MEDIUM)):
+                self.colours[op] = medium
         for op in self.graph.ops:
             if op.name not in CONTROL and op not in self.colours and op not in self.free and self._is_tiny(op, plain):
                 self.colours[op] = plain
@@ -87,9 +92,8 @@ class _Fuser:
             return False
         survey = Survey(batch)
         weight = survey.weigh(op)
-        if weight is None or weight.instructions > (
-            MAX_LOOP_INSTRUCTIONS if op.name in CONTROL else MAX_RUN_INSTRUCTIONS
-        ):
+        most = MAX_MEDIUM_INSTRUCTIONS if batch.limit > SMALL else MAX_LOOP_INSTRUCTIONS
+        if weight is None or weight.instructions > (most if op.name in CONTROL else MAX_RUN_INSTRUCTIONS):
             return False
         if op.name not in CONTROL and not all(map(self._is_settled, filter(survey.is_large, op.operands))):
             return False
@@ -124,7 +128,7 @@ class _Fuser:
                 if source is not PARAMETER and (source not in self.free or source in self.colours):
                     # A large array passes from op to op through memory, which takes the end of a kernel.
                     is_apart = colour is not None and (
-                        self.colours.get(source) is not colour or colour.size(operand) > SMALL
+                        self.colours.get(source) is not colour or colour.is_large(operand)
                     )
                     stage = max(stage, stages[source] + is_apart)
             if op.has_effect:
@@ -174,7 +178,7 @@ class _Fuser:
             return op in self.free and value not in batch.axes and all(map(is_copied, op.operands))
 
         def fetch(value: Value, user: Op) -> Value:
-            if user.name in CONTROL and batch.size(value) > SMALL:
+            if user.name in CONTROL and batch.is_large(value):
                 # It may be updated, so it shares its parameter with nothing.
                 return parameter(value)
             if value not in inner:
@@ -198,10 +202,10 @@ class _Fuser:
             x
             for op in run.ops
             for x in op.results
-            if x in results or batch.size(x) > SMALL or not members.issuperset(self.users[x])
+            if x in results or batch.is_large(x) or not members.issuperset(self.users[x])
         ]
         region.results = [inner[x] for x in outputs]
-        attributes: dict = {"family": "registers"}
+        attributes: dict = {"family": "registers", "limit": batch.limit}
         if batch.axes:
             attributes["batch_axes"] = tuple([axes[x] for x in top_values(region)])
         source = next(filter(_is_seed, run.ops), run.ops[-1]).source

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from jax_keel.codegen.registers.survey import SMALL
+from jax_keel.codegen.registers.batch import SMALL
 from jax_keel.graph import ops
 from jax_keel.graph.ir import Graph, Op, Value, collect
 from jax_keel.graph.rewrite import remove_dead

@@ -13,16 +13,18 @@ from jax_keel.codegen.instructions import Reg
 from jax_keel.codegen.kernel import Kernel
 from jax_keel.codegen.registers import memory
 from jax_keel.codegen.registers.bank import Bank
-from jax_keel.codegen.registers.batch import Batch
+from jax_keel.codegen.registers.batch import SMALL, Batch
 from jax_keel.codegen.registers.evaluator import Evaluator
 from jax_keel.codegen.registers.indexing import in_registers
 from jax_keel.codegen.registers.memory import Stored
-from jax_keel.codegen.registers.survey import SMALL, Survey
+from jax_keel.codegen.registers.survey import Survey
 from jax_keel.graph.ir import Graph, Op, Value
 from jax_keel.graph.vocabulary import CONTROL
 from jax_keel.target import CYCLE_SECONDS, Target
 
 _CYCLES_PER_INSTRUCTION = 0.7
+# A loop this short mostly waits for its own last step, so two vectors side by side take little longer than one.
+_SHORT_LOOP = 200
 
 
 def top_values(region: Graph) -> list[Value]:
@@ -31,7 +33,7 @@ def top_values(region: Graph) -> list[Value]:
 
 
 def _batch_of(fusion: Op) -> Batch:
-    region, batch = fusion.regions[0], Batch()
+    region, batch = fusion.regions[0], Batch(fusion.limit)
     pairs = zip(top_values(region), fusion.attributes.get("batch_axes", ()), strict=False)
     batch.axes = {value: axis for value, axis in pairs if axis is not None}
     for op in region.ops:
@@ -43,12 +45,12 @@ def _batch_of(fusion: Op) -> Batch:
 
 def schedule(fusion: Op, target: Target) -> Kernel:
     region, batch = fusion.regions[0], _batch_of(fusion)
-    survey, executed = Survey(batch), 0.0
+    survey, executed, instructions = Survey(batch), 0.0, 0.0
     updated: dict[Value, int] = {}
     for op in region.ops:
         weight = survey.weigh(op)
         assert weight is not None, f"{op} does not fit registers"
-        executed += weight.executed
+        executed, instructions = executed + weight.executed, instructions + weight.instructions
         for result in filter(survey.is_large, op.results):
             updated[result] = region.parameters.index(op.operands[survey.homes[result]])
     updates = [(slot, updated[result]) for slot, result in enumerate(region.results) if result in updated]
@@ -61,6 +63,8 @@ def schedule(fusion: Op, target: Target) -> Kernel:
         [4, *(value.dtype.size // (1 + value.dtype.is_complex) for value in batch.axes if value.dtype.is_float)]
     )
     lanes = min(target.lanes(widest), 1 << extent.bit_length() - 1)
+    if instructions <= _SHORT_LOOP and extent >= 16 * lanes and any(op.name == "while" for op in region.ops):
+        lanes *= 2
     bank = Bank(b, lanes)
 
     def block(first: Reg | None) -> None:

@@ -12,12 +12,20 @@ from jax_keel.graph.vocabulary import CONTROL, MAPS
 # For each operand and then each result, its axis that runs along the batch, or None if all of it is shared.
 Factor = Sequence[int | None]
 
+# An array of up to this many elements is kept in registers. Past the real ones it spills, which is still cheap.
+SMALL = 64
+
 
 class Batch:
     """`axes` has the batch axis of each value that has one. With none, this is the batch of an ordinary kernel."""
 
-    def __init__(self) -> None:
+    def __init__(self, limit: int = SMALL) -> None:
         self.axes: dict[Value, int] = {}
+        self.limit = limit
+
+    def is_large(self, value: Value) -> bool:
+        """Whether it stays in memory."""
+        return value.size > self.limit and self.size(value) > self.limit
 
     def shape(self, value: Value) -> Shape:
         """What one lane holds."""
@@ -67,12 +75,16 @@ def _passed(op: Op) -> Iterator[Sequence[Value]]:
 def _flood(control: Op, found: dict[Value, int]) -> bool:
     same: dict[Value, list[Value]] = {}
     touching: dict[Value, list[Op]] = {}
+    # Each block of lanes may ask for itself whether any of them goes on.
+    exits = set()
     for body in Graph([], [control]).bodies():
         for op in body.ops:
+            if op.attributes.get("is_lane_wise") and op.regions[0].results[0].producer.name == "reduce":
+                exits.add(op.regions[0].results[0].producer)
             for values in _passed(op) if op.name in CONTROL else ():
                 for value in values:
                     same.setdefault(value, []).extend(values)
-            for value in () if op.name in CONTROL else (*op.operands, *op.results):
+            for value in () if op.name in CONTROL or op in exits else (*op.operands, *op.results):
                 touching.setdefault(value, []).append(op)
     pending, seen = list(found), set(found)
     for value in pending:

@@ -14,7 +14,6 @@ from jax_keel.codegen.registers import folds, indexing, linear_algebra
 from jax_keel.codegen.registers.bank import FEW, Array, Bank, Group, chunks
 from jax_keel.codegen.registers.batch import Batch
 from jax_keel.codegen.registers.indexing import Held, in_registers
-from jax_keel.codegen.registers.survey import SMALL
 from jax_keel.codegen.registers.views import STATIC_VIEWS
 from jax_keel.graph.dtypes import DType
 from jax_keel.graph.ir import Graph, Op, Value
@@ -41,7 +40,7 @@ class _Passage:
         self.bank, self.batch, self.values = bank, batch, values
         pools: dict[Hashable, list[int]] = {}
         for slot, value in enumerate(values):
-            if batch.size(value) <= SMALL:
+            if not batch.is_large(value):
                 pools.setdefault(value.dtype if value.size == 1 and value.dtype.is_float else slot, []).append(slot)
         self.parcels: list[tuple[list[int], list[Group]]] = []
         for slots in pools.values():
@@ -100,8 +99,8 @@ class Evaluator:
         for op in graph.ops:
             is_map = op.name in MAPS
             depth = max([depths.get(x, 0) for x in op.operands], default=0) + is_map
-            if large := [x for x in op.operands if x.size > SMALL]:
-                if any(result.size > SMALL for result in op.results):
+            if large := list(filter(self.batch.is_large, op.operands)):
+                if any(map(self.batch.is_large, op.results)):
                     depth = max(depth, *[read_at.get(x, 0) for x in large])
                 read_at.update({x: max(depth, read_at.get(x, 0)) for x in large})
             depths.update(dict.fromkeys(op.results, depth))
@@ -147,7 +146,7 @@ class Evaluator:
             return [np.empty(shape, int) for shape in shapes]
         if name in _INDEXED:
             return [_INDEXED[name](bank, op, operands, shapes[0])]
-        if name == "slice" and self.batch.size(op.operands[0]) > SMALL:
+        if name == "slice" and self.batch.is_large(op.operands[0]):
             return [indexing.read(bank, operands[0], op.result.dtype, op.start_indices, shapes[0])]
         arrays: list[Array] = [in_registers(x) for x in operands]
         if name in STATIC_VIEWS:
@@ -172,7 +171,7 @@ class Evaluator:
         def goes_on(registers: list[Reg]) -> Reg:
             if trips is not None:
                 return (registers[0] < trips) & ~b.cancelled()
-            return self.bank.number(in_registers(run(op.regions[0], registers)[0])) & ~b.cancelled()
+            return b.any(self.bank.number(in_registers(run(op.regions[0], registers)[0]))) & ~b.cancelled()
 
         def step(registers: list[Reg]) -> list[Reg]:
             return [registers[0] + 1, *passage.flatten(run(op.regions[1], registers))]

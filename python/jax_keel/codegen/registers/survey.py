@@ -19,8 +19,6 @@ from jax_keel.graph import ops
 from jax_keel.graph.ir import Graph, Op, Value
 from jax_keel.graph.vocabulary import CONTROL, MAPS
 
-# The most elements that an array in registers may have. Past the real registers it spills, which is still cheap.
-SMALL = 64
 # A rough machine, on purpose the same for every target.
 _LANES = 8
 _READS = ("slice", "dynamic_slice", "gather")
@@ -35,17 +33,14 @@ class Weight:
 
 
 class Survey:
-    def __init__(self, batch: Batch | None = None) -> None:
-        self.batch = batch or Batch()
+    def __init__(self, batch: Batch) -> None:
+        self.batch, self.is_large = batch, batch.is_large
         # For each large value, the operand of the surveyed op whose memory it is in.
         self.homes: dict[Value, int] = {}
         self._writable: set[Value] = set()
         self._overwritten: set[Value] = set()
         self._read: set[int] = set()
         self._written: set[int] = set()
-
-    def is_large(self, value: Value) -> bool:
-        return self.batch.size(value) > SMALL
 
     def weigh(self, op: Op) -> Weight | None:
         """None if the op cannot run in registers. Only control flow may write to its large operands."""

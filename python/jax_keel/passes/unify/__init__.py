@@ -6,6 +6,7 @@ An op that no rule knows stays, for `partition`. So do optimization barriers, un
 from jax_keel.graph.ir import Graph
 from jax_keel.graph.rewrite import rewrite
 from jax_keel.passes.unify import (
+    batched_loops,
     bitcasts,
     convolutions,
     custom_calls,
@@ -24,6 +25,7 @@ RULES = (
     empty.RULES
     + synonyms.RULES
     + bitcasts.RULES
+    + batched_loops.RULES
     + general_regions.RULES
     + reductions.RULES
     + convolutions.RULES
