@@ -42,7 +42,7 @@ CASES = {
     "pad": (lambda x: lax.pad(x, 1.5, ((1, -1, 0), (3, 2, 2))), (6, 19)),
     "concatenate": (lambda x, y: jnp.concatenate([x, jnp.sin(y), x], 1), (5, 13), (5, 32)),
     "stack": (lambda x: jnp.stack([x, x * 2, -x], -1), (83,)),
-    "many pieces": (lambda x: jnp.concatenate([x * i for i in range(40)]), (5,)),
+    "many pieces": (lambda x: jnp.concatenate([x * i for i in range(2, 16)]), (5,)),
     "gather": (lambda x, i: x[(i * 9).astype(int)] * 2, (20, 11), (35,)),
     "gather elements": (lambda x, i: jnp.take_along_axis(x, (abs(i) * 3).astype(int) % 11, 1), (20, 11), (20, 3)),
     "update": (lambda x, u: lax.dynamic_update_slice(x, u * 2, (u[0, 0].astype(int), 99)), (9, 30), (2, 11)),

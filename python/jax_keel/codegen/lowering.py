@@ -72,8 +72,12 @@ class Lowering:
         if count == 1 and op.combiner:
             source = op.result.dtype
             dtype = accumulator_type(source) if op.combiner == "add" else source
-            start = Constant(dtype, ops.identity(op.combiner, dtype))
-            return Fold([dtype], axes, [convert(inputs[0], source, dtype)], [start], op.combiner, None)
+            start, combiner = ops.identity(op.combiner, dtype), op.combiner
+            if source is dtypes.BOOL:
+                # Masks are slow to carry and to shuffle. Integers as wide as what they were made from are not.
+                dtype, start = dtypes.U8 if type(inputs[0]) is Load else dtypes.U32, int(start)
+                combiner = {"add": "or", "maximum": "or", "multiply": "and", "minimum": "and"}.get(combiner, combiner)
+            return Fold([dtype], axes, [convert(inputs[0], source, dtype)], [Constant(dtype, start)], combiner, None)
         starts = [self.element(operand, ()) for operand in op.operands[count:]]
         return Fold([result.dtype for result in op.results], axes, inputs, starts, op.combiner, op.regions[0])
 
@@ -85,7 +89,7 @@ class Lowering:
         if op.name == "reduce":
             initial, start = self.element(op.operands[1], ()), fold.starts[0]
             if not (type(initial) is type(start) is Constant and np.all(initial.value == start.value)):
-                folded = _map(op.combiner, dtype, convert(initial, op.result.dtype, dtype), folded)
+                folded = _map(fold.combiner or op.combiner, dtype, convert(initial, op.result.dtype, dtype), folded)
         return convert(folded, dtype, op.result.dtype)
 
 

@@ -24,7 +24,7 @@ UNROLLED_SIZE = 320
 TAIL_SIZE = 48
 # How large the copies of a body between breaks may be in all, where masks could do instead.
 BROKEN_SIZE = 400
-MAX_BREAKS = 8
+MAX_BREAKS = 15
 # Below this many cycles in all, wider vectors than the CPU's do not repay their compile time.
 HOT_CYCLES = 4000
 # What one core moves in a cycle, from a cache further out than the first.
@@ -74,6 +74,8 @@ class _Survey:
         self.instructions = self.flops = 0
         self.widths: Counter[int] = Counter()
         self.folds = [fold for stage in body.stages for fold, _ in stage.folds]
+        # Each branch then has its own share of the instructions, as the pieces of a concatenation have.
+        self.is_partitioned = not self.folds and all(type(node) is Guard for node in body.stages[0].values)
         self.accumulators = max(sum(len(fold.dtypes) for fold, _ in stage.folds) for stage in body.stages)
         self.fold_cycles = sum(map(_fold_cycles, self.folds))
         self.cycles[True] += self.fold_cycles
@@ -203,7 +205,7 @@ def _breaks(survey: _Survey, vector: Axis, lanes: int, target: Target) -> list[i
             slope = index.terms[vector]
             found.add(-(index.constant // slope) if slope > 0 else index.constant // -slope + 1)
     breaks = sorted([place for place in found if 0 < place < vector.extent])
-    is_large = survey.instructions * (len(breaks) + 2) > BROKEN_SIZE
+    is_large = survey.instructions * (2 if survey.is_partitioned else len(breaks) + 2) > BROKEN_SIZE
     has_other_way = _has_masks(survey, target) or all(place % lanes == 0 for place in breaks)
     return [] if len(breaks) > MAX_BREAKS or (is_large and has_other_way) else breaks
 

@@ -16,7 +16,7 @@ from jax_keel.graph import ops
 from jax_keel.graph.ir import PARAMETER, Graph, Op, Value
 from jax_keel.graph.vocabulary import MAPS, STRIDED_VIEWS, STRUCTURED, VIEWS
 from jax_keel.passes.fuse.relation import SAME, Relation, through_view
-from jax_keel.passes.select import KEPT_BYTES
+from jax_keel.passes.select.residuals import KEPT_BYTES
 from jax_keel.plan.program import ALIGNMENT
 
 # Lowering recurses on the depth of inlined ops, and LLVM's time is quadratic in a kernel's size.

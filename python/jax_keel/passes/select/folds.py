@@ -1,0 +1,74 @@
+"""Cuts long reductions and thin dots into blocks, for threads and for accuracy."""
+
+from __future__ import annotations
+
+import math
+
+from jax_keel.codegen.lowering import accumulator_type
+from jax_keel.graph import ops
+from jax_keel.graph.ir import Op
+from jax_keel.graph.rewrite import Replacement, rule, rules_in
+
+# A fold of fewer elements than this is over before a second thread would help.
+PARALLEL_FOLD = 1 << 15
+# Independent pieces that a large fold should have: enough for many threads, whatever this machine has.
+WANTED_PIECES = 64
+# The most steps in one block, along rows (where many lanes share them) and down columns. This bounds rounding
+# error, and keeps the rows that a column sweep revisits in cache.
+ROW_STEPS = 1 << 16
+COLUMN_STEPS = 1 << 11
+WIDE_COLUMN_STEPS = 1 << 7
+# The columns that one sweep carries in registers.
+COLUMNS = 64
+
+
+def _block_count(op: Op) -> int:
+    """Follows from the shape alone, so that the order of a sum never depends on the machine's cores."""
+    shape, reduced = ops.iteration_space(op)
+    steps, rows = math.prod([shape[axis] for axis in reduced]), op.result.size
+    if steps * rows < PARALLEL_FOLD or steps < 64:
+        return 1
+    columns = math.prod(shape[max(axis for axis in reduced if shape[axis] > 1) + 1 :])
+    if op.name == "dot_general":
+        # Which way its operands run is not known here.
+        pieces, longest = -(-rows // COLUMNS), COLUMN_STEPS if rows >= 8 else ROW_STEPS
+        if steps < 1024:
+            return 1
+    elif columns < 8:
+        pieces, longest = rows // columns, ROW_STEPS // 4 if columns > 1 else ROW_STEPS
+    else:
+        pieces = rows // columns * -(-columns // COLUMNS)
+        is_wide = columns > COLUMNS and steps * columns > 1 << 16
+        longest = WIDE_COLUMN_STEPS if is_wide else COLUMN_STEPS
+    blocks = -(-steps // longest)
+    if pieces < WANTED_PIECES // 4:
+        blocks = max(blocks, min(WANTED_PIECES // pieces, steps * rows // (PARALLEL_FOLD // 4), steps // 32))
+    return blocks
+
+
+@rule("reduce", "dot_general")
+def split_long_fold(op: Op) -> Replacement:
+    """fold(x) = fold(the folds of blocks of x), where the order is free"""
+    attributes = op.attributes
+    if "blocks" in attributes or attributes.get("family") == "contraction" or attributes.get("is_final"):
+        return None
+    combiner = attributes.get("combiner") if op.name == "reduce" else "or" if op.result.dtype.bits == 1 else "add"
+    if not combiner or (blocks := _block_count(op)) < 2:
+        return None
+    count = len(op.results)
+    types = [accumulator_type(x.dtype) if combiner == "add" else x.dtype for x in op.results]
+    operands, initials = op.operands, op.operands[count:] if op.name == "reduce" else []
+    if op.name == "reduce" and count == 1:
+        operands = [ops.convert(operands[0], types[0]), ops.constant(ops.identity(combiner, types[0]), types[0])]
+        initials = [ops.convert(initials[0], types[0])]
+    regions = op.regions if count > 1 else [ops.combiner_region(combiner, types[0])]
+    shapes = [(dtype, (blocks, *op.result.shape)) for dtype in types]
+    partial = Op(op.name, operands, shapes, {**attributes, "blocks": blocks}, regions if op.regions else ())
+    initials = initials or [ops.constant(0, types[0])]
+    whole = ops.reduce_with(partial.results, initials, (0,), regions[0].copy(), combiner)
+    if blocks <= COLUMN_STEPS:
+        whole[0].producer.attributes["is_final"] = True
+    return [ops.convert(value, result.dtype) for value, result in zip(whole, op.results, strict=True)]
+
+
+RULES = rules_in(globals())
