@@ -16,13 +16,24 @@ CMAKE = PATH="$(TOOLS):$$PATH" cmake
 CONFIGURE = -G Ninja -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE=$(shell command -v $(PYTHON)) --log-level=WARNING \
 	$(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache)
 
-.PHONY: demo test develop lint format cpp-test bazel-test packages clean native native-unlocked sanitized
+.PHONY: demo test bench develop lint format cpp-test bazel-test packages clean native native-unlocked sanitized
 
 demo: develop
 	JAX_KEEL_FALLBACK=error $(BIN)/python examples/train_digits.py
 
 test: develop
 	$(BIN)/python -m pytest $(PYTEST_FLAGS)
+
+# The figures of docs/performance.md. Run it with nothing else running. It takes about a quarter of an hour.
+bench: develop
+	$(BIN)/python benchmarks/speed.py --chart docs/speed.svg
+	$(BIN)/python benchmarks/speed.py --suite benchmarks/reported.py
+	$(BIN)/python benchmarks/speed.py --suite benchmarks/variety.py
+	$(BIN)/python benchmarks/matmul.py
+	$(BIN)/python benchmarks/speed.py --warm
+	$(BIN)/python benchmarks/latency.py
+	$(BIN)/python benchmarks/nuts.py
+	$(BIN)/python benchmarks/compile_cost.py
 
 develop: $(VENV)/installed
 	@$(MAKE) --no-print-directory native PYTHON=$(BIN)/python
