@@ -29,7 +29,7 @@ def check(function, *arguments, batched=None, tolerance=2e-5, target=None):
     with jax.enable_x64(any(x.dtype == np.float64 for x in map(np.asarray, arguments))):
         kernels = register_kernels(fused(function, *arguments, tiny=True))
         assert kernels
-        assert batched is None or any("batch_axes" in op.attributes for op in kernels) == batched
+        assert batched is None or any(op.batch_axes for op in kernels) == batched
         with jax.default_device(jax.devices("cpu")[0]):
             expected = jax.tree.leaves(jax.jit(function)(*arguments))
         actual = interpret(function, *arguments, tiny=True, target=target)
@@ -77,7 +77,7 @@ STEPS = {
     "interior": lambda x: lax.pad(x[:2], 7.0, ((-1, 1, 1), (0, -2, 1))),
     "pool": lambda x: lax.reduce_window(x, -jnp.inf, lax.max, (2, 2), (1, 2), "SAME"),
     "softmax": lambda x: (jax.nn.softmax(x, 0), jax.nn.softmax(x, 1), x.sum(), x.prod(0)),
-    "extremes": lambda x: (x.argmax(1), x.argmin(), (x > 0).any(0), (x > -1).all()),
+    "extremes": lambda x: (jnp.sqrt(x.round()).argmax(1), x.round().argmin(), (x > 0).any(0), (x > -1).all()),
     "region": lambda x: lax.reduce(x, 0.0, lambda a, b: jnp.sqrt(a * a + b * b), (1,)),
     "cumulative": lambda x: (jnp.cumsum(x, 1), lax.cummax(x, 0, reverse=True)),
     "dots": lambda x: (x @ x.T, x.T @ x, x @ x[0], x[:, 0] @ x, jnp.vdot(x, x), jnp.einsum("ij,ij->j", x, x + 1)),
@@ -134,7 +134,7 @@ def test_an_array_that_is_read_after_its_update_is_not_fused():
         changed = state[0].at[i].set(state[1])
         return changed, state[0][changed[i + 1].astype(int)]
 
-    graph = fused(lambda x: lax.fori_loop(0, 50, step, (x, 1.0)), normal(100), tiny=True)
+    graph = fused(lambda x: lax.fori_loop(0, 50, step, (x, 1.0)), normal(1000), tiny=True)
     assert any(op.name == "while" for op in graph.ops)
 
 
@@ -153,6 +153,39 @@ def test_nested_control_flow():
         return lax.fori_loop(0, len(picks), step, log)
 
     check(run, integers(0, 9, 90), integers(-1, 5, 90))
+
+
+def test_members_of_a_vmapped_while_loop_stop_at_different_times():
+    def steps(n):
+        def halve(state):
+            odd = lax.while_loop(lambda n: n % 2 == 0, lambda n: n // 2, 3 * state[0] + 1)
+            return odd, state[1] + 1
+
+        return lax.while_loop(lambda state: state[0] != 1, halve, (n, 0))[1]
+
+    check(jax.vmap(steps), 2 * integers(0, 500, 301) + 1, batched=True)
+    check(jax.vmap(jax.vmap(steps)), 2 * integers(0, 500, 9, 37) + 1, batched=True)
+
+
+def test_a_loop_that_waits_for_its_slowest_member_is_not_split():
+    graph = fused(lambda x: lax.while_loop(lambda x: (x < 9).any(), lambda x: x + 1, x), normal(999), tiny=True)
+    assert not register_kernels(graph)
+
+
+def test_a_grid_of_loops_reads_inputs_that_lack_one_of_its_axes():
+    def orbit(x, y):
+        return lax.scan(lambda z, _: (jnp.where(abs(z) < 2, z * z + x + 1j * y, z), z.real), 0j, length=6)
+
+    check(jax.vmap(jax.vmap(orbit, (0, None)), (None, 0)), 0.3 * normal(41), 0.3 * normal(13), batched=True)
+
+
+def test_a_recurrent_network_of_a_few_hundred_weights_is_fused_with_its_gradient():
+    def loss(first, second, xs):
+        return (
+            lax.scan(lambda h, x: (jnp.tanh(jnp.tanh(h @ first + x) @ second), None), xs[0, :3], xs)[0] ** 2 @ xs[1, :3]
+        )
+
+    check(jax.grad(loss, (0, 1)), 0.4 * normal(3, 30), 0.3 * normal(30, 3), normal(150, 30), batched=False)
 
 
 def test_random_bits_in_a_loop():

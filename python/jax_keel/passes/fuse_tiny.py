@@ -10,7 +10,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from jax_keel.codegen.registers import linear_algebra, top_values
-from jax_keel.codegen.registers.batch import SMALL, Batch, grow
+from jax_keel.codegen.registers.batch import SMALL, Batch, follow, grow
 from jax_keel.codegen.registers.survey import Survey
 from jax_keel.codegen.registers.views import STATIC_VIEWS
 from jax_keel.graph.ir import PARAMETER, Graph, Op, Value
@@ -73,7 +73,7 @@ class _Fuser:
         for op in self.graph.ops:
             if _is_seed(op) and op not in self.colours:
                 self._colour_batch(op)
-            if op.name == "while" and op not in self.colours and self._admits(op, medium := Batch(MEDIUM)):
+            if op.name == "while" and op not in self.colours and self._admits(op, medium := Batch(limit=MEDIUM)):
                 self.colours[op] = medium
         for op in self.graph.ops:
             if op.name not in CONTROL and op not in self.colours and op not in self.free and self._is_tiny(op, plain):
@@ -107,16 +107,25 @@ class _Fuser:
         return all(user.name in ("slice", "dynamic_slice", "gather") for user in self.users[array][:SMALL])
 
     def _colour_batch(self, seed: Op) -> None:
-        """Tries the longest axes of the seed's largest result."""
+        """Tries the axes of the seed's largest result: all that are long at once, or else each alone."""
         value = max(seed.results, key=lambda result: result.size, default=None)
         if value is None or seed.has_effect:
             return
-        for axis in sorted(range(value.rank), key=lambda axis: -value.shape[axis]):
-            if value.shape[axis] >= MIN_BATCH:
-                batch, members = grow(seed, value, axis, self.users, self._admits)
-                if members:
-                    self.colours.update(dict.fromkeys(members, batch))
-                    return
+        shape = value.shape
+        axes = [axis for axis in range(value.rank) if shape[axis] >= MIN_BATCH and follow(seed, {value: axis})]
+        # Lanes are best next to each other in memory, once there are enough of them.
+        axes.sort(key=lambda axis: (min(shape[axis], 8 * MIN_BATCH), axis), reverse=True)
+        choices = [[axis] for axis in axes]
+        if len(axes) > 1:
+            choices.insert(0, axes)
+        elif axes:
+            short = [axis for axis in range(value.rank) if 1 < shape[axis] < MIN_BATCH]
+            choices += [axes + short] if short else []
+        for chosen in choices:
+            batch = Batch([{value: axis} for axis in chosen])
+            if members := grow(seed, batch, self.users, self._admits):
+                self.colours.update(dict.fromkeys(members, batch))
+                return
 
     def _stages(self) -> dict[Op, int]:
         stages: dict[Op, int] = {PARAMETER: 0}
@@ -165,17 +174,18 @@ class _Fuser:
         """With the values that its results stand for."""
         region, operands, batch = Graph(), [], run.batch
         inner: dict[Value, Value] = {}
-        axes: dict[Value, int | None] = {}
+        originals: dict[Value, Value] = {}
 
         def parameter(value: Value) -> Value:
             operands.append(value)
             region.parameters.append(Value(*value.type))
-            axes[region.parameters[-1]] = batch.axes.get(value)
+            originals[region.parameters[-1]] = value
             return region.parameters[-1]
 
         def is_copied(value: Value) -> bool:
             op = value.producer
-            return op in self.free and value not in batch.axes and all(map(is_copied, op.operands))
+            is_shared = not any(value in axes for axes in batch.dimensions)
+            return op in self.free and is_shared and all(map(is_copied, op.operands))
 
         def fetch(value: Value, user: Op) -> Value:
             if user.name in CONTROL and batch.is_large(value):
@@ -193,7 +203,7 @@ class _Fuser:
             twin = Op(op.name, arguments, [x.type for x in op.results], op.attributes, op.regions, op.source)
             region.ops.append(twin)
             inner.update(zip(op.results, twin.results, strict=True))
-            axes.update(zip(twin.results, map(batch.axes.get, op.results), strict=True))
+            originals.update(zip(twin.results, op.results, strict=True))
 
         for op in run.ops:
             copy(op)
@@ -205,9 +215,8 @@ class _Fuser:
             if x in results or batch.is_large(x) or not members.issuperset(self.users[x])
         ]
         region.results = [inner[x] for x in outputs]
-        attributes: dict = {"family": "registers", "limit": batch.limit}
-        if batch.axes:
-            attributes["batch_axes"] = tuple([axes[x] for x in top_values(region)])
+        listed = [tuple([axes.get(originals[x]) for x in top_values(region)]) for axes in batch.dimensions]
+        attributes = {"family": "registers", "limit": batch.limit, "batch_axes": tuple(listed)}
         source = next(filter(_is_seed, run.ops), run.ops[-1]).source
         return Op("fusion", operands, [x.type for x in outputs], attributes, [region], source), outputs
 

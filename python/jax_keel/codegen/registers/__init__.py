@@ -6,18 +6,21 @@ lanes are the kernel's chunks.
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from jax_keel.codegen.builder import KernelBuilder
 from jax_keel.codegen.instructions import Reg
 from jax_keel.codegen.kernel import Kernel
+from jax_keel.codegen.machine import I64, U64
 from jax_keel.codegen.registers import memory
 from jax_keel.codegen.registers.bank import Bank
-from jax_keel.codegen.registers.batch import SMALL, Batch
+from jax_keel.codegen.registers.batch import SMALL, Batch, follow
 from jax_keel.codegen.registers.evaluator import Evaluator
 from jax_keel.codegen.registers.indexing import in_registers
 from jax_keel.codegen.registers.memory import Stored
 from jax_keel.codegen.registers.survey import Survey
+from jax_keel.graph import dtypes
 from jax_keel.graph.ir import Graph, Op, Value
 from jax_keel.graph.vocabulary import CONTROL
 from jax_keel.target import CYCLE_SECONDS, Target
@@ -33,14 +36,20 @@ def top_values(region: Graph) -> list[Value]:
 
 
 def _batch_of(fusion: Op) -> Batch:
-    region, batch = fusion.regions[0], Batch(fusion.limit)
-    pairs = zip(top_values(region), fusion.attributes.get("batch_axes", ()), strict=False)
-    batch.axes = {value: axis for value, axis in pairs if axis is not None}
-    for op in region.ops:
-        for value in (*op.operands, *op.results) if op.name in CONTROL else ():
-            if value in batch.axes:
-                batch.axes |= batch.extend(op, value, batch.axes[value]) or {}
-    return batch
+    region, dimensions = fusion.regions[0], []
+    for listed in fusion.batch_axes:
+        axes = {value: axis for value, axis in zip(top_values(region), listed, strict=True) if axis is not None}
+        for op in region.ops:
+            axes |= (follow(op, axes) or {}) if op.name in CONTROL else {}
+        dimensions.append(axes)
+    return Batch(dimensions, fusion.limit)
+
+
+def _lanes(region: Graph, batch: Batch, extent: int, instructions: float, target: Target) -> int:
+    lanes = target.lanes(8 if any(x.dtype in (dtypes.F64, dtypes.C128) for x in batch.axes) else 4)
+    if instructions <= _SHORT_LOOP and extent >= 16 * lanes and any(op.name == "while" for op in region.ops):
+        return 2 * lanes
+    return min(lanes, 1 << extent.bit_length() - 1)
 
 
 def schedule(fusion: Op, target: Target) -> Kernel:
@@ -51,50 +60,49 @@ def schedule(fusion: Op, target: Target) -> Kernel:
         weight = survey.weigh(op)
         assert weight is not None, f"{op} does not fit registers"
         executed, instructions = executed + weight.executed, instructions + weight.instructions
-        for result in filter(survey.is_large, op.results):
+        for result in filter(batch.is_large, op.results):
             updated[result] = region.parameters.index(op.operands[survey.homes[result]])
     updates = [(slot, updated[result]) for slot, result in enumerate(region.results) if result in updated]
+    seconds = executed * _CYCLES_PER_INSTRUCTION * CYCLE_SECONDS
 
     b = KernelBuilder(target)
-    # Long chains of arithmetic gain nothing from LLVM's passes on loops.
-    b.is_plain = True
-    extent = next((value.shape[axis] for value, axis in batch.axes.items()), 1)
-    widest = max(
-        [4, *(value.dtype.size // (1 + value.dtype.is_complex) for value in batch.axes if value.dtype.is_float)]
-    )
-    lanes = min(target.lanes(widest), 1 << extent.bit_length() - 1)
-    if instructions <= _SHORT_LOOP and extent >= 16 * lanes and any(op.name == "while" for op in region.ops):
-        lanes *= 2
-    bank = Bank(b, lanes)
+    # Long chains of arithmetic gain nothing from LLVM's optional passes, but masks that cross blocks do.
+    b.is_plain = not any(op.attributes.get("is_lane_wise") for op in region.walk())
+    if not batch.dimensions:
+        _block(Bank(b), region, batch, [], updated)
+        return b.kernel(seconds=seconds, updates=updates, reuses=_reuses(fusion))
+    extent, *outer = (next(value.shape[axis] for value, axis in axes.items()) for axes in batch.dimensions)
+    lanes = _lanes(region, batch, extent, instructions, target)
+    grid = [-(-extent // lanes), *outer]
+    with b.loop(b.begin, b.end) as loop:
+        chunk = loop.index.bitcast(U64)
+        place = [(chunk // math.prod(grid[:k]) % n if outer else chunk).bitcast(I64) for k, n in enumerate(grid)]
+        # The last block steps back to be full, and writes some results a second time, with the same bits.
+        place[0] = b.minimum(place[0] * lanes, extent - lanes) if extent % lanes else place[0] * lanes
+        _block(Bank(b, lanes), region, batch, place, updated)
+    return b.kernel(chunks=math.prod(grid), seconds=math.prod(grid) * seconds, updates=updates)
 
-    def block(first: Reg | None) -> None:
-        def locate(position: int, value: Value) -> Stored:
-            strides, is_fixed = memory.row_major_strides(value.shape), position not in updated.values()
-            stored = Stored(b.buffer(position), value.dtype, batch.shape(value), strides, is_fixed=is_fixed)
-            if first is None or value not in batch.axes:
-                return stored
-            stride = strides[batch.axes[value]]
-            return replace(stored, pointer=stored.at(first * stride), lane_stride=stride)
 
-        arguments = [locate(position, value) for position, value in enumerate(region.parameters)]
-        for position, value in enumerate(region.parameters):
-            if not survey.is_large(value):
-                stored = arguments[position]
-                arguments[position] = replace(stored, loaded=memory.load(bank, stored, stored.shape))
-        results = Evaluator(bank, batch).run(region, arguments)
-        for position, (value, held) in enumerate(zip(region.results, results, strict=True), len(arguments)):
-            if value not in updated:
-                memory.store(bank, locate(position, value), in_registers(held))
+def _block(bank: Bank, region: Graph, batch: Batch, place: list[Reg], updated: dict[Value, int]) -> None:
+    """`place` is the first lane's in each dimension of the batch, and `updated` has the operand of a large result."""
 
-    blocks = -(-extent // lanes)
-    if batch.axes:
-        with b.loop(b.begin, b.end) as loop:
-            # The last block steps back to be full, and writes some results a second time, with the same bits.
-            block(b.minimum(loop.index * lanes, extent - lanes) if extent % lanes else loop.index * lanes)
-    else:
-        block(None)
-    seconds = blocks * executed * _CYCLES_PER_INSTRUCTION * CYCLE_SECONDS
-    return b.kernel(chunks=blocks, seconds=seconds, updates=updates, reuses=[] if batch.axes else _reuses(fusion))
+    def locate(position: int, value: Value) -> Stored:
+        strides, is_fixed = memory.row_major_strides(value.shape), position not in updated.values()
+        stored = Stored(bank.b.buffer(position), value.dtype, batch.shape(value), strides, is_fixed=is_fixed)
+        for at, axes in zip(place, batch.dimensions, strict=True):
+            if value in axes:
+                stored = stored.advanced(at * strides[axes[value]])
+        return replace(stored, lane_stride=strides[batch.axes[value]]) if value in batch.axes else stored
+
+    arguments = []
+    for position, value in enumerate(region.parameters):
+        stored = locate(position, value)
+        is_large = batch.is_large(value)
+        arguments.append(stored if is_large else replace(stored, loaded=memory.load(bank, stored, stored.shape)))
+    results = Evaluator(bank, batch).run(region, arguments)
+    for position, (value, held) in enumerate(zip(region.results, results, strict=True), len(arguments)):
+        if value not in updated:
+            memory.store(bank, locate(position, value), in_registers(held))
 
 
 def _reuses(fusion: Op) -> list[tuple[int, int]]:

@@ -6,6 +6,7 @@ nothing, and lanes move only when a map needs its operands side by side.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -38,6 +39,35 @@ def chunks(items: list[int], width: int) -> list[Group]:
     return [items[at : at + width] for at in range(0, len(items), width)]
 
 
+def vector_axis(shape: Sequence[int], width: int) -> int:
+    """The last axis, unless the array takes at most half as many registers along another."""
+    counts = [-(-extent // width) / extent for extent in shape]
+    best = min(reversed(range(len(shape))), key=counts.__getitem__)
+    return (
+        best if 2 * counts[best] <= counts[-1] and (shape[-1] < 3 or math.prod(shape) > 4 * width) else len(shape) - 1
+    )
+
+
+def along(shape: Sequence[int], axis: int, width: int) -> list[Group]:
+    lines = np.moveaxis(np.arange(math.prod(shape)).reshape(shape), axis, -1).reshape(-1, shape[axis])
+    return [group for line in lines.tolist() for group in chunks(line, width)]
+
+
+def transpose(rows: Sequence[Reg]) -> list[Reg]:
+    """Of a square: swaps ever smaller blocks across the diagonal, each swap being one instruction on most CPUs."""
+    b, count = rows[0].builder, len(rows)
+    rows, distance = list(rows), count // 2
+    while distance:
+        low = [lane - distance + count if lane & distance else lane for lane in range(count)]
+        high = [lane + count if lane & distance else lane + distance for lane in range(count)]
+        for at in range(count):
+            if not at & distance:
+                first, second = rows[at], rows[at + distance]
+                rows[at], rows[at + distance] = b.shuffle(first, low, second), b.shuffle(first, high, second)
+        distance //= 2
+    return rows
+
+
 class Bank:
     """In a batched kernel the lanes belong to the batch, so each element has a register to itself."""
 
@@ -48,6 +78,7 @@ class Bank:
         # How many elements each register has room for.
         self._widths: list[int] = []
         self._slots: dict[Hashable, int] = {}
+        self._columns: dict[tuple[Reg, ...], list[Reg]] = {}
 
     def width(self, dtype: DType) -> int:
         """How many elements a map takes at once."""
@@ -110,6 +141,8 @@ class Bank:
             if reference != NOTHING:
                 source = elements.parts(self._registers[reference // _SLOT])[part]
                 picks.setdefault(source, {})[lane] = reference % _SLOT
+        if len(picks) > FEW and (column := self._column(picks, count)) is not None:
+            return column
         known = {lane: x.constant for x, lanes in picks.items() if x.constant is not None for lane in lanes}
         # What changes least often comes first, so that its share of the work is hoisted out of loops.
         sources = sorted([x for x in picks if x.constant is None], key=lambda x: (x.block.depth, -x.lanes))
@@ -133,6 +166,17 @@ class Bank:
             placed = {lane: lane for lane in placed}
         return self._move(result, placed, count)
 
+    def _column(self, picks: dict[Reg, dict[int, int]], count: int) -> Reg | None:
+        """One lane of each of many rows. Its neighbours are likely to be wanted too, and share most of the work."""
+        rows = {lane: row for row, taken in picks.items() for lane in taken}
+        wanted = {at for taken in picks.values() for at in taken.values()}
+        if len(wanted) > 1 or len(rows) > len(picks) or any(row.lanes != count for row in picks):
+            return None
+        square = tuple([rows.get(lane, next(iter(picks))) for lane in range(count)])
+        if square not in self._columns or not all(x.block.is_open for x in self._columns[square]):
+            self._columns[square] = transpose(square)
+        return self._columns[square][wanted.pop()]
+
     def _move(self, source: Reg, picks: dict[int, int], count: int) -> Reg:
         if source.lanes == 1:
             return self.b.splat(source, count)
@@ -142,14 +186,19 @@ class Bank:
         filler = distinct.pop() if len(distinct) == 1 and len(picks) > 1 else NOTHING
         return self.b.shuffle(source, [picks.get(lane, filler) for lane in range(count)])
 
-    def layout(self, shape: Sequence[int], dtype: DType) -> list[Group]:
-        """How an array lies in registers where nothing else decides: a row in each, unless rows are very short."""
+    def layout(self, shape: Sequence[int], dtype: DType, *, by_rows: bool = False) -> list[Group]:
+        """How an array lies in registers where nothing else decides: along its last axis, unless another is far better.
+
+        `by_rows` keeps each register's elements next to each other in memory.
+        """
         extents = [extent for extent in shape if extent != 1]
-        positions, width = list(range(int(np.prod(extents)))), self.width(dtype)
-        if len(positions) <= FEW:
-            return chunks(positions, 1)
-        row = extents[-1] if extents[-1] > 2 else len(positions)
-        return [group for line in chunks(positions, row) for group in chunks(line, width)]
+        positions, width = np.arange(math.prod(extents)), self.width(dtype)
+        if positions.size <= FEW or width == 1:
+            return chunks(positions.tolist(), 1)
+        axis = vector_axis(extents, width)
+        if (by_rows and axis < len(extents) - 1) or extents[axis] <= 2:
+            return chunks(positions.tolist(), width)
+        return along(extents, axis, width)
 
     def gather(self, references: list[int], group: Group, *, fill: bool = False) -> Element:
         """With `fill`, unused lanes repeat a used one, so that junk cannot send a function down its slow path."""

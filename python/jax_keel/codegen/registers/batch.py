@@ -16,35 +16,41 @@ Factor = Sequence[int | None]
 SMALL = 64
 
 
-class Batch:
-    """`axes` has the batch axis of each value that has one. With none, this is the batch of an ordinary kernel."""
+Axes = dict[Value, int]
 
-    def __init__(self, limit: int = SMALL) -> None:
-        self.axes: dict[Value, int] = {}
+
+class Batch:
+    """For each dimension of a batch, the axis of every value that has it. An ordinary kernel has no dimension.
+
+    Lanes run along the first dimension, whose axes are also `axes`. The others are loops round the whole.
+    """
+
+    def __init__(self, dimensions: Sequence[Axes] = (), limit: int = SMALL) -> None:
+        self.dimensions = dimensions
+        self.axes = dimensions[0] if dimensions else {}
         self.limit = limit
+
+    def shape(self, value: Value) -> Shape:
+        """What one lane holds."""
+        if not self.dimensions:
+            return value.shape
+        shrunk = [axes.get(value) for axes in self.dimensions]
+        return tuple([1 if axis in shrunk else extent for axis, extent in enumerate(value.shape)])
+
+    def size(self, value: Value) -> int:
+        return math.prod(self.shape(value)) if self.dimensions else value.size
 
     def is_large(self, value: Value) -> bool:
         """Whether it stays in memory."""
         return value.size > self.limit and self.size(value) > self.limit
 
-    def shape(self, value: Value) -> Shape:
-        """What one lane holds."""
-        axis = self.axes.get(value)
-        return value.shape if axis is None else (*value.shape[:axis], 1, *value.shape[axis + 1 :])
 
-    def size(self, value: Value) -> int:
-        return math.prod(self.shape(value)) if value in self.axes else value.size
-
-    def extend(self, op: Op, value: Value, axis: int) -> dict[Value, int] | None:
-        """The axes of `op`'s values, in its regions too, if one of them has this axis. None if its lanes would mix."""
-        found = {value: axis}
-        if op.name in CONTROL:
-            if not _flood(op, found):
-                return None
-        elif not _cross(op, value, found):
-            return None
-        agrees = all(found.get(x) == self.axes[x] for x in (*op.operands, *op.results) if x in self.axes)
-        return found if agrees else None
+def follow(op: Op, axes: Axes) -> Axes | None:
+    """The axes of `op`'s values, in its regions too, given those that are known. None if members would mix."""
+    found = {x: axes[x] for x in (*op.operands, *op.results) if x in axes}
+    if op.name in CONTROL:
+        return found if _flood(op, found) else None
+    return found if not found or _cross(op, next(iter(found)), found) else None
 
 
 def _cross(op: Op, value: Value, found: dict[Value, int]) -> list[Value] | None:
@@ -101,27 +107,38 @@ def _flood(control: Op, found: dict[Value, int]) -> bool:
     return True
 
 
-def grow(
-    seed: Op, value: Value, axis: int, users: dict[Value, list[Op]], admits: Callable[[Op, Batch], bool]
-) -> tuple[Batch, list[Op]]:
+def grow(seed: Op, batch: Batch, users: dict[Value, list[Op]], admits: Callable[[Op, Batch], bool]) -> list[Op]:
     """The seed and the ops round it that share its batch, as far as `admits` lets them in. Without the seed, none."""
-    batch, members = Batch(), {PARAMETER: None}
-    shared: set[Value] = set()
-    pending = [(seed, value, axis)]
-    for op, value, axis in pending:
-        found = None if op in members else batch.extend(op, value, axis)
-        if found is None or not shared.isdisjoint(found):
+    members = {PARAMETER: None}
+    # For each dimension, the values that a member has taken to lack it.
+    shared: list[set[Value]] = [set() for _ in batch.dimensions]
+    pending = [seed]
+    for op in pending:
+        if op in members:
             continue
-        added = [x for x in found if x not in batch.axes]
-        batch.axes.update(found)
-        if not admits(op, batch):
-            for x in added:
-                del batch.axes[x]
-            continue
-        members[op] = None
-        shared.update([x for x in (*op.operands, *op.results) if x not in found])
-        pending += [(other, x, found[x]) for x in added if x in users for other in (x.producer, *users[x])]
-    return batch, list(members)[1:]
+        added: list[tuple[Axes, Value]] = []
+        for axes, lacking in zip(batch.dimensions, shared, strict=True):
+            found = follow(op, axes)
+            if found is None or not lacking.isdisjoint(found):
+                break
+            added += [(axes, x) for x in found if x not in axes]
+            axes.update(found)
+        else:
+            if _are_distinct(batch, [x for _, x in added]) and admits(op, batch):
+                members[op], values = None, (*op.operands, *op.results)
+                for axes, lacking in zip(batch.dimensions, shared, strict=True):
+                    lacking.update([x for x in values if x not in axes])
+                reached = values if op is seed else [x for _, x in added if x in users]
+                pending += [other for x in reached if x in batch.axes for other in (x.producer, *users[x])]
+                continue
+        for axes, x in added:
+            del axes[x]
+    return list(members)[1:]
+
+
+def _are_distinct(batch: Batch, values: list[Value]) -> bool:
+    places = [(x, axes[x]) for axes in batch.dimensions for x in set(values) if x in axes]
+    return len(set(places)) == len(places)
 
 
 def _others(rank: int, excluded: Iterable[int]) -> list[int]:

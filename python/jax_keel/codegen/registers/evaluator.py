@@ -9,7 +9,7 @@ import numpy as np
 
 from jax_keel.codegen import elements
 from jax_keel.codegen.instructions import Reg
-from jax_keel.codegen.machine import I64, U32
+from jax_keel.codegen.machine import BOOL, I32, I64, U32
 from jax_keel.codegen.registers import folds, indexing, linear_algebra
 from jax_keel.codegen.registers.bank import FEW, Array, Bank, Group, chunks
 from jax_keel.codegen.registers.batch import Batch
@@ -56,14 +56,19 @@ class _Passage:
             array = np.concatenate([in_registers(held[slot]).ravel() for slot in slots])
             lanes = self.bank.batch_lanes if self.values[slots[0]] in self.batch.axes else None
             registers += [self.bank.b.splat(x, lanes or x.lanes) for x in self.bank.flatten(array, groups)]
-        return registers
+        return [x.builder.select(x, x.builder.constant(I32, -1), 0) if self._is_widened(x) else x for x in registers]
+
+    def _is_widened(self, register: Reg) -> bool:
+        """Without mask registers, LLVM would pack a mask into narrow lanes at the end of a block, and unpack it."""
+        return register.type is BOOL and register.lanes > 1 and not self.bank.b.target.cheap_masks
 
     def restore(self, registers: Sequence[Reg], large: Sequence[Held]) -> list[Held]:
         held, at = list(large[: len(self.values)]), 0
         for slots, groups in self.parcels:
             dtype = self.values[slots[0]].dtype
             count = len(groups) * (1 + dtype.is_complex)
-            arrays = self.bank.restore(registers[at : at + count], groups, dtype).reshape(len(slots), -1)
+            own = [x < 0 if dtype.bits == 1 and x.type is I32 else x for x in registers[at : at + count]]
+            arrays = self.bank.restore(own, groups, dtype).reshape(len(slots), -1)
             at += count
             for slot, array in zip(slots, arrays, strict=True):
                 held[slot] = array.reshape(self.batch.shape(self.values[slot]))
@@ -146,6 +151,8 @@ class Evaluator:
             return [np.empty(shape, int) for shape in shapes]
         if name in _INDEXED:
             return [_INDEXED[name](bank, op, operands, shapes[0])]
+        if name == "reshape":
+            return [indexing.reshape(operands[0], shapes[0])]
         if name == "slice" and self.batch.is_large(op.operands[0]):
             return [indexing.read(bank, operands[0], op.result.dtype, op.start_indices, shapes[0])]
         arrays: list[Array] = [in_registers(x) for x in operands]

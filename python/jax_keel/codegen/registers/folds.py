@@ -12,7 +12,7 @@ from jax_keel.codegen import elements
 from jax_keel.codegen.elements import Element
 from jax_keel.codegen.instructions import Reg
 from jax_keel.codegen.lowering import accumulator_type
-from jax_keel.codegen.registers.bank import FEW, Array, Bank, Function, chunks, power_of_two
+from jax_keel.codegen.registers.bank import FEW, Array, Bank, Function, along, chunks, power_of_two, vector_axis
 from jax_keel.graph import dtypes, ops
 from jax_keel.graph.dtypes import DType
 from jax_keel.graph.ir import Op, Shape
@@ -58,6 +58,8 @@ def reduce(bank: Bank, op: Op, operands: Sequence[Array], shape: Shape) -> list[
         for step in range(inputs[0].shape[-1]):
             values = bank.map(region, values + [x[..., step] for x in inputs], source)
         return [np.broadcast_to(value, shape) for value in values]
+    if count > 1 and _counts_up(bank, op, inputs[1], values):
+        return _first_extreme(bank, op, *inputs)
     if count > 1:
         return bank.map(region, values + _tree(bank, region, inputs, source), source)
     dtype = accumulator_type(source) if op.combiner == "add" else source
@@ -66,6 +68,34 @@ def reduce(bank: Bank, op: Op, operands: Sequence[Array], shape: Shape) -> list[
     if values[0] != bank.constant(source, ops.identity(op.combiner, source)):
         folded = bank.map(combine, [_convert(bank, values[0], source, dtype), folded], dtype)[0]
     return [_convert(bank, folded, dtype, source)]
+
+
+def _counts_up(bank: Bank, op: Op, indices: Array, initials: list[Array]) -> bool:
+    """Whether an argmax or argmin numbers its inputs from zero, and its initial values can never win."""
+    dtype, index_type = (result.dtype for result in op.results)
+    if dtype.is_complex:
+        return False
+    worst = bank.constant(dtype, ops.identity("maximum" if op.combiner == "argmax" else "minimum", dtype))
+    numbers = bank.constant(index_type, np.arange(indices.shape[-1]))
+    return bool(initials[0] == worst and initials[1] == numbers[0] and (indices == numbers).all())
+
+
+def _first_extreme(bank: Bank, op: Op, values: Array, indices: Array) -> list[Array]:
+    """Pairs neighbours, so that a tie goes to the left one without a look at the indices."""
+    b = bank.b
+
+    def pick(left: Reg, left_index: Reg, right: Reg, right_index: Reg) -> list[Element]:
+        stays = left >= right if op.combiner == "argmax" else left <= right
+        if left.type.is_float:
+            stays |= b.is_nan(left)
+        return [b.select(stays, left, right), b.select(stays, left_index, right_index)]
+
+    arrays = [values, indices]
+    while (count := arrays[0].shape[-1]) > 1:
+        end = count - count % 2
+        joined = bank.map(pick, [x[..., side:end:2] for side in (0, 1) for x in arrays], op.result.dtype)
+        arrays = [np.concatenate([new, old[..., end:]], -1) for new, old in zip(joined, arrays, strict=True)]
+    return [array[..., 0] for array in arrays]
 
 
 def cumulative(bank: Bank, op: Op, operands: Sequence[Array], shape: Shape) -> list[Array]:
@@ -133,10 +163,7 @@ def dot_general(bank: Bank, op: Op, operands: Sequence[Array], shape: Shape) -> 
     if size == 1 or (not is_packed and size * steps <= _SCALAR_PRODUCTS):
         groups = chunks(list(range(size)), 1)
     else:
-        # Along the last axis, the right operand's rows are used as they lie.
-        axis = max(range(len(shape)), key=lambda k: (min(shape[k], 3), k))
-        lines = _to_last(np.arange(size).reshape(shape), [axis]).reshape(-1, shape[axis]).tolist()
-        groups = [group for line in lines for group in chunks(line, width)]
+        groups = along(shape, vector_axis(shape, width), width)
     columns = left.reshape(size, steps).T.tolist() + right.reshape(size, steps).T.tolist()
     sums = np.array(bank.apply(inner, columns, groups)[0]).reshape(shape)
     return [_convert(bank, sums, dtype, op.result.dtype)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -100,7 +101,21 @@ def write(
 
 
 def dynamic_slice(bank: Bank, op: Op, operands: Sequence[Held], shape: Shape) -> Held:
-    return read(bank, operands[0], op.result.dtype, _starts(bank, operands[0], operands[1:], shape), shape)
+    source, starts = operands[0], _starts(bank, operands[0], operands[1:], shape)
+    window = read(bank, source, op.result.dtype, starts, shape)
+    if isinstance(source, Stored) and source.is_fixed and all(isinstance(x, int) or x.lanes == 1 for x in starts):
+        # A further index into the window can then go straight to memory.
+        return replace(_advance(source, starts), shape=shape, loaded=window)
+    return window
+
+
+def reshape(held: Held, shape: Shape) -> Held:
+    """Keeps an array's place in memory if only axes of extent 1 come and go."""
+    array = in_registers(held).reshape(shape)
+    if not isinstance(held, Stored) or [n for n in held.shape if n != 1] != [n for n in shape if n != 1]:
+        return array
+    strides = (stride for stride, extent in zip(held.strides, held.shape, strict=True) if extent != 1)
+    return replace(held, shape=shape, strides=tuple([0 if n == 1 else next(strides) for n in shape]), loaded=array)
 
 
 def dynamic_update_slice(bank: Bank, op: Op, operands: Sequence[Held], shape: Shape) -> Held:

@@ -12,7 +12,7 @@ from jax_keel.codegen import elements
 from jax_keel.codegen.elements import Element
 from jax_keel.codegen.instructions import Reg
 from jax_keel.codegen.machine import I64
-from jax_keel.codegen.registers.bank import NOTHING, Array, Bank, Group, chunks, power_of_two
+from jax_keel.codegen.registers.bank import NOTHING, Array, Bank, Group, chunks, power_of_two, transpose
 from jax_keel.graph.dtypes import DType
 from jax_keel.graph.ir import Shape
 
@@ -85,21 +85,6 @@ def _runs(offsets: list[int], groups: list[Group], dtype: DType) -> list[Group]:
     return runs
 
 
-def _transpose(rows: list[Reg]) -> list[Reg]:
-    """Of a square: swaps ever smaller blocks across the diagonal, each swap being one instruction on most CPUs."""
-    b, count = rows[0].builder, len(rows)
-    rows, distance = list(rows), count // 2
-    while distance:
-        low = [lane - distance + count if lane & distance else lane for lane in range(count)]
-        high = [lane + count if lane & distance else lane + distance for lane in range(count)]
-        for at in range(count):
-            if not at & distance:
-                first, second = rows[at], rows[at + distance]
-                rows[at], rows[at + distance] = b.shuffle(first, low, second), b.shuffle(first, high, second)
-        distance //= 2
-    return rows
-
-
 def _batch_runs(offsets: list[int], lanes: int) -> list[Group]:
     runs: list[Group] = []
     for at in sorted(range(len(offsets)), key=offsets.__getitem__):
@@ -129,7 +114,7 @@ def _load_batch(bank: Bank, stored: Stored, offsets: list[int]) -> list[Element]
             # A row may run on into the next lane's elements, which spares a load in pieces.
             counts = [lanes if start + lanes <= starts[-1] + len(run) else len(run) for start in starts]
             rows = [b.load(type_, stored.at(x), n, fixed=stored.is_fixed) for x, n in zip(starts, counts, strict=True)]
-            columns = _transpose([b.shuffle(x, [*range(x.lanes)] + [NOTHING] * (lanes - x.lanes)) for x in rows])
+            columns = transpose([b.shuffle(x, [*range(x.lanes)] + [NOTHING] * (lanes - x.lanes)) for x in rows])
         values |= {at: elements.decode(b, stored.dtype, column) for at, column in zip(run, columns, strict=False)}
     return [values[at] for at in range(len(offsets))]
 
@@ -152,7 +137,7 @@ def _store_batch(bank: Bank, stored: Stored, offsets: list[int], values: list[El
                 woven = [k * lanes + lane for lane in range(lanes) for k in places]
                 b.store(b.shuffle(front, woven, back), stored.at(first))
             else:
-                for lane, row in enumerate(_transpose(columns + columns[:1] * (lanes - len(run)))):
+                for lane, row in enumerate(transpose(columns + columns[:1] * (lanes - len(run)))):
                     b.store(b.shuffle(row, range(len(run))), stored.at(first + lane * stride))
 
 
@@ -162,7 +147,7 @@ def load(bank: Bank, stored: Stored, shape: Shape) -> Array:
     if stored.lane_stride:
         return np.array([bank.add(value) for value in _load_batch(bank, stored, offsets)], int).reshape(shape)
     references = [NOTHING] * len(offsets)
-    for run in _runs(offsets, bank.layout(shape, stored.dtype), stored.dtype):
+    for run in _runs(offsets, bank.layout(shape, stored.dtype, by_rows=True), stored.dtype):
         bank.place(references, run, _read(stored, offsets[run[0]], len(run)))
     return np.array(references, int).reshape(shape)
 
@@ -178,7 +163,7 @@ def store(bank: Bank, stored: Stored, array: Array, condition: Reg | None = None
         if stored.lane_stride:
             _store_batch(bank, stored, offsets, [bank.scalar(reference) for reference in references])
             return
-        for run in _runs(offsets, bank.layout(array.shape, stored.dtype), stored.dtype):
+        for run in _runs(offsets, bank.layout(array.shape, stored.dtype, by_rows=True), stored.dtype):
             chosen = [references[at] for at in run]
             if bank.is_packed(chosen) or len(set(chosen)) == 1:
                 _write(stored, offsets[run[0]], bank.gather(references, run), len(run))

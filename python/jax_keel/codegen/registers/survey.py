@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from jax_keel.codegen import elements
 from jax_keel.codegen.registers import linear_algebra
-from jax_keel.codegen.registers.bank import FEW
+from jax_keel.codegen.registers.bank import FEW, vector_axis
 from jax_keel.codegen.registers.batch import Batch
 from jax_keel.codegen.registers.views import STATIC_VIEWS
 from jax_keel.graph import ops
@@ -51,7 +51,9 @@ class Survey:
             return None
         if self.batch.axes and self._written:
             # The last block of a batch overlaps the one before, which is harmless only if nothing is read back.
-            if self._written & self._read or any(op.operands[k] not in self.batch.axes for k in self._written):
+            if self._written & self._read or not all(
+                op.operands[slot] in axes for slot in self._written for axes in self.batch.dimensions
+            ):
                 return None
         return weight
 
@@ -108,7 +110,9 @@ class Survey:
         size = 0 if self.is_large(value) else self.batch.size(value)
         if self.batch.axes or size <= FEW:
             return size
-        return max(-(-size * max(value.dtype.size, 4) // (4 * _LANES)), size // max(value.shape[-1], 3))
+        width = _LANES * 4 // min(max(value.dtype.size, 4), 16)
+        extent = max(value.shape[vector_axis(value.shape, width)], 3)
+        return -(-size // extent) * -(-extent // width)
 
     def _plain(self, op: Op, homes: list[int | None]) -> Weight | None:
         home = homes[0] if homes else None
