@@ -25,8 +25,8 @@ from jax_keel.target import GRAIN_SECONDS, PARALLEL_SECONDS, Target
 # LLVM 22.1 aborts on a VPBLENDW whose top bit is set, unless a pass that `optnone` skips has seen it first. These are
 # the ways to one: narrow lanes, masks (which have 16-bit lanes on AVX2), and arithmetic that clears half a lane.
 _MAY_BLEND_WORDS = re.compile(
-    r"x (?:i8|i16|half|bfloat)>|llvm\.masked|<i1 |<(?:[3567]|9|1[0-5]) x i1>|shufflevector <(?!1 x)\d+ x i"
-    r"|(?:uitofp|and|lshr|ashr) <\d+ x i[36]|udiv <.*\(i\d+ 65536\)"
+    r"x (?:i8|i16|half|bfloat)>|<i1 |<(?:[3567]|9|1[0-5]) x i1>|shufflevector <\d\d? x i1>(?<!<1 x i1>)|uitofp <"
+    r"|splat \(i(?:32|64) (?:-?65536|65535|4294901760)\)|shr <.*splat \(i(?:32|64) (?:16|48)\)"
 )
 
 
