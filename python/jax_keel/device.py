@@ -6,8 +6,9 @@ JAX imports this module in every process, so it loads the compiler only when the
 from __future__ import annotations
 
 import functools
+import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,6 +19,8 @@ from jax_keel.errors import KeelError
 
 if TYPE_CHECKING:
     from jax_keel.plan.executable import Executable
+
+_MEMORY_KIND = "mhlo.memory_kind"
 
 
 @dataclass(frozen=True)
@@ -34,10 +37,10 @@ class Placement:
 class Signature:
     """Where arguments and results live. No shardings means one device, and no memories the default kind."""
 
-    argument_shardings: list[bytes] = field(default_factory=list)
-    result_shardings: list[bytes] = field(default_factory=list)
     argument_memories: list[str] = field(default_factory=list)
     result_memories: list[str] = field(default_factory=list)
+    argument_shardings: list[bytes] = field(default_factory=list)
+    result_shardings: list[bytes] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,12 @@ class Loaded:
     signature: Signature
 
     def serialize(self) -> bytes:
-        return self.executable.serialize()
+        """Two parts for the device, and then what the session writes."""
+        from jax_keel import serialized
+
+        sides = astuple(self.signature)
+        signature = json.dumps([sides[:2], [[sharding.hex() for sharding in side] for side in sides[2:]]])
+        return serialized.join([self.placement.options, signature.encode()]) + self.executable.serialize()
 
 
 def initialize() -> None:
@@ -107,10 +115,39 @@ def _compile(code: bytes, options: bytes) -> Loaded:
     from jax_keel import session
 
     bridge.warn_if_untested()
-    return Loaded(session.compile_module(code), _placement(options), Signature())
+    placement = _placement(options)
+    signature = Signature(*_memories(code))
+    if (partitions := len(placement.devices) // placement.replicas) > 1:
+        from jax_keel.passes.spmd import partition_module
+
+        if placement.replicas > 1:
+            raise KeelError(
+                "Keel runs replicas or partitions, not both at once. Use shard_map over a mesh of two axes."
+            )
+        local = partition_module(code, partitions)
+        shardings = [[tiling.encode() for tiling in side] for side in (local.arguments, local.results)]
+        code, signature = local.code, replace(signature, argument_shardings=shardings[0], result_shardings=shardings[1])
+    return Loaded(session.compile_module(code), placement, signature)
+
+
+def _memories(code: bytes) -> list[list[str]]:
+    if _MEMORY_KIND.encode() not in code:
+        return []
+    from jax_keel.graph import mlir
+    from jax_keel.passes.spmd.modules import main_of, port_attributes
+
+    with mlir.opened(code) as module:
+        sides = [port_attributes(main_of(module), side, _MEMORY_KIND) for side in ("arg", "res")]
+        return [["device" if kind is None else kind.value for kind in side] for side in sides]
 
 
 def _deserialize(data: bytes, options: bytes) -> Loaded:
-    from jax_keel import session
+    from jax_keel import serialized, session
 
-    return Loaded(session.deserialize(data), _placement(options), Signature())
+    parts, _ = serialized.split(data)
+    executable = session.deserialize(data[len(serialized.join(parts)) :])
+    if len(parts) != 2:
+        raise KeelError("The serialised executable does not say which devices it is for. Compile the function again.")
+    memories, shardings = json.loads(parts[1])
+    signature = Signature(*memories, *[[*map(bytes.fromhex, side)] for side in shardings])
+    return Loaded(executable, _placement(options or parts[0]), signature)

@@ -64,14 +64,32 @@ def _instrument(graph: Graph, session: Session) -> Graph:
         return graph
     from jax_keel.passes.probes import instrument
 
-    is_whole = session.module.attributes.get("mhlo.num_partitions", 1) == 1
+    is_whole = session.module.devices == 1
     return instrument(graph, session.request, partial(_compile_graph, session) if is_whole else None)
+
+
+def _collectives(graph: Graph, session: Session) -> Graph:
+    if session.module.devices == 1:
+        return graph
+    from jax_keel.passes.collectives import lower_collectives
+
+    return lower_collectives(graph, session.module.devices)
+
+
+def _buckets(graph: Graph, session: Session) -> Graph:
+    if session.module.devices == 1:
+        return graph
+    from jax_keel.passes.buckets import bucket_all_reduces
+
+    return bucket_all_reduces(graph)
 
 
 STAGES: dict[str, Stage] = {
     "instrument": _instrument,
+    "collectives": _collectives,
     "unify": lambda graph, s: unify(graph),
     "simplify": lambda graph, s: simplify(graph),
+    "buckets": _buckets,
     "partition": lambda graph, s: partition(graph, s.request.options, handlers.is_known),
     "scan_outputs": lambda graph, s: blank_scan_outputs(graph),
     "contract": lambda graph, s: contract(graph, s.target),

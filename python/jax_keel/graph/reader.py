@@ -38,6 +38,11 @@ class Module:
     # The module's own: mhlo.num_partitions, and what bridge/ has added.
     attributes: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def devices(self) -> int:
+        """How many run the graph together, each on its own shards."""
+        return int(self.attributes.get("mhlo.num_partitions", 1) * self.attributes.get("mhlo.num_replicas", 1))
+
 
 def read(code: mlir.Code, sources: SourceTable | None = None) -> Module:
     """An `ir.Module` must stay unchanged for as long as the ops' sources may be asked for."""

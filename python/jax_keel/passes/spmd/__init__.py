@@ -1,0 +1,53 @@
+"""From a module over whole arrays to the one that each device runs on its shards. It works on MLIR, before `read`.
+
+Shardy decides the shardings, as it does for stock JAX. Where it can also split the ops, it does. Otherwise the code in
+shard_map stays split, and the rest runs on gathered arrays.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from jaxlib.mlir import ir
+
+from jax_keel.errors import KeelError
+from jax_keel.graph import mlir
+from jax_keel.passes.spmd import shardy
+from jax_keel.passes.spmd.gathered import run_gathered
+from jax_keel.passes.spmd.modules import bytecode, main_of, port_attributes, walk
+from jax_keel.passes.spmd.tiling import Meshes, Tiling
+
+
+@dataclass(frozen=True)
+class Partitioned:
+    code: bytes
+    arguments: list[Tiling]
+    results: list[Tiling]
+
+
+def partition_module(code: bytes, devices: int) -> Partitioned:
+    # Passes change a context for good, so it is not one of the shared ones.
+    with mlir.new_context() as context, ir.Location.unknown():
+        module = mlir.parse(code, context)
+        if not Meshes(module, devices).are_declared and b"mhlo.sharding" in code:
+            raise KeelError("Keel splits programs with Shardy. Leave jax_use_shardy_partitioner at its default, True.")
+        shardy.propagate(module)
+        meshes, main = Meshes(module, devices), main_of(module)
+        signature = main.type
+        arguments, results = (
+            [
+                meshes.tiling(sharding, type)
+                for sharding, type in zip(port_attributes(main, side, "sdy.sharding"), types)
+            ]
+            for side, types in (("arg", signature.inputs), ("res", signature.results))
+        )
+        local = shardy.split(module, meshes) or run_gathered(module, meshes, arguments, results)
+        _list_groups(local, Meshes(local, devices))
+        return Partitioned(bytecode(local), arguments, results)
+
+
+def _list_groups(module: ir.Module, meshes: Meshes) -> None:
+    """Replica groups that are given as axes of a mesh become lists of devices."""
+    for op in walk(module.operation):
+        if "replica_groups" in op.attributes and not isinstance(op.attributes["replica_groups"], ir.DenseElementsAttr):
+            op.attributes["replica_groups"] = ir.DenseElementsAttr.get(meshes.groups(op.attributes["replica_groups"]))

@@ -1,0 +1,37 @@
+"""Finding things in an MLIR module."""
+
+from __future__ import annotations
+
+import io
+from typing import Any
+
+from jaxlib.mlir import ir
+
+
+def main_of(module: ir.Module) -> Any:
+    return ir.SymbolTable(module.operation)["main"]
+
+
+def bytecode(module: ir.Module) -> bytes:
+    output = io.BytesIO()
+    module.operation.write_bytecode(output)
+    return output.getvalue()
+
+
+def walk(root: Any) -> list[Any]:
+    """Every operation in `root`, inner ones first."""
+    found: list[Any] = []
+
+    def visit(op: Any) -> Any:
+        found.append(op)
+        return ir.WalkResult.ADVANCE
+
+    root.walk(visit)
+    return found
+
+
+def port_attributes(function: Any, side: str, name: str) -> list[Any]:
+    """That attribute, or None, of each argument ("arg") or result ("res")."""
+    if f"{side}_attrs" not in function.attributes:
+        return [None] * len(function.type.inputs if side == "arg" else function.type.results)
+    return [attributes[name] if name in attributes else None for attributes in function.attributes[f"{side}_attrs"]]

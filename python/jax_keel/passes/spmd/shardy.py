@@ -1,0 +1,86 @@
+"""Runs Shardy's passes, and keeps from them the ops that they would split wrongly."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jaxlib.version
+from jaxlib.mlir import ir, passmanager
+from jaxlib.mlir.dialects import sdy
+
+from jax_keel.passes.spmd.gathered import Builder
+from jax_keel.passes.spmd.modules import bytecode, walk
+from jax_keel.passes.spmd.tiling import Meshes
+
+_SPLIT = """
+    func.func(sdy-insert-explicit-reshards{enable-full-version=true}), sdy-insert-func-call-reshards,
+    sdy-resolve-permutation-factors, func.func(sdy-reshard-to-collectives), sdy-pad-for-divisibility,
+    sdy-convert-global-to-local
+"""
+# In earlier versions those passes give wrong results, or crash.
+_SPLITS_SINCE = (0, 12)
+# Shardy knows how to split these calls, and `unify` makes ops of them again.
+_CALL_TARGETS = {"chlo.erf": "mhlo.erf", "chlo.top_k": "mhlo.topk"}
+# Each shard would get the same numbers.
+_GENERATORS = ("stablehlo.rng", "stablehlo.rng_bit_generator")
+_SOLE_DEVICE = "keel.sole_device"
+
+
+def propagate(module: ir.Module) -> None:
+    """Gives every array a sharding."""
+    for op in [op for op in walk(module.operation) if op.name == "stablehlo.composite"]:
+        _open_composite(op)
+    _run("sdy-propagation-pipeline", module)
+
+
+def split(module: ir.Module, meshes: Meshes) -> ir.Module | None:
+    """A copy in which every op works on one device's shards, if Shardy can make one."""
+    if jaxlib.version.__version_info__ < _SPLITS_SINCE:
+        return None
+    local = ir.Module.parse(bytecode(module))
+    try:
+        _run("func.func(sdy-populate-op-sharding-rules)", local)
+        for op in walk(local.operation):
+            if (device := meshes.sole_device(op)) is not None:
+                op.attributes[_SOLE_DEVICE] = ir.StringAttr.get(str(device))
+            is_opaque = op.name == "stablehlo.custom_call" and "sdy.sharding_rule" not in op.attributes
+            if device is not None or is_opaque or op.name in _GENERATORS:
+                _keep_whole(op, meshes)
+        _run(_SPLIT, local)
+    except ir.MLIRError:
+        return None
+    operations = walk(local.operation)
+    if any(op.name.startswith("sdy.") and op.name not in ("sdy.mesh", "sdy.constant") for op in operations):
+        return None
+    for op in operations:
+        if _SOLE_DEVICE in op.attributes:
+            Builder(meshes.devices).confine([op], list(op.results), int(op.attributes[_SOLE_DEVICE].value))
+    return local
+
+
+def _run(pipeline: str, module: ir.Module) -> None:
+    passmanager.PassManager.parse(f"builtin.module({pipeline})").run(module.operation)
+
+
+def _open_composite(op: Any) -> None:
+    """Shardings do not pass through a composite."""
+    name, attributes = "func.call", {"callee": op.attributes["decomposition"]}
+    if target := _CALL_TARGETS.get(op.attributes["name"].value):
+        name, attributes = "stablehlo.custom_call", {"call_target_name": ir.StringAttr.get(target)}
+    if "sdy.sharding" in op.attributes:
+        attributes["sdy.sharding"] = op.attributes["sdy.sharding"]
+    types = [result.type for result in op.results]
+    call = ir.Operation.create(name, types, list(op.operands), attributes, loc=op.location, ip=ir.InsertionPoint(op))
+    for old, new in zip(op.results, call.results, strict=True):
+        old.replace_all_uses_with(new)
+    op.erase()
+
+
+def _keep_whole(op: Any, meshes: Meshes) -> None:
+    """The op gets whole operands, and its users take their shards from whole results."""
+    if "sdy.sharding" in op.attributes:
+        del op.attributes["sdy.sharding"]
+    with ir.InsertionPoint(op), op.location:
+        for position, x in enumerate(op.operands):
+            if isinstance(x.type, ir.RankedTensorType) and x.type.rank:
+                op.operands[position] = sdy.reshard(x, meshes.replicated(x.type.rank))

@@ -1,0 +1,142 @@
+"""Which part of an array each device holds, from Shardy's meshes and shardings."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxlib import xla_client
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import sdy
+
+
+class Axis(NamedTuple):
+    """An axis of a mesh, or the part of it of size `size` that follows a part of size `before`."""
+
+    name: str
+    before: int = 1
+    size: int | None = None
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """The array is cut into `counts` tiles along its dimensions, and is the sum of `terms` arrays.
+
+    Device d holds term `held[d] % terms` of the tile with the row-major number `held[d] // terms`.
+    """
+
+    counts: tuple[int, ...]
+    terms: int
+    held: tuple[int, ...]
+
+    @property
+    def is_replicated(self) -> bool:
+        return math.prod(self.counts) * self.terms == 1
+
+    def holders(self) -> np.ndarray:
+        """The devices, by tile, term and copy."""
+        return np.argsort(self.held, kind="stable").reshape(math.prod(self.counts), self.terms, -1)
+
+    def encode(self) -> bytes:
+        """As XLA's OpSharding."""
+        sharding, kinds, holders = xla_client.OpSharding(), xla_client.OpSharding.Type, self.holders()
+        if not self.is_replicated:
+            sharding.type = kinds.OTHER
+            sharding.tile_assignment_devices = holders.ravel().tolist()
+            trailing = {kinds.UNREDUCED: self.terms, kinds.REPLICATED: holders.shape[2]}
+            trailing = {kind: size for kind, size in trailing.items() if size > 1}
+            sharding.tile_assignment_dimensions = [*self.counts, *trailing.values()]
+            if self.terms > 1:
+                sharding.last_tile_dims = list(trailing)
+            else:
+                sharding.replicate_on_last_tile_dim = bool(trailing)
+        return bytes(sharding.SerializeToString())
+
+
+class Meshes:
+    def __init__(self, module: ir.Module, devices: int) -> None:
+        self.devices = devices
+        declarations = [op.attributes for op in module.body if op.operation.name == "sdy.mesh"]
+        self._declared = {found["sym_name"].value: sdy.MeshAttr(found["mesh"]) for found in declarations}
+        self.are_declared = bool(declarations)
+
+    def tiling(self, sharding: Any, type: Any, only: Collection[str] | None = None) -> Tiling:
+        """No sharding means replicated. With `only`, other axes cut nothing."""
+        rank = type.rank if isinstance(type, ir.RankedTensorType) else 0
+        sharding = None if sharding is None else sdy.TensorShardingAttr(sharding)
+        if sharding is None or not (sharding.dimension_shardings or sharding.unreduced_axes):
+            return Tiling((1,) * rank, 1, (0,) * self.devices)
+        mesh = self._mesh(sharding.mesh_or_ref)
+        cuts = [sdy.DimensionShardingAttr(dimension).axes for dimension in sharding.dimension_shardings]
+        held, counts = np.zeros(self.devices, np.int64), []
+        for references in (*cuts, sharding.unreduced_axes):
+            axes = [axis for axis in map(_axis, references) if only is None or axis.name in only]
+            index, count = self._index(mesh, axes)
+            held = held * count + index
+            counts.append(count)
+        return Tiling(tuple(counts[:-1]), counts[-1], tuple(held.tolist()))
+
+    def replicated(self, rank: int) -> Any:
+        name = max(self._declared, key=lambda name: len(self._declared[name].axes))
+        return sdy.TensorShardingAttr.get(name, [sdy.DimensionShardingAttr.get([], is_closed=True)] * rank)
+
+    def sole_device(self, op: Any) -> int | None:
+        """The device that alone must run this op, such as a callback."""
+        if "sdy.sharding" not in op.attributes or op.name.startswith(("sdy.", "func.")):
+            return None
+        for sharding in sdy.TensorShardingPerValueAttr(op.attributes["sdy.sharding"]).shardings:
+            mesh = self._mesh(sdy.TensorShardingAttr(sharding).mesh_or_ref)
+            if not mesh.axes and mesh.device_ids:
+                return int(mesh.device_ids[0])
+        return None
+
+    def groups(self, attribute: Any) -> np.ndarray:
+        """The devices of each group of a `replica_group_mesh_axes`, which the bindings show only as text."""
+        mesh_text, axes_text = re.findall(r"mesh = (.*), axes = \[(.*)\]", str(attribute))[0]
+        pattern = r'name = ("(?:[^"\\]|\\.)*")(?:, sub_axis_info = \D*(\d+)\D+(\d+))?'
+        axes = [
+            Axis(ir.StringAttr(ir.Attribute.parse(name)).value, int(before or 1), int(size) if size else None)
+            for name, before, size in re.findall(pattern, axes_text)
+        ]
+        mesh = self._mesh(ir.Attribute.parse(mesh_text))
+        rank, size = self._index(mesh, axes)
+        # Two devices are in one group if they agree once their places along these axes are taken away.
+        places = self._places(mesh)
+        group = places - sum(places // stride % count * stride for stride, count in _digits(mesh, axes))
+        return np.lexsort((rank, group)).reshape(-1, size)
+
+    def _mesh(self, mesh: Any) -> Any:
+        return self._declared[mesh.value] if isinstance(mesh, ir.FlatSymbolRefAttr) else sdy.MeshAttr(mesh)
+
+    def _places(self, mesh: Any) -> np.ndarray:
+        """Each device's row-major position in the mesh."""
+        return np.argsort(mesh.device_ids) if len(mesh.device_ids) == self.devices else np.arange(self.devices)
+
+    def _index(self, mesh: Any, axes: Sequence[Axis]) -> tuple[np.ndarray, int]:
+        """Each device's row-major position along these axes, and how many positions there are."""
+        places, index, total = self._places(mesh), np.zeros(self.devices, np.int64), 1
+        for stride, count in _digits(mesh, axes):
+            index, total = index * count + places // stride % count, total * count
+        return index, total
+
+
+def _axis(reference: Any) -> Axis:
+    reference = sdy.AxisRefAttr(reference)
+    if reference.sub_axis_info is None:
+        return Axis(reference.name)
+    part = sdy.SubAxisInfoAttr(reference.sub_axis_info)
+    return Axis(reference.name, part.pre_size, part.size)
+
+
+def _digits(mesh: Any, axes: Sequence[Axis]) -> list[tuple[int, int]]:
+    """Each axis as a digit of a position in the mesh: its weight and its base."""
+    sizes = {axis.name: axis.size for axis in map(sdy.MeshAxisAttr, mesh.axes)}
+    digits = []
+    for name, before, size in axes:
+        count = size or sizes[name]
+        digits.append((math.prod(list(sizes.values())[list(sizes).index(name) :]) // before // count, count))
+    return digits
