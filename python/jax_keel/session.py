@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -133,19 +131,6 @@ def _compile_graph(parent: Session, graph: Graph, request: Request) -> Callable[
     return bind(compiled.assemble(plan(session), session.builds), request, parent.module.sources).run
 
 
-@contextlib.contextmanager
-def _without_cycle_collection() -> Iterator[None]:
-    """Graphs are short-lived cycles. Collections in mid-compile would age them, and so bring on full ones."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_without_cycle_collection()
 @collector.paused()
 def compile_module(code: bytes, serialized_product: Sequence[bytes] = ()) -> Executable:
     """Runs the stages only if neither a serialised executable nor the disk cache has what they would make."""
