@@ -12,10 +12,10 @@ from jax_keel.passes.spmd.gathered import Builder
 from jax_keel.passes.spmd.modules import bytecode, walk
 from jax_keel.passes.spmd.tiling import Meshes
 
+# Shardy's passes for halo exchanges and for padding abort the process on some programs, so neither is ever needed here.
 _SPLIT = """
     func.func(sdy-insert-explicit-reshards{enable-full-version=true}), sdy-insert-func-call-reshards,
-    sdy-resolve-permutation-factors, func.func(sdy-reshard-to-collectives), sdy-pad-for-divisibility,
-    sdy-convert-global-to-local
+    func.func(sdy-reshard-to-collectives), sdy-convert-global-to-local
 """
 # In earlier versions those passes give wrong results, or crash.
 _SPLITS_SINCE = (0, 12)
@@ -46,6 +46,9 @@ def split(module: ir.Module, meshes: Meshes) -> ir.Module | None:
             is_opaque = op.name == "stablehlo.custom_call" and "sdy.sharding_rule" not in op.attributes
             if device is not None or is_opaque or op.name in _GENERATORS:
                 _keep_whole(op, meshes)
+            elif "sdy.sharding_rule" in op.attributes:
+                _forbid_halos(op)
+            _drop_uneven_axes(op, meshes)
         _run(_SPLIT, local)
     except ir.MLIRError:
         return None
@@ -84,3 +87,36 @@ def _keep_whole(op: Any, meshes: Meshes) -> None:
         for position, x in enumerate(op.operands):
             if isinstance(x.type, ir.RankedTensorType) and x.type.rank:
                 op.operands[position] = sdy.reshard(x, meshes.replicated(x.type.rank))
+
+
+def _forbid_halos(op: Any) -> None:
+    """A dimension along which the op moves elements is gathered first, which in shared memory is only a copy."""
+    rule = sdy.OpShardingRuleAttr(op.attributes["sdy.sharding_rule"])
+    if rule.permutation_factors:
+        op.attributes["sdy.sharding_rule"] = sdy.OpShardingRuleAttr.get(
+            rule.factor_sizes,
+            rule.operand_mappings,
+            rule.result_mappings,
+            reduction_factors=rule.reduction_factors,
+            need_replication_factors=sorted([*rule.need_replication_factors, *rule.permutation_factors]),
+            blocked_propagation_factors=rule.blocked_propagation_factors,
+            is_custom=rule.is_custom,
+        )
+
+
+def _drop_uneven_axes(op: Any, meshes: Meshes) -> None:
+    if op.name == "func.func":
+        signature = ir.FunctionType(op.attributes["function_type"].value)
+        for name, types in (("arg_attrs", signature.inputs), ("res_attrs", signature.results)):
+            if name in op.attributes:
+                ports = [{item.name: item.attr for item in port} for port in op.attributes[name]]
+                for port, type in zip(ports, types, strict=True):
+                    if "sdy.sharding" in port:
+                        port["sdy.sharding"] = meshes.evened(port["sdy.sharding"], type)
+                op.attributes[name] = ir.ArrayAttr.get([ir.DictAttr.get(port) for port in ports])
+    elif op.name == "sdy.reshard":
+        op.attributes["sharding"] = meshes.evened(op.attributes["sharding"], op.result.type)
+    elif "sdy.sharding" in op.attributes and op.results:
+        shardings = sdy.TensorShardingPerValueAttr(op.attributes["sdy.sharding"]).shardings
+        evened = [meshes.evened(sharding, x.type) for sharding, x in zip(shardings, op.results, strict=True)]
+        op.attributes["sdy.sharding"] = sdy.TensorShardingPerValueAttr.get(evened)

@@ -62,6 +62,7 @@ class Meshes:
         self.devices = devices
         declarations = [op.attributes for op in module.body if op.operation.name == "sdy.mesh"]
         self._declared = {found["sym_name"].value: sdy.MeshAttr(found["mesh"]) for found in declarations}
+        self._evened: dict[tuple[Any, Any], Any] = {}
         self.are_declared = bool(declarations)
 
     def tiling(self, sharding: Any, type: Any, only: Collection[str] | None = None) -> Tiling:
@@ -83,6 +84,18 @@ class Meshes:
     def replicated(self, rank: int) -> Any:
         name = max(self._declared, key=lambda name: len(self._declared[name].axes))
         return sdy.TensorShardingAttr.get(name, [sdy.DimensionShardingAttr.get([], is_closed=True)] * rank)
+
+    def evened(self, sharding: Any, type: Any) -> Any:
+        """The sharding without the dimensions' axes that do not divide them."""
+        if (sharding, type) not in self._evened:
+            counts, known = self.tiling(sharding, type).counts, sdy.TensorShardingAttr(sharding)
+            uneven = [bool(n % count) for n, count in zip(type.shape, counts)] if counts else []
+            whole = sdy.DimensionShardingAttr.get([], is_closed=True)
+            dimensions = [whole if drop else dimension for drop, dimension in zip(uneven, known.dimension_shardings)]
+            if any(uneven):
+                known = sdy.TensorShardingAttr.get(known.mesh_or_ref.value, dimensions, [], known.unreduced_axes)
+            self._evened[sharding, type] = known
+        return self._evened[sharding, type]
 
     def sole_device(self, op: Any) -> int | None:
         """The device that alone must run this op, such as a callback."""
