@@ -18,6 +18,8 @@ from jax_keel.passes.contract import contract
 from jax_keel.passes.double_buffer import double_buffer
 from jax_keel.passes.fuse import fuse
 from jax_keel.passes.fuse_tiny import fuse_tiny
+from jax_keel.passes.loop_dots import defer_loop_dots
+from jax_keel.passes.narrow_dots import narrow_dots
 from jax_keel.passes.partition import partition
 from jax_keel.passes.scan_outputs import blank_scan_outputs
 from jax_keel.passes.select import is_small, select
@@ -89,6 +91,8 @@ STAGES: dict[str, Stage] = {
     "simplify": lambda graph, s: simplify(graph),
     "buckets": _buckets,
     "partition": lambda graph, s: partition(graph, s.request.options, handlers.is_known),
+    "narrow_dots": lambda graph, s: narrow_dots(graph),
+    "loop_dots": lambda graph, s: defer_loop_dots(graph, s.target),
     "scan_outputs": lambda graph, s: blank_scan_outputs(graph),
     "contract": lambda graph, s: contract(graph, s.target),
     "fuse_tiny": lambda graph, s: graph if is_small(graph) else fuse_tiny(graph),

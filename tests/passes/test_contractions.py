@@ -1,5 +1,7 @@
 """Dots absorb the transposes that follow them, and long sums with small results are split."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -63,6 +65,12 @@ def test_tiles_take_complex_and_integer_products(operand, result):
     x, y = (x @ factors).astype(operand), (y @ factors).astype(operand)
     assert {op.family for op in find(arranged(function, x, y), "dot_general")} == {"contraction"}
     check(function, x, y)
+
+
+def test_neighbouring_summed_axes_are_split_as_one():
+    function, arguments = partial(jnp.einsum, "tsbm,btsn->bmn"), (integers(79, 26, 2, 20), integers(2, 79, 26, 9))
+    assert [len(op.lhs_contracting_dimensions) for op in find(arranged(function, *arguments), "dot_general")][0] == 1
+    check(function, *arguments)
 
 
 def test_a_large_result_is_not_split():

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from jax_keel.codegen import contraction
-from jax_keel.codegen.contraction.problem import sizes
 from jax_keel.codegen.lowering import accumulator_type
 from jax_keel.graph import dtypes, ops
 from jax_keel.graph.ir import Graph, Op, Value
 from jax_keel.graph.rewrite import rewrite, rule
+from jax_keel.graph.vocabulary import VIEWS
 from jax_keel.target import Target
 
 # A result with this many blocks, of a size at which packing costs little, keeps any number of threads busy.
@@ -85,14 +86,30 @@ def _choose_split(extents: Sequence[int], wanted: int) -> tuple[int, int]:
     return extents.index(max(extents)), min(wanted // 2 * 2, max(extents))
 
 
+def _merge_depth(dot: Op) -> None:
+    """Makes one axis of contracted axes that are neighbours in the memory of both operands."""
+    groups = dot.lhs_contracting_dimensions, dot.rhs_contracting_dimensions
+    if any(x.producer.name in VIEWS - {"reshape"} for x in dot.operands):
+        return
+    if any(axes != tuple(range(axes[0], axes[0] + len(axes))) for axes in groups):
+        return
+    for position, (side, axes) in enumerate(zip(("lhs", "rhs"), groups, strict=True)):
+        x, first, stop = dot.operands[position], axes[0], axes[-1] + 1
+        dot.operands[position] = ops.reshape(x, (*x.shape[:first], math.prod(x.shape[first:stop]), *x.shape[stop:]))
+        batching = dot.attributes[f"{side}_batching_dimensions"]
+        dot.attributes[f"{side}_batching_dimensions"] = tuple([a - (len(axes) - 1) * (a > first) for a in batching])
+        dot.attributes[f"{side}_contracting_dimensions"] = (first,)
+
+
 def _split_depth(dot: Op) -> Value | None:
     """dot(x, y) = the sum of the dots of parts of the depth, where the result alone is too small to share out."""
-    size = sizes(dot)
+    size = contraction.sizes(dot)
     narrow, wide = sorted((size.lhs, size.rhs))
     blocks = size.batch * -(-wide // BLOCK_ROWS) * -(-narrow // BLOCK_COLUMNS)
     wanted = min(WANTED_BLOCKS // blocks, size.depth // max(LEAST_STEPS, dot.result.size // RESULTS_PER_STEP))
     if wanted < 2:
         return None
+    _merge_depth(dot)
     extents = [dot.operands[0].shape[axis] for axis in dot.lhs_contracting_dimensions]
     split, parts = _choose_split(extents, wanted)
     length, rest = divmod(extents[split], parts)

@@ -44,12 +44,12 @@ def _overwritten_carries(loop: Op) -> list[int]:
         height = update.operands[1].shape[partial[0]]
         rows = (0, height), (carry.shape[partial[0]] - height, -height)
         start = update.operands[2 + partial[0]]
-        if height * trips == carry.shape[partial[0]] <= limits(start.dtype)[1] and _progression(loop, start) in rows:
+        if height * trips == carry.shape[partial[0]] <= limits(start.dtype)[1] and progression(loop, start) in rows:
             found.append(slot)
     return found
 
 
-def _progression(loop: Op, index: Value, depth: int = 4) -> tuple[int, int] | None:
+def progression(loop: Op, index: Value, depth: int = 4) -> tuple[int, int] | None:
     """The first value and the step of an index that is linear in a counter."""
     body, op = loop.regions[1], index.producer
     if (known := number(index)) is not None:
@@ -61,7 +61,7 @@ def _progression(loop: Op, index: Value, depth: int = 4) -> tuple[int, int] | No
         return None if step is None or first is None else (first, step)
     if op.name not in ("add", "subtract", "multiply") or not depth:
         return None
-    left, right = (_progression(loop, operand, depth - 1) for operand in op.operands)
+    left, right = (progression(loop, operand, depth - 1) for operand in op.operands)
     if left is None or right is None or (left[1] and right[1]):
         return None
     (a, da), (b, db) = left, right

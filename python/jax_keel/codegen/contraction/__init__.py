@@ -7,8 +7,9 @@ prepares `operands`, calls the shared functions of `micro`, and finishes the `re
 
 from __future__ import annotations
 
-from jax_keel.codegen.contraction import filters, problem, tiling
-from jax_keel.codegen.contraction.blocks import Blocks
+import math
+from typing import NamedTuple
+
 from jax_keel.codegen.kernel import Kernel
 from jax_keel.codegen.lowering import Lowering
 from jax_keel.graph.dtypes import I32, U32
@@ -22,16 +23,36 @@ _LEAST_WINOGRAD_CYCLES = 1_000_000
 _WINOGRAD_SHARE = 0.8
 
 
+class Sizes(NamedTuple):
+    """What a dot's shapes alone say."""
+
+    batch: int
+    lhs: int
+    rhs: int
+    depth: int
+
+    @property
+    def products(self) -> int:
+        return self.batch * self.lhs * self.rhs * self.depth
+
+
+def sizes(dot: Op) -> Sizes:
+    lhs, rhs = dot.operands
+    batch = math.prod(lhs.shape[axis] for axis in dot.lhs_batching_dimensions)
+    depth = math.prod(lhs.shape[axis] for axis in dot.lhs_contracting_dimensions)
+    return Sizes(batch, lhs.size // (batch * depth), rhs.size // (batch * depth), depth)
+
+
 def accepts(dot: Op, target: Target) -> bool:
     """Whether tiles pay: each element of both operands must be used several times, by vectors that are mostly full."""
     operand, result = dot.operands[0].dtype, dot.result.dtype
     if not (operand.is_float and result.is_float) and not (operand.is_integer and result in (I32, U32)):
         return False
-    sizes = problem.sizes(dot)
-    narrow, wide = sorted((sizes.lhs, sizes.rhs))
-    if narrow < 2 or wide < 6 or narrow * sizes.depth < 32 or sizes.depth < 3:
+    size = sizes(dot)
+    narrow, wide = sorted((size.lhs, size.rhs))
+    if narrow < 2 or wide < 6 or narrow * size.depth < 32 or size.depth < 3:
         return False
-    if sizes.products < max(_LEAST_PRODUCTS, sizes.batch * _LEAST_PRODUCTS_EACH):
+    if size.products < max(_LEAST_PRODUCTS, size.batch * _LEAST_PRODUCTS_EACH):
         return False
     innermost = [max(axis for axis, extent in enumerate(x.shape) if extent > 1) for x in dot.operands]
     if innermost[0] in dot.lhs_batching_dimensions and innermost[1] in dot.rhs_batching_dimensions:
@@ -39,10 +60,13 @@ def accepts(dot: Op, target: Target) -> bool:
         return wide > 64 and narrow > 32
     # Likewise along the depth, which fills vectors that a few columns do not.
     is_along = innermost[0] in dot.lhs_contracting_dimensions and innermost[1] in dot.rhs_contracting_dimensions
-    return not (is_along and narrow <= 4 and sizes.depth >= 4 * target.lanes(result.size))
+    return not (is_along and narrow <= 4 and size.depth >= 4 * target.lanes(result.size))
 
 
 def schedule(fusion: Op, target: Target) -> Kernel:
+    # A program whose dots are all declined does not wait for these.
+    from jax_keel.codegen.contraction import blocks, filters, problem, tiling
+
     region = fusion.regions[0]
     dot = region.ops[fusion.roots[0]]
     lowering = Lowering(region)
@@ -53,4 +77,4 @@ def schedule(fusion: Op, target: Target) -> Kernel:
         fewer = winograd.choose(filtering, target)
         if fewer and fewer.score < _WINOGRAD_SHARE * plain.score:
             return winograd.Patches(filtering, fewer, region, dot, target).kernel()
-    return Blocks(plain, region, dot, target).kernel()
+    return blocks.Blocks(plain, region, dot, target).kernel()

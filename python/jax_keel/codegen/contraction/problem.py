@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from jax_keel.codegen import elements
 from jax_keel.codegen import index as indexing
+from jax_keel.codegen.contraction import sizes
 from jax_keel.codegen.expression import Apply, Constant, Load, Lookup, Node, walk
 from jax_keel.codegen.index import Atom, Axis, Index, Quotient
 from jax_keel.codegen.lowering import Lowering, Place, accumulator_type, convert, dot_operand_places
@@ -21,27 +22,6 @@ from jax_keel.target import Target
 
 # Cycles for each lane of a vector whose elements are not neighbours in memory.
 SCATTERED_CYCLES = 1.5
-
-
-@dataclass(frozen=True)
-class Sizes:
-    """What a dot's shapes alone say."""
-
-    batch: int
-    lhs: int
-    rhs: int
-    depth: int
-
-    @property
-    def products(self) -> int:
-        return self.batch * self.lhs * self.rhs * self.depth
-
-
-def sizes(dot: Op) -> Sizes:
-    lhs, rhs = dot.operands
-    batch = math.prod(lhs.shape[axis] for axis in dot.lhs_batching_dimensions)
-    depth = math.prod(lhs.shape[axis] for axis in dot.lhs_contracting_dimensions)
-    return Sizes(batch, lhs.size // (batch * depth), rhs.size // (batch * depth), depth)
 
 
 @dataclass(frozen=True)
