@@ -92,6 +92,20 @@ def test_infinities_and_nans_are_those_of_the_definition(which, special, uses):
     assert len(uses) == 3
 
 
+def test_channels_first_are_put_last(uses):
+    def function(x, kernel, cotangent):
+        y, pull_back = jax.vjp(lambda x, kernel: lax.conv(x, kernel, (1, 1), "SAME"), x, kernel)
+        dx, dk = pull_back(cotangent)
+        return y + cotangent, dx, kernel - dk
+
+    arguments, layouts = arrays(integers, 8, 17, 16, 32, 48), [(0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2)]
+    y, dx, dk = interpret(function, *map(np.transpose, arguments, layouts))
+    expected = by_definition(*arguments)
+    for ours, theirs, layout in zip((y, dk, dx), (expected[0], expected[2], expected[1]), layouts, strict=True):
+        np.testing.assert_array_equal(ours, theirs.transpose(layout))
+    assert len(uses) == 3
+
+
 def test_highest_precision_keeps_the_plain_sum(uses):
     x, kernel, _ = arrays(integers, 2, 8, 8, 32, 32)
     interpret(lambda x, kernel: convolve(x, kernel, "highest"), x, kernel)

@@ -30,6 +30,7 @@ def arrange_dots(graph: Graph, target: Target) -> Graph:
     def choose_family(op: Op) -> Value | None:
         if "family" in op.attributes:
             return None
+        _order_depth(op)
         if op.result.dtype.is_complex and (product := _by_parts(op, target)):
             return product
         op.attributes["family"] = "contraction" if contraction.accepts(op, target) else "nest"
@@ -47,6 +48,20 @@ def _absorb_transposes(body: Graph) -> None:
         if len(users[product]) == 1 and product not in body.results:
             op.name, op.operands, op.source = "dot_general", list(product.producer.operands), product.producer.source
             op.attributes = product.producer.attributes | {"permutation": op.permutation}
+
+
+def _is_view(x: Value) -> bool:
+    """Its axes then say nothing of the order of its memory."""
+    return (x.producer.operands[0] if x.producer.name == "reshape" else x).producer.name in VIEWS
+
+
+def _order_depth(dot: Op) -> None:
+    """Sums in the order of the larger operand's memory, where einsum lists contracted axes by their letters."""
+    keys = ["lhs_contracting_dimensions", "rhs_contracting_dimensions"]
+    side = dot.operands[1].size > dot.operands[0].size
+    if len(dot.attributes[keys[0]]) > 1 and not any(map(_is_view, dot.operands)):
+        pairs = sorted(zip(*(dot.attributes[key] for key in keys), strict=True), key=lambda pair: pair[side])
+        dot.attributes.update(zip(keys, zip(*pairs, strict=True), strict=True))
 
 
 def _by_parts(dot: Op, target: Target) -> Value | None:
@@ -89,7 +104,7 @@ def _choose_split(extents: Sequence[int], wanted: int) -> tuple[int, int]:
 def _merge_depth(dot: Op) -> None:
     """Makes one axis of contracted axes that are neighbours in the memory of both operands."""
     groups = dot.lhs_contracting_dimensions, dot.rhs_contracting_dimensions
-    if any(x.producer.name in VIEWS - {"reshape"} for x in dot.operands):
+    if any(map(_is_view, dot.operands)):
         return
     if any(axes != tuple(range(axes[0], axes[0] + len(axes))) for axes in groups):
         return

@@ -60,7 +60,8 @@ def recognise(dot: Op, lowering: Lowering) -> Filtering | None:
     in_lhs, in_rhs = ([axis for axis in kept if indexing.of(axis) in at] for at in (lhs_place, rhs_place))
     batch = [axis for axis in in_lhs if axis in in_rhs]
     free = [axis for axis in in_lhs if axis not in batch]
-    if not kept or [axis for axis in in_rhs if axis not in batch] != kept[-1:]:
+    outputs = [axis for axis in in_rhs if axis not in batch]
+    if len(outputs) != 1:
         return None
     step, address = image.address.stride, indexing.flatten(place[:rank], dot.result.shape)
     for is_gradient, (window, grid) in enumerate(((summed, free), (free, summed))):
@@ -69,7 +70,7 @@ def recognise(dot: Op, lowering: Lowering) -> Filtering | None:
             is_window = [tap.extent for tap in taps] == [TAPS, TAPS] and step(taps[0]) > step(taps[1]) > 1
             if is_window and step(channels) == 1 and list(map(step, positions)) == list(map(step, taps)):
                 problem = Problem(
-                    lhs.dtype, Axis(1), Axis(1), kept[-1], channels, image, other, place[:rank], address, False
+                    lhs.dtype, Axis(1), Axis(1), outputs[0], channels, image, other, place[:rank], address, False
                 )
                 images = [axis for axis in grid if axis not in positions]
                 return Filtering(problem, image, bool(is_gradient), batch, images, positions, taps, summed)

@@ -1,6 +1,6 @@
 """Convolutions as `dot_general` over windows of the padded input, so that one generator serves every contraction.
 
-The input keeps its layout, so a convolution and its filter gradient share one padded copy.
+A convolution and its filter gradient give the input the same layout, so they share one padded copy.
 """
 
 from __future__ import annotations
@@ -10,9 +10,12 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
-from jax_keel.graph import ops
+from jax_keel.graph import dtypes, ops
 from jax_keel.graph.ir import Op, Value
 from jax_keel.graph.rewrite import rule, rules_in
+
+# An input with fewer elements is too small for Winograd's algorithm to pay.
+_LEAST_TRANSPOSED = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -141,6 +144,24 @@ def _contract(op: Op, x: _Named, kernel: _Named, runs: Sequence[_Phases]) -> Val
     if op.attributes.get("is_precise"):
         product.value.producer.attributes["is_precise"] = True
     return ops.reshape(ops.transpose(product.value, product.axes(order)), shape)
+
+
+@rule("convolution")
+def put_channels_last(op: Op) -> None:
+    """Winograd's algorithm wants vectors of channels, and an input that is copied for its padding can have them."""
+    x, kernel = op.operands
+    if op.input_spatial_dimensions != (2, 3) or not any(map(any, op.padding)) or op.attributes.get("is_precise"):
+        return
+    sides = ((kernel, op.kernel_spatial_dimensions), (op.result, op.output_spatial_dimensions))
+    is_three_by_three = any(all(value.shape[axis] == 3 for axis in axes) for value, axes in sides)
+    steps = (*op.window_strides, *op.lhs_dilation, *op.rhs_dilation, op.feature_group_count, op.batch_group_count)
+    counts = x.shape[1], op.result.shape[op.output_feature_dimension]
+    is_wide = all(count >= 32 and count % 16 == 0 for count in counts) and x.size >= _LEAST_TRANSPOSED
+    if is_three_by_three and is_wide and set(steps) == {1} and x.dtype in (dtypes.F32, dtypes.F64):
+        op.operands[0] = ops.transpose(x, (0, 2, 3, 1))
+        op.attributes["input_spatial_dimensions"] = (1, 2)
+        for key in ("input_batch_dimension", "input_feature_dimension"):
+            op.attributes[key] = 3 if op.attributes[key] == 1 else 0
 
 
 @rule("convolution")
