@@ -17,6 +17,7 @@ mp.dps = 50
 POINTS = 400
 HALF_LN2 = 0.347
 LOG_RANGE = 0.02944
+DIGAMMA_ROOT = mp.findroot(mp.digamma, 1.46)
 
 
 @dataclass
@@ -58,6 +59,11 @@ def erf_inv_ratio(w: Any) -> Any:
     return mp.erfinv(x) / x
 
 
+def stirling_tail(z: Any) -> Any:
+    x = 1 / mp.sqrt(z)
+    return (mp.loggamma(x) - (x - 0.5) * mp.log(x) + x - mp.log(2 * mp.pi) / 2) * x
+
+
 FITS = [
     Fit("EXP", "exp(r) = 1 + r + r^2 P(r)", -HALF_LN2, 2 * HALF_LN2, exp_tail, exp_weight, {32: 5, 64: 11}),
     Fit("EXPM1", "expm1(r) = r + r^2 P(r)", -HALF_LN2, 2 * HALF_LN2, exp_tail, expm1_weight, {32: 6, 64: 11}),
@@ -85,6 +91,42 @@ FITS = [
         {32: 4, 64: 7},
     ),
     Fit("ATAN", "atan(a) = a + a z P(z), z = a^2", 0, 1, odd_tail(mp.atan), lambda z: z, {32: 8, 64: 20}),
+    Fit(
+        "LGAMMA",
+        "lgamma(2 + t) = t P(t + 1 / 4)",
+        -0.501,
+        0.501,
+        lambda u: mp.loggamma(1.75 + u) / (u - 0.25),
+        lambda u: 4,
+        {32: 9, 64: 20},
+    ),
+    Fit(
+        "STIRLING",
+        "lgamma(x) = (x - 1 / 2) log x - x + log(2 pi) / 2 + P(z) / x, z = 1 / x^2",
+        0,
+        0.0363,
+        stirling_tail,
+        lambda z: z / 3,
+        {32: 2, 64: 6},
+    ),
+    Fit(
+        "DIGAMMA",
+        "digamma(x) = (x - root) P(x - 3 / 2)",
+        -0.5,
+        0.5,
+        lambda u: mp.digamma(u + 1.5) / (u + 1.5 - DIGAMMA_ROOT),
+        lambda u: 1,
+        {32: 11, 64: 22},
+    ),
+    Fit(
+        "DIGAMMA_TAIL",
+        "digamma(x) = log x - 1 / (2 x) - z P(z), z = 1 / x^2",
+        0,
+        0.04,
+        lambda z: (-mp.log(z) / 2 - mp.sqrt(z) / 2 - mp.digamma(1 / mp.sqrt(z))) / z,
+        lambda z: z,
+        {32: 3, 64: 8},
+    ),
     Fit("NEAR_SIN", "As SIN", 0, 2.25, odd_tail(mp.sin), lambda z: z, {32: 4, 64: 8}),
     Fit(
         "ERF_INV",
@@ -147,7 +189,7 @@ def solve(fit: Fit, bits: int) -> list:
     fixed: list = []
     while True:
         coefficients, error = remez(xs, ys, weights, fit.terms[bits] - len(fixed))
-        if len(fixed) == 2 or fit.low < 0:
+        if len(fixed) == min(2, fit.terms[bits] - 1) or fit.low < 0:
             print(f"{fit.name} float{bits}: {float(error / np.finfo(rounded).eps):.2f} eps", file=sys.stderr)
             return fixed + [rounded(float(c)) for c in coefficients]
         fixed.append(rounded(float(coefficients[0])))

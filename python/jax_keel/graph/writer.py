@@ -13,7 +13,8 @@ from jax_keel.graph.attributes import STRUCTS
 from jax_keel.graph.ir import Graph, Op, Value
 from jax_keel.graph.vocabulary import CONTROL, MAPS, SOURCES, STRUCTURED, VIEWS
 
-_OWN = frozenset(("erf", "erf_inv", "fma", "threefry2x32", "windows", "cumulative"))
+_CHLO = ("digamma", "erf", "erf_inv", "lgamma")
+_OWN = frozenset((*_CHLO, "fma", "threefry2x32", "windows", "cumulative"))
 _STABLEHLO = (MAPS | VIEWS | SOURCES | STRUCTURED | CONTROL | {"convolution", "reduce_window"}) - _OWN
 _ENUMERATIONS = {"comparison_direction": "comparison_direction", "compare_type": "comparison_type"}
 _NARROW_INTEGERS = ("exponent_bits", "mantissa_bits")
@@ -172,7 +173,7 @@ class _Writer:
         """The MLIR op, its attributes and its regions."""
         if "mlir" in op.attributes and op.name != "convolution":
             return op.mlir[0], dict(op.mlir[1]), op.regions
-        if op.name in ("erf", "erf_inv") or (op.name == "fma" and hasattr(stablehlo, "FmaOp")):
+        if op.name in _CHLO or (op.name == "fma" and hasattr(stablehlo, "FmaOp")):
             return "stablehlo.fma" if op.name == "fma" else f"chlo.{op.name}", {}, []
         if op.name == "custom_call" and not op.regions:
             return "stablehlo.custom_call", _custom_call_attributes(op), []

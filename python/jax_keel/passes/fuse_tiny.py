@@ -158,12 +158,18 @@ class _Fuser:
             if (colour := self.colours.get(op)) is not None:
                 run = open_runs.get((colour, stage))
                 limit = MAX_LOOP_INSTRUCTIONS if op.name in CONTROL or colour.axes else MAX_RUN_INSTRUCTIONS
-                if run is None or (run.instructions + self.weights[op] > limit and self.weights[op]):
+                weight = self.weights[op] or self._loads(op)
+                if run is None or (run.instructions + weight > limit and weight):
                     run = open_runs[colour, stage] = _Run(colour)
                     runs.append(run)
                 run.ops.append(op)
-                run.instructions += self.weights[op]
+                run.instructions += weight
         return runs
+
+    def _loads(self, view: Op) -> int:
+        """A view takes no instructions, but for fetching what no run has in registers."""
+        fetched = [x for x in view.operands if x.producer not in self.colours and x.producer not in self.free]
+        return sum([min(x.size, view.results[0].size, SMALL) for x in fetched])
 
     def _is_worthwhile(self, run: _Run) -> bool:
         if any(map(_is_seed, run.ops)):

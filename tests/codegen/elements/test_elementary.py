@@ -97,6 +97,25 @@ def test_erf_inv_is_within_four_ulp(dtype, setting):
     assert_accurate("erf_inv", lambda x: np.copysign(scipy.special.erfinv(x.astype(float)), x), [x], setting)
 
 
+@pytest.mark.parametrize("setting", ["vector", "scalar"])
+@pytest.mark.parametrize("name", ["lgamma", "digamma"])
+def test_gamma_functions_are_within_six_ulp_even_at_their_roots(name, setting):
+    reference = {"lgamma": scipy.special.gammaln, "digamma": scipy.special.digamma}[name]
+    near_roots = np.add.outer([1, 1.4616321, 2], np.linspace(-1e-4, 1e-4, 99)).ravel().astype(np.float32)
+    x = np.concatenate([samples(np.float32), near_roots])
+    x = x[x != -np.inf]
+    lanes, target = SETTINGS[setting]
+    assert ulp_errors(run_map(name, x, lanes=lanes, target=target), reference(x.astype(float))).max() <= 6
+    x = abs(samples(np.float64, 1000))
+    np.testing.assert_allclose(run_map(name, x, lanes=lanes), reference(x), rtol=1e-14, atol=1e-15)
+
+
+def test_digamma_of_negative_numbers_obeys_its_recurrence():
+    x = np.concatenate([np.random.default_rng(0).uniform(-20, 0, 999), 1e-9 - np.arange(1, 9)])
+    steps = (1 / (x[:, None].astype(np.longdouble) + np.arange(21))).sum(1)
+    np.testing.assert_allclose(run_map("digamma", x), scipy.special.digamma(x + 21) - steps, rtol=1e-14, atol=1e-14)
+
+
 @pytest.mark.parametrize("dtype", HIGHER)
 @pytest.mark.parametrize("name", ["sine", "cosine"])
 def test_variants_for_one_lane_are_within_four_ulp(name, dtype):

@@ -7,7 +7,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jax_keel.codegen.builder import Builder
-from jax_keel.codegen.elements import complexes, conversion, exponential, floats, integers, latency, trigonometric
+from jax_keel.codegen.elements import (
+    complexes,
+    conversion,
+    exponential,
+    floats,
+    gamma,
+    integers,
+    latency,
+    trigonometric,
+)
 from jax_keel.codegen.elements.representation import Complex, Element, constant, fit
 from jax_keel.codegen.instructions import Reg
 from jax_keel.errors import KeelError
@@ -59,6 +68,7 @@ _FLOAT: Table = {
     "ceil": _intrinsic("ceil"),
     "complex": Complex,
     "cosine": trigonometric.cos,
+    "digamma": gamma.digamma,
     "divide": operator.truediv,
     "erf": exponential.erf,
     "erf_inv": exponential.erf_inv,
@@ -69,6 +79,7 @@ _FLOAT: Table = {
     "fma": _intrinsic("fma"),
     "imag": lambda x: x.like(0),
     "is_finite": floats.is_finite,
+    "lgamma": gamma.lgamma,
     "log": exponential.log,
     "log2": exponential.log2,
     "log_plus_one": exponential.log1p,
@@ -128,7 +139,7 @@ _CYCLES = {
     **dict.fromkeys(("exp2", "exponential", "exponential_minus_one", "remainder", "rsqrt"), 8.0),
     **dict.fromkeys(("cosine", "log", "log2", "log_plus_one", "logistic", "sine", "tanh"), 11.0),
     **dict.fromkeys(("atan2", "erf", "erf_inv", "tan"), 16.0),
-    **dict.fromkeys(("cbrt", "threefry2x32"), 35.0),
+    **dict.fromkeys(("cbrt", "digamma", "lgamma", "threefry2x32"), 35.0),
     "power": 50.0,
 }
 

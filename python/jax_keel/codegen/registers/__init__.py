@@ -28,6 +28,8 @@ from jax_keel.target import CYCLE_SECONDS, Target
 _CYCLES_PER_INSTRUCTION = 0.7
 # A loop this short mostly waits for its own last step, so two vectors side by side take little longer than one.
 _SHORT_LOOP = 200
+# How many operands' places a result is offered.
+_OFFERS = 32
 
 
 def top_values(region: Graph) -> list[Value]:
@@ -111,4 +113,10 @@ def _reuses(fusion: Op) -> list[tuple[int, int]]:
     for slot, operand in enumerate(fusion.operands):
         if operand.size <= SMALL:
             slots.setdefault(operand.nbytes, []).append(slot)
-    return [(k, slot) for k, x in enumerate(fusion.results) if x.size <= SMALL for slot in slots.get(x.nbytes, ())]
+    pairs = []
+    for k, x in enumerate(fusion.results):
+        fitting = slots.get(x.nbytes, []) if x.size <= SMALL else []
+        # Of very many, only those near its own position are offered, or the pairs would be quadratic.
+        first = max(min(k * len(fitting) // len(fusion.results) - _OFFERS // 2, len(fitting) - _OFFERS), 0)
+        pairs += [(k, slot) for slot in fitting[first : first + _OFFERS]]
+    return pairs

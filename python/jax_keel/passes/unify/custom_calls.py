@@ -13,6 +13,7 @@ _ANNOTATIONS = frozenset(
     """Sharding LayoutConstraint annotate_device_placement MoveToHost MoveToDevice Pin Unpin
     xla.sdy.FuncResultSharding""".split()
 )
+_MAPS = {"mhlo.erf": "erf", "keel.erf_inv": "erf_inv", "cpu_lgamma_ffi": "lgamma", "cpu_digamma_ffi": "digamma"}
 
 
 @rule("custom_call")
@@ -22,8 +23,8 @@ def replace_known_call(op: Op) -> Replacement:
         return op.operands
     if target == "keel.threefry2x32":
         return Op("threefry2x32", op.operands, types).results
-    if target in ("mhlo.erf", "keel.erf_inv"):
-        return ops.map(target.partition(".")[2], *op.operands)
+    if target in _MAPS:
+        return ops.map(_MAPS[target], *op.operands)
     if target in ("mhlo.topk", "TopK"):
         return Op("top_k", op.operands, types, {"k": op.result.shape[-1]}).results
     if target in ("AllocateBuffer", "CreateBuffer"):
