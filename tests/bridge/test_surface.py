@@ -111,3 +111,12 @@ def test_arrays_cross_between_devices_and_pickle(keel):
     there = jax.device_put(jnp.asarray(X[::-1, ::2]) + 1, jax.devices("cpu")[0])
     back = pickle.loads(pickle.dumps(jax.device_put(there, keel)))
     np.testing.assert_array_equal(back, X[::-1, ::2] + 1)
+
+
+def test_dlpack_shares_memory_that_outlives_the_array_and_its_donation(keel):
+    array = jnp.arange(4096.0) + 1
+    shared = np.from_dlpack(array)
+    assert (shared.ctypes.data, array.__dlpack_device__()) == (array.unsafe_buffer_pointer(), (1, 0))
+    np.testing.assert_array_equal(jax.jit(jnp.negative, donate_argnums=0)(array), -shared)
+    del array
+    np.testing.assert_array_equal(shared, np.arange(4096) + 1)

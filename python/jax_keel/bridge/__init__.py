@@ -18,6 +18,8 @@ _HOOKS = {
     "xla_bridge": """backends get_backend _backends _backend_errors _backend_factories _backend_lock _default_backend
         _discover_and_register_pjrt_plugins _init_backend""",
     "compilation_cache": "is_cache_used",
+    "array": "ArrayImpl",
+    "dlpack": "DLDeviceType",
     "compiler": "_get_cache_key",
     "pjit": "jit_p _infer_params",
     "source_info_util": "register_exclusion",
@@ -56,10 +58,11 @@ def install() -> None:
             f"Keel cannot run on jax {jax.__version__}, which has no {hook}. "
             f"Upgrade jax-keel, or install a jax from {_supported()}."
         )
-    from jax_keel.bridge import backends, ffi_targets, lowering, persistent_cache
+    from jax_keel.bridge import backends, dlpack, ffi_targets, lowering, persistent_cache
 
     lowering.install()
     ffi_targets.install()
+    dlpack.install()
     persistent_cache.install()
     backends.keep_cpu_backend()
 
