@@ -6,6 +6,7 @@ Also what having Keel installed costs a JAX program that does not use it.
 """
 
 import argparse
+import functools
 import os
 import subprocess
 import sys
@@ -70,11 +71,18 @@ def _resident_mib() -> float:
         return int(file.read().split()[1]) * os.sysconf("SC_PAGESIZE") / 2**20
 
 
+def _spelled(number: int, x: jax.Array) -> jax.Array:
+    y = lax.sqrt(x)
+    for digit in np.base_repr(number, 5):
+        y = (lax.add, lax.sub, lax.mul, lax.div, lax.min)[int(digit)](y, x)
+    return y
+
+
 def memory() -> bool:
     """Each of 10,000 programs has a kernel of its own. The second half may add at most 1 KiB for each."""
     x, sizes = jnp.ones(100), []
     for n in range(10_000):
-        jax.jit(lambda x, n=n: lax.mul(x, np.float32(n + 2)))(x).block_until_ready()
+        jax.jit(functools.partial(_spelled, n))(x).block_until_ready()
         if (n + 1) % 2500 == 0:
             sizes.append(_resident_mib())
     print("resident after each 2,500 programs:", ", ".join(f"{size:.0f} MiB" for size in sizes))

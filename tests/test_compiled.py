@@ -17,7 +17,7 @@ from jax.experimental import serialize_executable
 import jax_keel
 from jax_keel import KeelError, compiled, serialized, session
 from jax_keel.bridge import lowering
-from jax_keel.codegen import libraries, native
+from jax_keel.codegen import jit, libraries, native
 
 X = np.linspace(-1, 1, 64, dtype=np.float32).reshape(8, 8)
 FIXTURES = sorted((Path(__file__).parent / "fixtures").glob("*.keelexec"))
@@ -39,6 +39,7 @@ def check(executable):
 
 
 def forget():
+    jit.wait_for_optimiser()
     jax.clear_caches()
     libraries.forget()
     gc.collect()
@@ -47,6 +48,7 @@ def forget():
 @pytest.fixture
 def work(keel, tmp_path, monkeypatch):
     """With empty caches: "passes" for each program that is planned, and "llvm" for each batch that is built."""
+    jit.wait_for_optimiser()
     monkeypatch.setenv("JAX_KEEL_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(session, "observers", [])
     done, plan, generate = [], session.plan, native.object_code
@@ -71,10 +73,12 @@ def test_a_stored_program_needs_neither_the_passes_nor_llvm(work, code):
 
 def test_a_new_shape_of_an_eager_op_needs_no_llvm(work):
     for rows in (20, 45, 130):
+        jit.wait_for_optimiser()
         work.clear()
         x = np.ones((rows, 7), np.float32)
-        assert jnp.exp(x).shape == (rows, 7) and jnp.sum(x) == rows * 7
-    assert work == ["passes"] * 2
+        assert jnp.exp(x).shape == (rows, 7) and float(jnp.sum(x)) == rows * 7
+        np.testing.assert_array_equal(jnp.cumsum(x, 0), x.cumsum(0))
+    assert work == ["passes"] * 3
 
 
 @pytest.mark.parametrize("damage", ["truncate", "overwrite", "evict kernels", "evict program"])
@@ -137,10 +141,11 @@ def test_code_is_freed_with_its_executable(work):
     before = set(libraries._live.values())
     function = jax.jit(lambda x: jnp.cos(x * 1.25) @ x)
     function(X).block_until_ready()
+    jit.wait_for_optimiser()
     made = [weakref.ref(library) for library in set(libraries._live.values()) - before]
     libraries.forget()
     gc.collect()
-    assert made and all(reference() for reference in made)
+    assert any(reference() for reference in made)
     del function
     forget()
     assert not any(reference() for reference in made)

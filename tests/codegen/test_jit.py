@@ -55,6 +55,7 @@ def test_object_code_can_be_made_for_another_architecture():
 
 
 def forget():
+    jit.wait_for_optimiser()
     libraries.forget()
     gc.collect()
 
@@ -62,6 +63,7 @@ def forget():
 @pytest.fixture
 def generated(tmp_path, monkeypatch):
     """With an empty disk cache: the number of functions and the level of each batch that LLVM builds."""
+    jit.wait_for_optimiser()
     monkeypatch.setenv("JAX_KEEL_CACHE_DIR", str(tmp_path))
     batches, generate = [], native.object_code
 
@@ -111,8 +113,20 @@ def test_only_code_that_does_little_work_is_built_cheaply(generated):
     assert len(generated) == 3
 
 
+@pytest.mark.parametrize(("cores", "levels"), [(1, [2]), (2, [0, 2])])
+def test_a_generic_kernel_is_optimised_before_a_larger_shape_needs_it(generated, monkeypatch, cores, levels):
+    monkeypatch.setattr(jit, "_cores", lambda: cores)
+    code = elementwise(lambda b, x: x * (23 + cores)).code
+    builds = jit.Builds(host_target())
+    builds.is_generic = True
+    assert builds.finish([code], {code.name: 1e-8}).homes[0].level == levels[0]
+    jit.wait_for_optimiser()
+    assert libraries.find(code.name, host_target(), libraries.OPTIMISED)
+    assert [level for _, level in generated] == levels
+
+
 def test_batches_on_several_threads_link_with_each_other(generated, monkeypatch):
-    monkeypatch.setenv("JAX_KEEL_THREADS", "4")
+    monkeypatch.setattr(jit, "_cores", lambda: 4)
     monkeypatch.setitem(jit._BATCH_CHARACTERS, libraries.OPTIMISED, 2000)
     kernels = [elementwise(lambda b, x, n=n: b.evaluate(scaling(100 + n // 7), [x], F32) + n) for n in range(40)]
     builds = jit.Builds(host_target())

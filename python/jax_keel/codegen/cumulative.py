@@ -26,10 +26,14 @@ _REGISTER_VECTORS = 2
 _STRIP_BYTES = 4096
 _LEAST_STRIP_BYTES = 256
 _ENOUGH_CHUNKS = 8
+# Up to this size, scalar code takes less time than a launch does, and one kernel serves every shape.
+_GENERIC_ELEMENTS = 2048
 
 
-def schedule(fusion: Op, target: Target) -> Kernel:
-    return _Cumulative(fusion, target).kernel()
+def schedule(fusion: Op, target: Target, *, generic: bool = False) -> Kernel:
+    if generic and fusion.result.size <= _GENERIC_ELEMENTS:
+        return _Cumulative(fusion, KernelBuilder(target, generic=True)).scalar_kernel()
+    return _Cumulative(fusion, KernelBuilder(target)).kernel()
 
 
 def _running_type(combiner: str | None, dtype: DType) -> DType:
@@ -40,13 +44,13 @@ def _running_type(combiner: str | None, dtype: DType) -> DType:
 
 
 class _Cumulative:
-    def __init__(self, fusion: Op, target: Target) -> None:
+    def __init__(self, fusion: Op, b: KernelBuilder) -> None:
         region = fusion.regions[0]
         op = self.op = region.ops[fusion.roots[0]]
-        self.b = KernelBuilder(target)
+        self.b = b
         self.dtype, shape = op.result.type
         self.running = _running_type(op.combiner, self.dtype)
-        self.lanes = min(target.lanes(dtypes.component(self.dtype).size), MOST_LANES)
+        self.lanes = min(b.target.lanes(dtypes.component(self.dtype).size), MOST_LANES)
 
         before, after = shape[: op.dimension], shape[op.dimension + 1 :]
         self.outer, self.along, self.inner = Axis(math.prod(before)), Axis(shape[op.dimension]), Axis(math.prod(after))
@@ -77,6 +81,14 @@ class _Cumulative:
         each_vector = 2 + cycles([self.input]) + 2 * combines * sum(map(elements.cost, self.op.regions[0].ops))
         seconds = self.op.result.size / self.lanes * each_vector * CYCLE_SECONDS
         return b.kernel(chunks=math.prod(grid), seconds=seconds, reuses=self.reuses)
+
+    def scalar_kernel(self) -> Kernel:
+        b = self.b
+        with b.loop(b.begin, b.end) as planes, b.loop(0, b.extent(self.inner.extent)) as columns:
+            places = {axis: counter(x.index, axis.extent) for axis, x in ((self.outer, planes), (self.inner, columns))}
+            self._across_in_registers(Point(b).at({**places}, lanes=1))
+        seconds = self.op.result.size * (3 + cycles([self.input])) * CYCLE_SECONDS
+        return b.kernel(chunks=self.outer.extent, seconds=seconds, reuses=self.reuses)
 
     def _combine(self, earlier: Element, later: Element, has_earlier: Reg) -> Element:
         """Selecting `later` where there is nothing before it does without an identity, which a region may lack."""
@@ -130,7 +142,7 @@ class _Cumulative:
             self._store(point, self._combine(before, self._prefixes(point), b.constant(BOOL, whole > 0)))
 
     def _across_in_registers(self, columns: Point) -> None:
-        with self.b.loop(0, self.along.extent, carried=self._nothing(columns.lanes)) as loop:
+        with self.b.loop(0, self.b.extent(self.along.extent), carried=self._nothing(columns.lanes)) as loop:
             point = columns.at({self.along: counter(loop.index, self.along.extent)})
             before = elements.assemble(self.running, loop.carried)
             value = self._combine(before, point.value(self.input), loop.index > 0)

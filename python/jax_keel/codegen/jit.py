@@ -5,25 +5,28 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from jax_keel import config
+from jax_keel import _native
 from jax_keel.codegen import libraries, native
 from jax_keel.codegen.kernel import Code, Kernel
 from jax_keel.codegen.libraries import CHEAP, OPTIMISED, Library
 from jax_keel.target import Target
 
-# A batch is closed at this many characters of text: about 10 ms of LLVM's time, against 1 ms for each batch.
+# A batch is closed at this many characters of text: about 15 ms of LLVM's time, against 1 ms for each batch.
 _BATCH_CHARACTERS = {OPTIMISED: 12_000, CHEAP: 60_000}
 _MOST_THREADS = 8
-# Cheap code builds about four times faster and runs up to six times slower. Together, a program's cheap kernels
+# Cheap code builds about twice as fast and runs up to six times slower. Together, a program's cheap kernels
 # may stand for this share of its estimated time, or for this time, which a launch's own cost hides.
 _CHEAP_SHARE = 0.004
 _CHEAP_SECONDS = 0.2e-6
 # A kernel that takes this long is optimised whatever else the program does, so its build can start at once.
 _HEAVY_SECONDS = 10e-6
+# The optimiser waits this long, so that the caller gets its result first and a run of eager ops makes one batch.
+_GATHER_SECONDS = 0.02
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,7 @@ class Builds:
 
     def __init__(self, target: Target) -> None:
         self.target = target
-        # Generic kernels are never built cheaply, since they will serve larger shapes too.
+        # Generic kernels will serve larger shapes too, so cheap code only bridges the wait for their optimised code.
         self.is_generic = False
         self._levels: dict[str, int] = {}
         self._homes: dict[str, Library] = {}
@@ -75,7 +78,7 @@ class Builds:
 
     def finish(self, codes: Sequence[Code], seconds: Mapping[str, float] | None = None) -> Built:
         """`seconds` is the time that a launch spends in each function, by name. Without it all are optimised."""
-        cheap = _cheap_names(codes, seconds) if seconds and not self.is_generic else set()
+        cheap = _cheap_names(codes, seconds) if seconds and (_cores() > 1 or not self.is_generic) else set()
         for code in sorted(codes, key=lambda code: code.name in cheap):
             self._request(code, CHEAP if code.name in cheap else OPTIMISED)
         for batch in list(self._open.values()):
@@ -91,6 +94,8 @@ class Builds:
                 raise batch.outcome or AssertionError("a batch was never built")
             library = libraries.add(batch.outcome, self.target, batch.level, self._homes.__getitem__)
             self._homes.update(dict.fromkeys(library.addresses, library))
+        if self.is_generic and any(batch.level == CHEAP for batch in self._closed):
+            _optimiser.add([code for code in codes if code.name in cheap], self.target)
         return Built([code.name for code in codes], [self._homes[code.name] for code in codes])
 
     def _request(self, code: Code, level: int) -> None:
@@ -118,8 +123,7 @@ class Builds:
         """A worker ends when nothing waits, so that none is left over at a fork or at exit."""
         if wanted > 0:
             self._workers = [worker for worker in self._workers if worker.is_alive()]
-            cores = min(config.settings().threads or len(os.sched_getaffinity(0)), _MOST_THREADS)
-            for _ in range(min(wanted, cores - 1 - len(self._workers))):
+            for _ in range(min(wanted, _cores() - 1 - len(self._workers))):
                 worker = threading.Thread(target=self._work, name="keel-build")
                 # Where no thread can be had, `finish` does the work.
                 with contextlib.suppress(RuntimeError):
@@ -136,6 +140,49 @@ class Builds:
                 batch.outcome = native.object_code(batch.codes, self.target, batch.level)
             except Exception as error:
                 batch.outcome = error
+
+
+class _Optimiser:
+    """Builds optimised code for the caches, on a thread that lives while it has work."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._wanted: dict[Target, list[Code]] = {}
+        self._thread: threading.Thread | None = None
+
+    def add(self, codes: Sequence[Code], target: Target) -> None:
+        with self._lock, contextlib.suppress(RuntimeError):
+            self._wanted.setdefault(target, []).extend(codes)
+            if self._thread is None:
+                thread = threading.Thread(target=self._work, name="keel-optimise", daemon=False)
+                thread.start()
+                self._thread = thread
+
+    def wait(self) -> None:
+        if thread := self._thread:
+            thread.join()
+
+    def _work(self) -> None:
+        while True:
+            time.sleep(_GATHER_SECONDS)
+            with self._lock:
+                target, codes = self._wanted.popitem()
+            # Whoever needs this code later builds it, and hears of the failure.
+            with contextlib.suppress(Exception):
+                Builds(target).finish(codes)
+            with self._lock:
+                if not self._wanted:
+                    self._thread = None
+                    return
+
+
+_optimiser = _Optimiser()
+wait_for_optimiser = _optimiser.wait
+os.register_at_fork(before=wait_for_optimiser, after_in_child=_optimiser.__init__)  # type: ignore[misc]
+
+
+def _cores() -> int:
+    return min(_native.thread_count(), _MOST_THREADS)
 
 
 def _cheap_names(codes: Sequence[Code], seconds: Mapping[str, float]) -> set[str]:

@@ -36,6 +36,10 @@ def schedule(
     for fusions, work in zip(twins.values(), works, strict=True):
         if fusions[0].family == "nest":
             kernel = nest.schedule(fusions[0], target, generic=generic, is_hot=work >= threshold and not generic)
+        elif fusions[0].family == "cumulative":
+            from jax_keel.codegen import cumulative
+
+            kernel = cumulative.schedule(fusions[0], target, generic=generic)
         else:
             # A family is the module of its name, imported by the first program that needs it.
             kernel = importlib.import_module(f"jax_keel.codegen.{fusions[0].family}").schedule(fusions[0], target)
