@@ -16,13 +16,20 @@ CMAKE = PATH="$(TOOLS):$$PATH" cmake
 CONFIGURE = -G Ninja -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE=$(shell command -v $(PYTHON)) --log-level=WARNING \
 	$(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache)
 
-.PHONY: demo test bench develop lint format cpp-test bazel-test packages clean native native-unlocked sanitized
+.PHONY: demo test harnesses fuzz bench develop lint format cpp-test bazel-test packages clean native native-unlocked sanitized
 
 demo: develop
 	JAX_KEEL_FALLBACK=error $(BIN)/python examples/train_digits.py
 
 test: develop
 	$(BIN)/python -m pytest $(PYTEST_FLAGS)
+
+# The full comparisons with stock XLA:CPU of docs/compatibility.md, of which `test` runs samples. Each takes a while.
+harnesses: develop
+	$(BIN)/python tests/compatibility/sweep.py harnesses --tolerate 0.005
+
+fuzz: develop
+	$(BIN)/python tests/compatibility/sweep.py programs --seeds 10000
 
 # The figures of docs/performance.md. Run it with nothing else running. It takes about a quarter of an hour.
 bench: develop

@@ -80,7 +80,7 @@ class Writer:
         moves = [self.gather, self.scatter, self.dynamic_slice, self.update, self.sort, self.cumulative]
         sums = [self.reduce, self.reduce, self.normalise, self.dot, self.dot, self.convolve, self.pool]
         choices = views + moves + sums + [self.binary] * 5 + [self.unary] * 3 + [self.convert]
-        choices += [self.loop, self.scan, self.branch] if self.depth < 3 else []
+        choices += [self.loop, self.scan, self.branch, self.batch] if self.depth < 3 else []
         for _ in range(count):
             x = self.visible[-1] if self.random.random() < 0.65 else self.random.choice(self.visible)
             if (result := self.random.choice(choices)(x)) and result.size <= 4 * self.most_elements:
@@ -249,9 +249,12 @@ class Writer:
         bound = x.bound + (terms - 1) * updates.bound
         return self.let(f"{x}.at[{text}].{method}({updates})", bound, x, updates, *arrays)
 
+    def counters(self):
+        return [x for x in self.visible if x.shape == () and x.dtype == "int32"]
+
     def window(self, x):
         sizes = [self.random.choice([n, 1, self.random.randint(1, n)]) for n in x.shape]
-        counters = [y for y in self.visible if y.shape == () and y.dtype == "int32"]
+        counters = self.counters()
         starts = [self.random.choice(counters) if counters else self.indices((), n) for n in x.shape]
         return sizes, starts, f"[{', '.join(map(str, starts))}]"
 
@@ -375,7 +378,8 @@ class Writer:
         return results[-1]
 
     def loop(self, x):
-        y, trips = self.random.choice(self.visible), self.random.choice([1, 2, 5, self.indices((), 3)])
+        counts = [1, 2, 5, self.indices((), 3), *[n for n in self.counters() if n.bound <= 5] * 3]
+        y, trips = self.random.choice(self.visible), self.random.choice(counts)
         name = self.body([Variable("", (), "int32", 5), y, x], [y, x])
         return self.bind(f"lax.fori_loop(jnp.int32(0), {trips}, lambda i, c: {name}(i, *c), [{y}, {x}])", [y, x])
 
@@ -387,9 +391,17 @@ class Writer:
         name = self.body([carry, row], [carry, row])
         return self.bind(f"lax.scan({name}, {carry}, {x}, reverse={self.random.random() < 0.3})", [carry, x])
 
+    def batch(self, x):
+        if not x.shape or x.shape[0] > 33:
+            return None
+        row = Variable("", x.shape[1:], x.dtype, x.bound)
+        name = self.body([Variable("", (), "int32", SMALL + 1), row], [row])
+        return self.bind(f"jax.vmap({name})({self.indices(x.shape[:1], SMALL)}, {x})", [x])
+
     def branch(self, x):
+        index = self.random.choice([self.indices((), 1), *self.counters()])
         names = [self.body([x], [x]) for _ in range(self.random.randint(2, 3))]
-        return self.bind(f"lax.switch({self.indices((), 1)}, [{', '.join(names)}], {x})", [x])
+        return self.bind(f"lax.switch({index}, [{', '.join(names)}], {x})", [x])
 
 
 def _spell(ranges):

@@ -50,6 +50,8 @@ def run_cases(options, journal):
         names, check = sorted(cases.harnesses()), cases.check_harness
         random.Random(0).shuffle(names)
     else:
+        # The programs are exact, so stock's optimisations would only take time.
+        jax.config.update("jax_disable_most_optimizations", True)
         names, check = list(map(str, range(options.seeds))), cases.check_seed
     known = outcomes(journal)
     with journal.open("a", buffering=1) as log:

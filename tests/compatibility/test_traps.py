@@ -77,6 +77,10 @@ def test_floats_saturate_when_they_become_integers(dtype):
     check(lambda x: x.astype(dtype), (x,), [0, high, low, high, low, high, 0, 1])
 
 
+def test_erf_of_eight_bit_floats():
+    assert_same_bits(lax.erf, np.linspace(-2, 2, 9).astype(jnp.float8_e4m3fn))
+
+
 def test_an_empty_reduction_gives_its_initial_value():
     def reductions(x):
         return [x.sum(0), x.prod(0), x.max(0, initial=-INF), (x > 0).all(0), (x.T @ x)[0]]

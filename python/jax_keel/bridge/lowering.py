@@ -51,7 +51,7 @@ def _lower(stock: Callable[..., Any], keywords: dict[str, Any]) -> Any:
         # Shardy knows no way to split a custom call.
         is_whole = keywords.get("num_partitions", 1) == 1
         rules.append((threefry2x32.threefry2x32_p, _threefry if is_whole else threefry2x32._threefry2x32_lowering_rule))
-        rules += [(jax.lax.erf_inv_p, _erf_inv)] if is_whole else []
+        rules += [(jax.lax.erf_p, _erf), (jax.lax.erf_inv_p, _erf_inv)] if is_whole else []
     keywords["platforms"] = tuple("cpu" if platform == PLATFORM else platform for platform in platforms)
     keywords["lowering_parameters"] = dataclasses.replace(parameters, override_lowering_rules=tuple(rules))
     if keywords["backend"] is not None or not parameters.for_export:
@@ -104,6 +104,11 @@ def _threefry(ctx: Any, *operands: ir.Value) -> Any:
     result = ctx.avals_out[0]
     operands = tuple(mlir.multi_broadcast_in_dim(ctx, operands, ctx.avals_in, result.shape, result.sharding))
     return stablehlo.CustomCallOp([operands[0].type] * 2, operands, "keel.threefry2x32").results
+
+
+def _erf(ctx: Any, x: ir.Value) -> Any:
+    """jaxlib would expand it on the way to a plugin, which it cannot do for 8-bit floats."""
+    return stablehlo.CustomCallOp([x.type], [x], "mhlo.erf").results
 
 
 def _erf_inv(ctx: Any, x: ir.Value) -> Any:
