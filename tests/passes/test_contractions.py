@@ -13,6 +13,7 @@ from interpreter import WIDE, interpret
 from jax_keel.graph.verifier import verify
 from jax_keel.passes.contractions import arrange_dots
 from jax_keel.target import host_target
+from stock import assert_same_bits
 
 
 def integers(*shape, dtype=np.float32):
@@ -71,6 +72,14 @@ def test_neighbouring_summed_axes_are_split_as_one():
     function, arguments = partial(jnp.einsum, "tsbm,btsn->bmn"), (integers(79, 26, 2, 20), integers(2, 79, 26, 9))
     assert [len(op.lhs_contracting_dimensions) for op in find(arranged(function, *arguments), "dot_general")][0] == 1
     check(function, *arguments)
+
+
+@pytest.mark.parametrize("rows", [12, 600], ids=["inline", "shared"])
+def test_a_packed_operand_is_not_kept_for_the_next_launch(rows):
+    def function(x, ys):
+        return lax.map(lambda y: x @ y.T, ys)
+
+    assert_same_bits(function, integers(rows, 200), integers(5, 16, 200))
 
 
 def test_a_large_result_is_not_split():

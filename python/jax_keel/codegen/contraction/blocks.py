@@ -33,7 +33,7 @@ class Blocks:
         self.held = b.scratch(8)
         self.left, self.right = Left(b, tiling), Right(b, tiling)
         self.results = Results(b, tiling, Epilogue(b, tiling.problem, region, dot))
-        self.row_table = b.scratch(8 * ROW_OFFSETS * tiling.rows)
+        self.row_table = b.scratch(micro.row_table_bytes(tiling.rows, tiling.tile))
 
     def kernel(self) -> Kernel:
         b, tiling, problem = self.b, self.tiling, self.problem
@@ -123,9 +123,10 @@ class Blocks:
     def _call_tiles(self, product: Product, height: int, columns: Span) -> None:
         b, type_, width, is_paired = self.b, self.results.type, self.tiling.tile.columns, self.problem.is_paired
         whole, rest = divmod(columns.axis.extent, width)
+        is_short = height < self.tiling.tile.rows
         if whole:
             with b.when(product.panels > 0) if rest else contextlib.nullcontext():
-                b.call(micro.multiply(b.target, type_, Tile(height, width), is_paired), product)
+                b.call(micro.multiply(b.target, type_, Tile(height, width, is_short), is_paired), product)
         if rest:
             if not self.results.is_direct and self.right.reading is not Reading.IN_PLACE:
                 # Scratch has room for whole vectors.
@@ -138,4 +139,4 @@ class Blocks:
                     stream_count=b.extent(0),
                     panels=b.extent(1),
                 )
-                b.call(micro.multiply(b.target, type_, Tile(height, rest), is_paired), last)
+                b.call(micro.multiply(b.target, type_, Tile(height, rest, whole > 0 or is_short), is_paired), last)

@@ -23,6 +23,13 @@ class Tile:
 
     rows: int
     columns: int
+    # It does too little of the work for prefetches to repay their compile time.
+    is_edge: bool = False
+
+
+def row_table_bytes(rows: int, tile: Tile) -> int:
+    """The last strip looks at the entries of one more, which may hold anything."""
+    return 8 * ROW_OFFSETS * (rows + tile.rows)
 
 
 def add_pair_products(b: Builder, left: Reg, right: Reg, total: Reg) -> Reg:
@@ -78,15 +85,23 @@ def multiply(target: Target, type_: Type, tile: Tile, is_paired: bool = False) -
     def places(base: Reg) -> list[tuple[Reg, int]]:
         return [(row, start) for row in row_pointers(b.offset(base, type_, column), 1) for start in starts]
 
+    def prefetch() -> None:
+        """The streams' part of this tile, and one more line of each row of the next strip."""
+        line = LINE_BYTES // type_.size
+        with b.loop(0, product.stream_count, may_be_empty=True) as stream:
+            array = b.load(POINTER, b.offset(product.streams, POINTER, stream.index))
+            for row in row_pointers(b.offset(array, type_, column), 2):
+                for start in range(0, tile.columns, line):
+                    b.prefetch(b.offset(row, type_, start))
+        for row in row_pointers(b.offset(product.left, type_, panel.index * line), ROW_OFFSETS * tile.rows):
+            b.prefetch(row)
+
     end = b.offset(product.depths, I64, product.depth)
     zeros = [b.splat(b.constant(type_, 0), lanes)] * (tile.rows * len(starts))
     with b.loop(0, product.strips) as strip, b.loop(0, product.panels) as panel:
         rows, column = b.offset(product.rows, I64, strip.index * (ROW_OFFSETS * tile.rows)), panel.index * tile.columns
-        with b.loop(0, product.stream_count, may_be_empty=True) as stream:
-            array = b.load(POINTER, b.offset(product.streams, POINTER, stream.index))
-            for row in row_pointers(b.offset(array, type_, column), 2):
-                for start in range(0, tile.columns, LINE_BYTES // type_.size):
-                    b.prefetch(b.offset(row, type_, start))
+        if not tile.is_edge:
+            prefetch()
         lefts, right = row_pointers(product.left, 0), b.offset(product.right, type_, panel.index * product.panel_stride)
         with b.loop(0 - product.depth, 0, carried=[right, *zeros]) as step:
             right, *totals = step.carried

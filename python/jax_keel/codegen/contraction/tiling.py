@@ -31,9 +31,13 @@ TILE_CYCLES, CHUNK_CYCLES, TABLE_CYCLES = 12, 300, 6
 PACK_CYCLES, TRANSPOSE_CYCLES = 3.5, 2.5
 # Cycles for each byte of an operand that is read once more, from beyond the core's own caches.
 REREAD_CYCLES = 0.03
+# The sizes of blocks that are tried. A left operand whose every step is in another cache line gets shorter ones.
+BLOCK_ROWS, BLOCK_COLUMNS = (24, 48, 96, 192, 384, 768), (32, 64, 128, 256, 512)
+BLOCK_DEPTHS, STRIDED_BLOCK_DEPTHS = (256, 512, 1024), (64, 128, 256)
 # With so few rows, a large right operand takes longer to fetch than to multiply. It is then read in place, as long
 # runs of as many lines as the CPU's prefetchers follow at once.
-STREAMED_ROWS, STREAMS, STREAMED_COLUMNS = 16, 16, (256, 512, 1024)
+STREAMED_ROWS, STREAMS = 16, 16
+STREAMED_COLUMNS = (256, 512, 1024)
 # How much the time with each number of threads counts. A split must serve all, since it cannot follow the count.
 THREAD_WEIGHTS = {2: 0.9, 8: 0.09, 64: 0.01}
 # A thread is not worth less work than this.
@@ -50,6 +54,10 @@ class Reading(enum.Enum):
     ACROSS = enum.auto()
     # Likewise, by vectors along the depth.
     ALONG = enum.auto()
+
+
+# With the cycles for each element of a block.
+Cost = tuple[Reading, float]
 
 
 @dataclass(frozen=True)
@@ -121,8 +129,7 @@ def _left_penalty(problem: Problem, columns: int, depth: int, target: Target) ->
     return 0.25 * target.lanes(problem.dtype.size) * 2 / columns + 0.15 * (2 * depth > lines) + 0.3 * (depth > 256)
 
 
-def _left_readings(problem: Problem, lanes: int) -> Iterator[tuple[Reading, float]]:
-    """With the cycles for each element of a block."""
+def _left_readings(problem: Problem, lanes: int) -> Iterator[Cost]:
     left, rows, depth = problem.left, problem.rows, problem.depth
     if type(left) is Load and not any(depends(atom, rows) for atom in part(left.address, depth).terms):
         yield Reading.IN_PLACE, 0
@@ -134,7 +141,7 @@ def _left_readings(problem: Problem, lanes: int) -> Iterator[tuple[Reading, floa
     yield (Reading.ACROSS, across) if across < along else (Reading.ALONG, along)
 
 
-def right_readings(problem: Problem, lanes: int) -> Iterator[tuple[Reading, float]]:
+def right_readings(problem: Problem, lanes: int) -> Iterator[Cost]:
     right, columns, depth = problem.right, problem.columns, problem.depth
     if type(right) is Load and stride(right.address, columns) == 1 and stride(right.address, depth) is not None:
         yield Reading.IN_PLACE, 0
@@ -164,63 +171,85 @@ def score(chunks: int, cycles: float, once: float) -> float:
     return total
 
 
+class _Model:
+    """The choices for one way of posing a dot, and what each costs for one element of the batch."""
+
+    def __init__(self, problem: Problem, target: Target) -> None:
+        self.problem, self.target, self.size = problem, target, problem.dtype.size
+        self.rows, self.columns, self.depth = problem.rows.extent, problem.columns.extent, problem.depth.extent
+        self.lanes = lanes = target.lanes(self.size)
+        self.tile, self.step = choose_tile(self.rows, self.columns, lanes, target)
+        # The elements of a block that the second cache holds with ease.
+        self.budget = target.l2_bytes // 2 // self.size
+        self.lefts, self.rights = list(_left_readings(problem, lanes)), list(right_readings(problem, lanes))
+        is_wide = self.columns >= STREAMED_COLUMNS[0] and self.depth * self.columns > 4 * self.budget
+        self.is_streamed = is_wide and self.rows <= STREAMED_ROWS and self.rights[0][0] is Reading.IN_PLACE
+        self.is_irregular = type(problem.left) is Load and stride(problem.left.address, problem.depth) is None
+        self.transposes, self.storing = False, 0.0
+        if not is_contiguous(problem.address, problem.columns, lanes):
+            self.transposes = self.rows >= lanes and is_contiguous(problem.address, problem.rows, lanes)
+            self.storing = TRANSPOSE_CYCLES + PACK_CYCLES if self.transposes else SCATTERED_CYCLES * lanes
+        multiples = self.tile.rows, math.lcm(self.tile.rows, LINE_BYTES // self.size)
+        self._heights = [_even_sizes(self.rows, multiple, BLOCK_ROWS) for multiple in multiples]
+
+    def blocks(self) -> Iterator[tuple[int, int, Cost, Cost]]:
+        """The depth and columns of a block, and how each operand is read."""
+        rights, limits = self.rights, STREAMED_COLUMNS if self.is_streamed else BLOCK_COLUMNS
+        depths = _even_sizes(self.depth, self.lanes, STRIDED_BLOCK_DEPTHS if len(self.lefts) > 1 else BLOCK_DEPTHS)
+        if self.is_streamed:
+            rights, depths = rights[:1], [STREAMS]
+        widths = _even_sizes(self.columns, self.tile.columns, limits)
+        for steps, width in itertools.product(depths, widths):
+            if steps * width <= self.budget or width == widths[-1]:
+                yield from ((steps, width, left, right) for left in self.lefts for right in rights)
+
+    def heights(self, steps: int, width: int, left: Reading) -> list[int]:
+        *heights, least = self._heights[self.transposes or left is Reading.ACROSS]
+        held = (steps < self.depth or self.transposes) * width + (left is not Reading.IN_PLACE) * steps
+        return [*(height for height in heights if height * held <= 1.5 * self.budget), least]
+
+    def summing(self, steps: int, width: int, left: Cost, right: Cost) -> float:
+        """The cycles that do not depend on the rows of a block."""
+        problem, tile, rows, depth = self.problem, self.tile, self.rows, self.depth
+        penalty = _left_penalty(problem, width, steps, self.target) if left[0] is Reading.IN_PLACE else 0
+        if self.is_streamed:
+            penalty += STREAMED_COLUMNS[0] / 8 / width
+        elif right[0] is Reading.IN_PLACE:
+            penalty += _right_penalty(problem, width, steps, self.target)
+        tiles, vectors = -(-rows // tile.rows) * -(-self.columns // tile.columns), rows * -(-self.columns // self.lanes)
+        storing = vectors * self.storing + -(-depth // steps) * (tiles * TILE_CYCLES + vectors)
+        reading = -(-self.columns // width) * rows * (TABLE_CYCLES + depth * (left[1] + REREAD_CYCLES * self.size))
+        return self.step * depth * (1 + penalty) + storing + reading
+
+    def preparing(self, steps: int, width: int, right: Cost) -> float:
+        """The cycles for making all of the right operand ready once, with the tables of depths."""
+        cycles = right[1] + REREAD_CYCLES * self.size
+        if right[0] is Reading.IN_PLACE and not self.is_streamed:
+            # The first strip then waits for the lines that packing would have fetched.
+            cycles += PACK_CYCLES / self.lanes * (steps < self.depth or steps * width > self.budget // 2)
+        tables = -(-self.columns // width) * TABLE_CYCLES / 3 * self.is_irregular
+        return self.depth * (self.columns * cycles + tables)
+
+
 def tilings(problem: Problem, target: Target, slack: float = 1.0) -> Iterator[Tiling]:
     """Leaves out those whose cycles alone exceed `slack` times an earlier score."""
-    size = problem.dtype.size
-    lanes = target.lanes(size)
-    batch, rows, columns, depth = (
-        axis.extent for axis in (problem.batch, problem.rows, problem.columns, problem.depth)
-    )
-    tile, step = choose_tile(rows, columns, lanes, target)
-    tiles, vectors = -(-rows // tile.rows) * -(-columns // tile.columns), rows * -(-columns // lanes)
-    transposes, storing = False, 0.0
-    if not is_contiguous(problem.address, problem.columns, lanes):
-        transposes = rows >= lanes and is_contiguous(problem.address, problem.rows, lanes)
-        storing = vectors * (TRANSPOSE_CYCLES + PACK_CYCLES if transposes else SCATTERED_CYCLES * lanes)
-    budget = target.l2_bytes // 2 // size
-    lefts, rights = list(_left_readings(problem, lanes)), list(right_readings(problem, lanes))
-    depths = _even_sizes(depth, lanes, (64, 128, 256) if len(lefts) > 1 else (256, 512, 1024))
-    widths = _even_sizes(columns, tile.columns, (32, 64, 128, 256, 512))
-    is_streamed = rights[0][0] is Reading.IN_PLACE and rows <= STREAMED_ROWS and depth * columns > 4 * budget
-    if is_streamed := is_streamed and columns >= STREAMED_COLUMNS[0]:
-        rights, depths, widths = rights[:1], [STREAMS], _even_sizes(columns, tile.columns, STREAMED_COLUMNS)
-    row_sizes = {
-        aligned: _even_sizes(
-            rows, math.lcm(tile.rows, LINE_BYTES // size if aligned else 1), (24, 48, 96, 192, 384, 768)
-        )
-        for aligned in (False, True)
-    }
-    is_irregular = type(problem.left) is Load and stride(problem.left.address, problem.depth) is None
-    best, table_cycles = math.inf, TABLE_CYCLES / 3 * is_irregular
-    for steps, width, (left, left_cycles), (right, right_cycles) in itertools.product(depths, widths, lefts, rights):
-        if steps * width > budget and width > min(widths):
+    model, batch, best = _Model(problem, target), problem.batch.extent, math.inf
+    for steps, width, left, right in model.blocks():
+        summing, preparing = model.summing(steps, width, left, right), model.preparing(steps, width, right)
+        if batch * (summing + preparing) > slack * best:
             continue
-        heights = row_sizes[transposes or left is Reading.ACROSS]
-        depth_blocks, column_blocks = -(-depth // steps), -(-columns // width)
-        penalty = _right_penalty(problem, width, steps, target) if right is Reading.IN_PLACE and not is_streamed else 0
-        penalty += _left_penalty(problem, width, steps, target) if left is Reading.IN_PLACE else 0
-        penalty += STREAMED_COLUMNS[0] / 8 / width * is_streamed
-        fixed = step * depth * (1 + penalty) + storing + depth_blocks * (tiles * TILE_CYCLES + vectors)
-        fixed += column_blocks * rows * (TABLE_CYCLES + depth * (left_cycles + REREAD_CYCLES * size))
-        packing = columns * depth * (right_cycles + REREAD_CYCLES * size)
-        if right is Reading.IN_PLACE and not is_streamed and (depth_blocks > 1 or steps * width > budget // 2):
-            packing += columns * depth * PACK_CYCLES / lanes
-        packing += column_blocks * depth * table_cycles
-        for height in heights:
-            held = (depth_blocks > 1 or transposes) * width + (left is not Reading.IN_PLACE) * steps
-            if height * held > 1.5 * budget and height > min(heights):
-                continue
-            row_blocks = -(-rows // height)
+        column_blocks = -(-model.columns // width)
+        for height in model.heights(steps, width, left[0]):
+            row_blocks = -(-model.rows // height)
             chunks = batch * row_blocks * column_blocks
             # A block that spans the whole depth stays packed for the next chunk.
-            packings = 1 if depth_blocks == 1 else row_blocks
-            cycles = batch * (fixed + packings * packing) + chunks * CHUNK_CYCLES
-            if cycles > slack * best:
-                continue
-            once = packing / column_blocks * min(row_blocks - 1, 1) if depth_blocks == 1 else 0
-            rating = score(chunks, cycles, once)
-            best = min(best, rating)
-            yield Tiling(problem, tile, height, width, steps, left, right, transposes, cycles, rating)
+            is_kept = steps >= model.depth and row_blocks > 1
+            cycles = batch * (summing + preparing * (1 if is_kept else row_blocks)) + chunks * CHUNK_CYCLES
+            if cycles <= slack * best:
+                rating = score(chunks, cycles, is_kept * preparing / column_blocks)
+                best = min(best, rating)
+                readings = left[0], right[0]
+                yield Tiling(problem, model.tile, height, width, steps, *readings, model.transposes, cycles, rating)
 
 
 def choose(problems: Iterable[Problem], target: Target) -> Tiling:

@@ -97,7 +97,8 @@ class Patches:
         self.sums = b.scratch(tiling.rows * self.sum_line * self.type.size)
         self.square = b.scratch((TAPS**2 + 1) * tiling.columns * self.type.size)
         self.table_rows = round_up(tiling.rows, tiling.tile.rows)
-        self.row_table, self.depths = b.scratch(8 * ROW_OFFSETS * self.table_rows), b.scratch(8 * tiling.depth)
+        self.row_table = b.scratch(micro.row_table_bytes(self.table_rows, tiling.tile))
+        self.depths = b.scratch(8 * tiling.depth)
 
     def kernel(self) -> Kernel:
         b, tiling, filtering = self.b, self.tiling, self.filtering
@@ -245,7 +246,7 @@ class Patches:
             b.call(micro.multiply(b.target, type_, tile, False), product)
             if rest:
                 last = b.offset(self.row_table, I64, strips * tile.rows * ROW_OFFSETS)
-                short = micro.multiply(b.target, type_, Tile(rest, tile.columns), False)
+                short = micro.multiply(b.target, type_, Tile(rest, tile.columns, is_edge=True), False)
                 b.call(short, product._replace(rows=last, strips=b.extent(1)))
 
     def _from_sums(self, matrix: transforms.Matrix, line: Reg, columns: Span) -> Callable[[Point, Reg], None]:
