@@ -16,21 +16,20 @@ import jax_keel
 from jax_keel.plan import streams
 
 
-def ensemble(rng, members=8, layers=12):
-    """Small nets of different widths, so that they cannot be batched."""
+def ensemble(rng, members=8, layers=32):
+    """Small weight-tied nets of different widths, so that they cannot be batched."""
 
     def run(nets, x):
         total = 0
-        for first, *rest in nets:
+        for first, w in nets:
             h = x @ first
-            for w in rest:
+            for _ in range(layers):
                 h = jnp.tanh(h @ w)
             total += h.sum(1)
         return total
 
     widths = [32 + 4 * member for member in range(members)]
-    shapes = [[(16, width)] + [(width, width)] * layers for width in widths]
-    nets = [[rng.standard_normal(shape, np.float32) / 6 for shape in net] for net in shapes]
+    nets = [[rng.standard_normal((rows, width), np.float32) / 6 for rows in (16, width)] for width in widths]
     return run, (nets, rng.standard_normal((24, 16), np.float32))
 
 

@@ -60,9 +60,10 @@ def test_independent_loops_run_side_by_side():
     assert streams_of(plan(build([64], lambda x: (run(x), run(x))), threads=2).tasks) == {0, 1}
 
 
-def test_effects_stay_on_the_first_stream():
+@pytest.mark.parametrize(("name", "has_effect"), [("print", True), ("callback:0", False)])
+def test_effects_and_python_stay_on_the_first_stream(name, has_effect):
     def branch(x):
-        return call("print", [chain(x, seconds=1e-5)], [array(1)], has_side_effect=True).result
+        return call(name, [chain(x, seconds=1e-5)], [array(1)], has_side_effect=has_effect).result
 
     program = plan(build([64], lambda x: [branch(x) for _ in range(4)]), threads=2)
     assert streams_of(task for task in program.tasks if hasattr(task, "handler")) == {0}

@@ -36,6 +36,11 @@ def assign_buffers(graph: Graph, donors: Mapping[int, int], spare_donors: Sequen
         Place(donated.get(position) or Buffer(value.nbytes, PARAMETER, space=Space.ARGUMENT, index=position), 0, value)
         for position, value in enumerate(graph.parameters)
     ]
+    if len(graph.ops) == 1 and not donors and _is_plain_launch(op := graph.ops[0], graph):
+        places = dict(zip(graph.parameters, arguments, strict=True))
+        outputs = [Place(buffer, 0, value) for buffer, value in zip(destinations, op.results, strict=True)]
+        layout.steps = [Step(op, [places[x] for x in op.operands], outputs, 0, 0, seconds=timing.op_seconds(op))]
+        return layout
     region = _Region(_Shared(layout, lineage), graph, arguments, destinations)
     layout.steps = region.run()
     layout.buffers = [buffer for buffer in layout.buffers if buffer.owner is None]
@@ -43,6 +48,11 @@ def assign_buffers(graph: Graph, donors: Mapping[int, int], spare_donors: Sequen
         filled = region.sharing.filled
         layout.vacancies = [Vacancy(x, x.last + 1, filled[x] - 1) for x in destinations if x.last + 1 < filled[x]]
     return layout
+
+
+def _is_plain_launch(op: Op, graph: Graph) -> bool:
+    """As most eager ops are: arguments in, results out, and nothing to decide."""
+    return op.name == "fusion" and op.results == graph.results and not aliases.updates(op)
 
 
 def _pair_spare_donors(

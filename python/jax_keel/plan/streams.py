@@ -56,14 +56,16 @@ def assign_streams(layout: Layout, threads: int) -> None:
                 pending += [(region, step.op.attributes.get("atomic", False)) for region in step.regions]
 
 
-def assign_background_stream(layout: Layout) -> None:
-    """Puts the calls that are marked `background` on a stream of their own.
+def assign_background_stream(layout: Layout) -> bool:
+    """Puts the calls that are marked `background` on a stream of their own, and says whether there are any.
 
     Such a call starts no earlier than it stands. Whoever made it keeps its operands alive, by an op that reads its
     results, until it has finished.
     """
+    found = False
     for steps in layout.step_lists():
         if any(step.op.attributes.get("background") for step in steps):
+            found = True
             after, previous = hazards(steps), None
             for position, step in enumerate(steps):
                 if step.is_copy or not step.op.attributes.get("background"):
@@ -72,6 +74,7 @@ def assign_background_stream(layout: Layout) -> None:
                     step.stream = 1
                     after[position].update(() if previous is None else (previous,))
             add_events(steps, after)
+    return found
 
 
 class _Costs:
@@ -107,13 +110,20 @@ class _Costs:
         return work, work / min(self.threads, -(-kernel.chunks // kernel.grain)) + _FORK_SECONDS
 
 
+def _calls_python(step: Step) -> bool:
+    """The name of such a handler has a kind before it, as in "callback:3"."""
+    if step.regions:
+        return any(_calls_python(inner) for region in step.regions for inner in region)
+    return step.op.name == "custom_call" and ":" in step.op.attributes["call_target_name"]
+
+
 def _stretches(steps: Sequence[Step], costs: _Costs, atomic: bool) -> Iterator[tuple[int, int]]:
-    """Ranges that mostly leave cores idle. Effects stay out of them, on the thread that runs the launch."""
+    """Ranges that mostly leave cores idle. Effects and calls of Python stay out of them, and so in order."""
     start, idle = 0, 0.0
     for position, step in enumerate(steps):
         work, alone = costs.of(step)
         idle += -alone if work > _BUSY_SPEEDUP * alone else alone
-        if idle < 0 or step.op.has_effect or (atomic and aliases.can_fail(step.op)):
+        if idle < 0 or step.op.has_effect or _calls_python(step) or (atomic and aliases.can_fail(step.op)):
             if position - start > 1:
                 yield start, position
             start, idle = position + 1, 0.0
