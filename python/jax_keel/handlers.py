@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from jax_keel.bridge import ffi_targets
@@ -55,7 +57,11 @@ def _callback(index: int, request: Request) -> HostCall:
 
     def call(inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
         # Copies, because a callback may keep what it is given.
-        for output, value in zip(outputs, function(*[np.array(x) for x in inputs]), strict=True):
+        arguments = [np.array(x) for x in inputs]
+        # It runs on the caller's thread, but gets arrays of the stock device, which are on no mesh of the caller's.
+        with contextlib.nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None):
+            values = function(*arguments)
+        for output, value in zip(outputs, values, strict=True):
             output[...] = value
 
     return call

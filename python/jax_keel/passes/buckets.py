@@ -53,14 +53,18 @@ def _fill(members: list[Op]) -> Iterator[list[Op]]:
 def _bucket(graph: Graph) -> None:
     rounds = _rounds(graph)
     alike: dict[Hashable, list[Op]] = {}
+    places = {op: (rounds[op], position) for position, op in enumerate(graph.ops)}
+    # An all-reduce moves up to just behind its operand, wherever the user wrote it.
     for op in filter(_is_all_reduce, graph.ops):
+        places[op] = max(places.get(op.operands[0].producer, (0, -1)), (rounds[op], -1))
+    for op in sorted(filter(_is_all_reduce, graph.ops), key=places.__getitem__):
         alike.setdefault((rounds[op], frozen(op.backend_config)), []).append(op)
     if all(len(members) == 1 for members in alike.values()):
         return
     buckets = {bucket[-1]: bucket for members in alike.values() for bucket in _fill(members)}
     last_ones = {members[-1] for members in alike.values()}
     replaced: dict[Value, Value] = {}
-    ordered, graph.ops = sorted(graph.ops, key=rounds.__getitem__), []
+    ordered, graph.ops = sorted(graph.ops, key=places.__getitem__), []
     for op in ordered:
         op.operands = [replaced.get(x, x) for x in op.operands]
         if op in buckets:

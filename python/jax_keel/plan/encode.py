@@ -3,7 +3,8 @@
 Everything is a little-endian int64. A sequence is its length and then its items; a blob is its length in bytes and
 then those bytes, padded to a whole word.
 
-    program    magic, arena bytes, seconds (float64), kernel count, handler count, [type], [type, donor + 1], [blob], list
+    program    magic, arena bytes, seconds (float64), kernel count, handler count,
+               [argument type], [result type, donor + 1], [constant blob], list
     type       dtype, [extent]
     operand    space, index, offset, type
     list       [tag, stream, site, [wait], and then by tag:]
@@ -13,7 +14,7 @@ then those bytes, padded to a whole word.
       while    predicate operand, condition list, body list
       repeat   trip count, body list
       case     index operand, [list]
-    attributes [name blob, XLA FFI attribute type, and then attributes, or a blob, or a dtype and a blob], sorted by name
+    attributes [name blob, XLA FFI attribute type, and then attributes, or a blob, or a dtype and a blob], by name
 """
 
 import struct

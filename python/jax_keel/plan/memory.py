@@ -22,7 +22,9 @@ def lay_out(
     """Assigns buffers, streams and offsets. Under a budget, `Layout.graph` may recompute and swap values."""
     threads = threads or _native.thread_count()
     layout = assign_buffers(graph, donors, spare_donors)
-    assign_streams(layout, threads)
+    # Devices that communicate fill the cores between them, so their one other stream is for that.
+    if not assign_background_stream(layout):
+        assign_streams(layout, threads)
     if layout.buffers:
         place(layout)
     if budget is None or layout.scratch_bytes(threads) <= budget:

@@ -101,9 +101,12 @@ def _schedule(graph: Dependencies, priorities: Sequence[int]) -> tuple[int, list
     eager: list[int] = []
     ready: list[tuple[int, int]] = []
     reluctant: list[tuple[int, int, int]] = []
+    # What needs a call in the background comes last, so that the call has work to overlap with.
+    background = [node for node, op in enumerate(graph.ops) if op.attributes.get("background")]
+    patient = {successor for node in background for successor in graph.successors[node]}
 
     def offer(node: int) -> None:
-        if blocked[node]:
+        if blocked[node] or node in patient:
             copied = sum([graph.full_sizes[value] for value in graph.claims[node] if bystanders[value]])
             heapq.heappush(reluctant, (copied, priorities[node], node))
         elif freed[node] >= allocated[node] and (freed[node] or graph.predecessors[node]):

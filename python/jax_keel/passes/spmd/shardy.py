@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any
 
 import jaxlib.version
@@ -35,7 +36,7 @@ def propagate(module: ir.Module) -> None:
 
 def split(module: ir.Module, meshes: Meshes) -> ir.Module | None:
     """A copy in which every op works on one device's shards, if Shardy can make one."""
-    if jaxlib.version.__version_info__ < _SPLITS_SINCE:
+    if jaxlib.version.__version_info__ < _SPLITS_SINCE or meshes.count != 1:
         return None
     local = ir.Module.parse(bytecode(module))
     try:
@@ -43,12 +44,14 @@ def split(module: ir.Module, meshes: Meshes) -> ir.Module | None:
         for op in walk(local.operation):
             if (device := meshes.sole_device(op)) is not None:
                 op.attributes[_SOLE_DEVICE] = ir.StringAttr.get(str(device))
-            is_opaque = op.name == "stablehlo.custom_call" and "sdy.sharding_rule" not in op.attributes
-            if device is not None or is_opaque or op.name in _GENERATORS:
-                _keep_whole(op, meshes)
+            if device is None:
+                _drop_uneven_axes(op, meshes)
+            if device is not None or op.name in _GENERATORS:
+                _keep_whole(op, meshes, {})
+            elif op.name == "stablehlo.custom_call":
+                _keep_whole(op, meshes, _batch_shardings(op))
             elif "sdy.sharding_rule" in op.attributes:
                 _forbid_halos(op)
-            _drop_uneven_axes(op, meshes)
         _run(_SPLIT, local)
     except ir.MLIRError:
         return None
@@ -79,14 +82,38 @@ def _open_composite(op: Any) -> None:
     op.erase()
 
 
-def _keep_whole(op: Any, meshes: Meshes) -> None:
-    """The op gets whole operands, and its users take their shards from whole results."""
-    if "sdy.sharding" in op.attributes:
+def _dimensions(op: Any) -> list[list[Hashable]]:
+    """For each operand and then each result, a name for each dimension. The sharding rule says which are one."""
+    if "sdy.sharding_rule" not in op.attributes:
+        return [[object() for _ in getattr(x.type, "shape", ())] for x in (*op.operands, *op.results)]
+    rule = sdy.OpShardingRuleAttr(op.attributes["sdy.sharding_rule"])
+    mappings = map(sdy.TensorMappingAttr, (*rule.operand_mappings, *rule.result_mappings))
+    return [[tuple(sdy.DimMappingAttr(axis).factor_indices) for axis in mapping.dim_mappings] for mapping in mappings]
+
+
+def _batch_shardings(op: Any) -> dict[Hashable, Any]:
+    """A handler can be trusted only with the dimensions that run from its operands through all its results."""
+    if not op.results or "sdy.sharding" not in op.attributes or "sdy.sharding_rule" not in op.attributes:
+        return {}
+    rule, dimensions = sdy.OpShardingRuleAttr(op.attributes["sdy.sharding_rule"]), _dimensions(op)
+    operands, results = dimensions[: len(op.operands)], dimensions[len(op.operands) :]
+    batch = set().union(*operands).intersection(*results)
+    batch -= {(factor,) for factor in (*rule.need_replication_factors, *rule.permutation_factors)}
+    first = sdy.TensorShardingAttr(sdy.TensorShardingPerValueAttr(op.attributes["sdy.sharding"]).shardings[0])
+    return {name: cut for name, cut in zip(results[0], first.dimension_shardings, strict=True) if name in batch}
+
+
+def _keep_whole(op: Any, meshes: Meshes, cuts: dict[Hashable, Any]) -> None:
+    """Gathers the op's operands, except along these dimensions. Its users take their shards from its results."""
+    shardings = [meshes.sharding([cuts.get(name) for name in names]) for names in _dimensions(op)]
+    if cuts:
+        op.attributes["sdy.sharding"] = sdy.TensorShardingPerValueAttr.get(shardings[len(op.operands) :])
+    elif "sdy.sharding" in op.attributes:
         del op.attributes["sdy.sharding"]
     with ir.InsertionPoint(op), op.location:
         for position, x in enumerate(op.operands):
             if isinstance(x.type, ir.RankedTensorType) and x.type.rank:
-                op.operands[position] = sdy.reshard(x, meshes.replicated(x.type.rank))
+                op.operands[position] = sdy.reshard(x, shardings[position])
 
 
 def _forbid_halos(op: Any) -> None:

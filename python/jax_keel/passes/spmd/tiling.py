@@ -13,6 +13,9 @@ from jaxlib import xla_client
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import sdy
 
+# A sunk loop has one data queue.
+_QUEUE_CALLS = ("keel_await_batch", "keel_dequeue", "keel_emit")
+
 
 class Axis(NamedTuple):
     """An axis of a mesh, or the part of it of size `size` that follows a part of size `before`."""
@@ -64,6 +67,8 @@ class Meshes:
         self._declared = {found["sym_name"].value: sdy.MeshAttr(found["mesh"]) for found in declarations}
         self._evened: dict[tuple[Any, Any], Any] = {}
         self.are_declared = bool(declarations)
+        # Those without axes only name a device.
+        self.count = sum(bool(mesh.axes) for mesh in self._declared.values())
 
     def tiling(self, sharding: Any, type: Any, only: Collection[str] | None = None) -> Tiling:
         """No sharding means replicated. With `only`, other axes cut nothing."""
@@ -81,9 +86,11 @@ class Meshes:
             counts.append(count)
         return Tiling(tuple(counts[:-1]), counts[-1], tuple(held.tolist()))
 
-    def replicated(self, rank: int) -> Any:
+    def sharding(self, dimensions: Sequence[Any]) -> Any:
+        """None stands for a dimension that is whole. There must be one mesh with axes."""
         name = max(self._declared, key=lambda name: len(self._declared[name].axes))
-        return sdy.TensorShardingAttr.get(name, [sdy.DimensionShardingAttr.get([], is_closed=True)] * rank)
+        whole = sdy.DimensionShardingAttr.get([], is_closed=True)
+        return sdy.TensorShardingAttr.get(name, [whole if cut is None else cut for cut in dimensions])
 
     def evened(self, sharding: Any, type: Any) -> Any:
         """The sharding without the dimensions' axes that do not divide them."""
@@ -99,6 +106,8 @@ class Meshes:
 
     def sole_device(self, op: Any) -> int | None:
         """The device that alone must run this op, such as a callback."""
+        if op.name == "stablehlo.custom_call" and op.attributes["call_target_name"].value in _QUEUE_CALLS:
+            return 0
         if "sdy.sharding" not in op.attributes or op.name.startswith(("sdy.", "func.")):
             return None
         for sharding in sdy.TensorShardingPerValueAttr(op.attributes["sdy.sharding"]).shardings:
