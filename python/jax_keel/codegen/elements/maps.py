@@ -17,7 +17,7 @@ from jax_keel.codegen.elements import (
     latency,
     trigonometric,
 )
-from jax_keel.codegen.elements.representation import Complex, Element, constant, fit
+from jax_keel.codegen.elements.representation import Complex, Element, constant, exact, fit
 from jax_keel.codegen.instructions import Reg
 from jax_keel.errors import KeelError
 from jax_keel.graph.dtypes import DType, Kind
@@ -161,7 +161,7 @@ def _compute(b: Builder, name: str, dtype: DType, arguments: Sequence[Element]) 
     if function is None:
         raise KeelError(f"StableHLO does not define {name} for {dtype}. Convert the operands to a type that it takes.")
     result = function(*arguments)
-    return result if dtype.is_float and name in _EXACT else fit(b, dtype, result)
+    return exact(dtype, result) if dtype.is_float and name in _EXACT else fit(b, dtype, result)
 
 
 def _compare(b: Builder, op: Op, x: Element, y: Element) -> Reg:
@@ -195,7 +195,7 @@ def apply(b: Builder, op: Op, arguments: Sequence[Any], *, only_here: bool = Fal
     if name == "compare":
         return [_compare(b, op, *arguments)]
     if name == "select":
-        return [select(b, *arguments)]
+        return [exact(op.result.dtype, select(b, *arguments))]
     if name == "convert":
         return [conversion.convert(b, dtype, op.result.dtype, arguments[0])]
     if name == "bitcast_convert":

@@ -92,6 +92,13 @@ def fit(b: Builder, dtype: DType, value: Reg) -> Reg:
     return value << spare >> spare
 
 
+def exact(dtype: DType, value: Element) -> Element:
+    """Notes that a value needs no rounding to be one of its type."""
+    if dtype is dtypes.BF16 and type(value) is Reg and value.type is F32:
+        return _Decoded(value, dtype, (value.bitcast(machine.U32) >> 16).to(machine.U16))
+    return value
+
+
 def constant(b: Builder, dtype: DType, value: Any) -> Element:
     """`value` is a Python or NumPy scalar that `dtype` has."""
     type_ = register_type(dtype)
