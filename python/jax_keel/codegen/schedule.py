@@ -35,7 +35,8 @@ def schedule(
     threshold = HOT_SHARE * sum(works)
     for fusions, work in zip(twins.values(), works, strict=True):
         if fusions[0].family == "nest":
-            kernel = nest.schedule(fusions[0], target, generic=generic, is_hot=work >= threshold and not generic)
+            is_hot, repeats = work >= threshold and not generic, max([runs[fusion] for fusion in fusions])
+            kernel = nest.schedule(fusions[0], target, generic=generic, is_hot=is_hot, repeats=repeats)
         elif fusions[0].family == "cumulative":
             from jax_keel.codegen import cumulative
 
@@ -59,7 +60,9 @@ def _runs(graph: Graph) -> dict[Op, float]:
             if op.name == "fusion":
                 runs[op] = count
             elif op.name in CONTROL:
-                trips = op.attributes.get("trip_count", UNKNOWN_TRIPS) if op.name == "while" else 1
+                # A sunk step counts once, so that it gets the kernels, and the bits, that it would get by itself.
+                is_loop = op.name == "while" and not op.attributes.get("atomic")
+                trips = op.attributes.get("trip_count", UNKNOWN_TRIPS) if is_loop else 1
                 pending += [(region, min(count * trips, 1e15)) for region in op.regions]
     return runs
 

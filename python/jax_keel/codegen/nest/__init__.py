@@ -17,10 +17,10 @@ from jax_keel.graph.ir import Op
 from jax_keel.target import Target
 
 
-def schedule(fusion: Op, target: Target, *, generic: bool = False, is_hot: bool = True) -> Kernel:
+def schedule(fusion: Op, target: Target, *, generic: bool = False, is_hot: bool = True, repeats: float = 1) -> Kernel:
     """`is_hot` decides how hard LLVM works, and never what is computed."""
     body = Body(fusion)
-    loops = choose_loops(body, target, generic)
+    loops = choose_loops(body, target, generic, repeats)
     if not generic and (crossing := find_crossing(body, loops, target)):
         return emit_transposing(body, loops, crossing, target)
     return emit(body, loops, target, generic, is_hot)

@@ -27,6 +27,8 @@ BROKEN_SIZE = 400
 MAX_BREAKS = 15
 # Below this many cycles in all, wider vectors than the CPU's do not repay their compile time.
 HOT_CYCLES = 4000
+# A kernel that a launch runs many times counts as one that is larger by that number over this one.
+HOT_REPEATS = 50
 # What one core moves in a cycle, from a cache further out than the first.
 BYTES_PER_CYCLE = 24
 
@@ -131,7 +133,7 @@ def _note_dependencies(access: _Access, bindings: dict[Atom, Index]) -> None:
     access.axes |= access.irregular
 
 
-def choose_loops(body: Body, target: Target, generic: bool) -> Loops:
+def choose_loops(body: Body, target: Target, generic: bool, repeats: float = 1) -> Loops:
     survey = _Survey(body)
     axes = find_axes(body.axes, body.reduced, [access.index for access in survey.accesses])
     for access, index in zip(survey.accesses, axes.indices, strict=True):
@@ -150,7 +152,7 @@ def choose_loops(body: Body, target: Target, generic: bool) -> Loops:
         options.append((_cycles(survey, loops, vector, unrolled, lanes, target, generic), vector, unrolled))
     cycles, loops.vector, loops.unrolled = min(options, key=lambda option: option[0])
     if loops.vector:
-        _choose_lanes(survey, loops, lanes, cycles, target, generic)
+        _choose_lanes(survey, loops, lanes, cycles * max(repeats / HOT_REPEATS, 1), target, generic)
     moved = sum(min(value.size, body.size) * value.dtype.size for value in body.region.parameters)
     moved += sum(min(value.size, body.size) * value.dtype.size for value in body.region.results)
     loops.seconds = max(cycles, moved / BYTES_PER_CYCLE) * CYCLE_SECONDS
