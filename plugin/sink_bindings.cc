@@ -54,24 +54,15 @@ class FedQueue : public DataQueue {
     return true;
   }
 
-  // Each carry is both an argument and a result. `finished` is the one that counts whole steps.
-  void launch(std::shared_ptr<Program> program, std::vector<py::array> carries, const py::array_t<int32_t>& finished) {
+  // Each device has its carries, which are both arguments and results. `finished` is one that counts whole steps.
+  void launch(std::shared_ptr<Program> program, std::vector<std::vector<py::array>> carries,
+              const py::array_t<int32_t>& finished) {
     join();
     program_ = std::move(program);
-    if (!program_ || program_->results.size() != carries.size() || program_->arguments.size() != carries.size() + 1) {
-      throw Error(Code::kInternal, "A sunk loop does not fit its state.");
-    }
-    key_ = key();
-    ports_.assign(2 * carries.size() + 1, &key_);
-    for (size_t index = 0; index < carries.size(); ++index) {
-      const Port& result = program_->results[index];
-      if (result.bytes &&
-          (result.donor != static_cast<int>(index) || std::cmp_not_equal(result.bytes, carries[index].nbytes()))) {
-        throw Error(Code::kInternal, "A sunk loop does not update its state in place.");
-      }
-      ports_[index] = ports_[carries.size() + 1 + index] = carries[index].mutable_data();
-    }
     carries_ = std::move(carries);
+    key_ = key();
+    ports_.clear();
+    for (std::vector<py::array>& arrays : carries_) ports_.push_back(ports_of(arrays));
     failure_.reset();
     begin_launch();
     try {
@@ -92,10 +83,30 @@ class FedQueue : public DataQueue {
   }
 
  private:
+  std::vector<void*> ports_of(std::vector<py::array>& carries) {
+    const size_t count = carries.size();
+    if (program_->results.size() != count || program_->arguments.size() != count + 1) {
+      throw Error(Code::kInternal, "A sunk loop does not fit its state.");
+    }
+    std::vector<void*> ports(2 * count + 1, &key_);
+    for (size_t index = 0; index < count; ++index) {
+      const Port& result = program_->results[index];
+      if (result.bytes &&
+          !(std::cmp_equal(result.donor, index) && std::cmp_equal(result.bytes, carries[index].nbytes()))) {
+        throw Error(Code::kInternal, "A sunk loop does not update its state in place.");
+      }
+      ports[index] = ports[count + 1 + index] = carries[index].mutable_data();
+    }
+    return ports;
+  }
+
   void run(const int32_t* finished) {
     try {
-      const Binding binding{ports_, &Allocator::of_device(0)};
-      execute(*program_, {&binding, 1}, cancel_flag());
+      std::vector<Binding> devices;
+      for (int device = 0; device < std::ssize(ports_); ++device) {
+        devices.push_back({ports_[device], &Allocator::of_device(device), device});
+      }
+      execute(*program_, devices, cancel_flag());
     } catch (const std::exception&) {
       failure_ = current_error();
     }
@@ -110,8 +121,8 @@ class FedQueue : public DataQueue {
   const size_t output_bytes_;
   alignas(kAlignment) uint32_t key_ = 0;
   std::shared_ptr<const Program> program_;
-  std::vector<py::array> carries_;
-  std::vector<void*> ports_;
+  std::vector<std::vector<py::array>> carries_;
+  std::vector<std::vector<void*>> ports_;
   std::optional<Error> failure_;
   std::thread thread_;
 };

@@ -9,8 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental import io_callback
+from jax.sharding import NamedSharding, PartitionSpec
 
 import jax_keel
+import meshes
 from jax_keel import KeelError, _native
 
 
@@ -84,7 +86,7 @@ def test_state_and_control_are_updated_at_their_own_addresses(monkeypatch):
     launch, carried, seen = _native.DataQueue.launch, [], []
 
     def spying(queue, program, carries, finished):
-        carried.append(carries)
+        carried.append(carries[0])
         launch(queue, program, carries, finished)
 
     def step(total, batch, control):
@@ -273,6 +275,57 @@ def test_a_step_that_changes_the_states_type_is_refused_by_leaf(change, message)
     with pytest.raises(KeelError, match=message):
         next(loop)
     assert loop.steps == 0 and loop.state["a"].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(("platform", "explicit"), [("keel", False), ("keel", True), ("cpu", False)])
+def test_a_sharded_state_stays_sharded_and_batches_are_shared_out(platform, explicit):
+    mesh = meshes.mesh_of(platform, explicit=explicit, reverse=True, data=2, model=2)
+    columns, rows = NamedSharding(mesh, PartitionSpec(None, "model")), []
+
+    def step(state, batch, control):
+        def local(x):
+            rows.append(len(x))
+            return jax.lax.psum(x.sum(0), "data")
+
+        if len(batch) % 2:
+            total = batch.sum(0)
+        else:
+            total = jax.shard_map(local, mesh=mesh, in_specs=PartitionSpec("data"), out_specs=PartitionSpec())(batch)
+        return {"w": state["w"] * 2 + total[:, None], "n": state["n"] + 1}, (state["w"].sum(), batch[:2, 0])
+
+    w = np.arange(12, dtype=np.float32).reshape(3, 4)
+    batches = [np.arange(3 * n, dtype=np.float32).reshape(n, 3) + k for k, n in enumerate((6, 6, 6, 5))]
+    loop = jax_keel.sink(step, {"w": jax.device_put(w, columns), "n": np.int32(0)}, batches, sink_size=2)
+    sums, firsts = joined(loop)
+    for position, batch in enumerate(batches):
+        assert sums[position] == w.sum() and firsts[position].tolist() == batch[:2, 0].tolist()
+        w = w * 2 + batch.sum(0)[:, None]
+    np.testing.assert_array_equal(loop.state["w"], w)
+    assert loop.state["w"].sharding == columns and loop.state["n"] == 4 and set(rows) == {3}
+
+
+def test_a_data_parallel_run_agrees_with_steps_called_one_by_one():
+    batches, everywhere = data(*[8] * 5), NamedSharding(meshes.mesh_of(data=4), PartitionSpec())
+    loop = jax_keel.sink(train, jax.device_put(start(), everywhere), batches, sink_size=3)
+    outputs = joined(loop)
+    assert_close((loop.state, outputs), one_by_one(train, start(), batches))
+
+
+def test_an_error_on_one_device_leaves_whole_steps_on_all():
+    def check(n):
+        if n == 3:
+            time.sleep(0.05)
+            raise ValueError("bad step")
+
+    def step(state, batch, control):
+        jax.debug.callback(check, batch[0])
+        return state + batch[0], None
+
+    split = NamedSharding(meshes.mesh_of(data=4), PartitionSpec("data"))
+    loop = jax_keel.sink(step, jax.device_put(np.zeros(4096, np.int32), split), numbers(5))
+    with pytest.raises(Exception, match="bad step"):
+        next(loop)
+    assert loop.steps == 2 and set(np.asarray(loop.state)) == {3}
 
 
 def test_bad_arguments_are_named():

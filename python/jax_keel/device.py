@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jaxlib import xla_client
 
-from jax_keel import bridge, config
+from jax_keel import bridge, collector, config
 from jax_keel.errors import KeelError
 
 if TYPE_CHECKING:
@@ -111,6 +111,8 @@ def _varints(encoded: bytes) -> list[int]:
     return [sum((byte & 0x7F) << 7 * place for place, byte in enumerate(group)) for group in groups]
 
 
+# The first call also imports the compiler.
+@collector.paused()
 def _compile(code: bytes, options: bytes) -> Loaded:
     from jax_keel import session
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -17,7 +16,8 @@ import numpy as np
 from jax_keel import _native, sunk_program
 from jax_keel.bridge import context
 from jax_keel.errors import KeelError
-from jax_keel.sunk_program import Control, Leaf, Signature, Step, SunkProgram
+from jax_keel.sunk_arrays import Batch, Signature, State, to_host, unpack
+from jax_keel.sunk_program import Control, Step, SunkProgram
 
 # The queue holds about this much, but always one batch to compute on and one to fill.
 _QUEUE_BYTES = 4 << 20
@@ -28,11 +28,6 @@ _POLL_SECONDS = 0.05
 _PATIENCE_SECONDS = 0.5
 _KEPT_PROGRAMS = 64
 _END = object()
-
-
-class _Batch(NamedTuple):
-    arrays: list[np.ndarray]
-    signature: Signature
 
 
 class _Launch(NamedTuple):
@@ -61,11 +56,9 @@ class Sink:
         if operator.index(sink_size) < 1:
             raise ValueError(f"sink_size is {sink_size}, but must be at least 1.")
         self._sink_size = min(operator.index(sink_size), np.iinfo(np.int32).max)
-        arrays, signature = _to_host(state, "state")
-        self._state, self._state_signature = [_aligned_copy(array) for array in arrays], signature
-        self._control = [_aligned_copy(np.zeros((), np.int32)) for _ in Control._fields]
+        self._state = memory = State(state, len(Control._fields))
         self._compile = functools.lru_cache(_KEPT_PROGRAMS)(
-            lambda batch, _context: sunk_program.compile_loop(step, signature, batch)
+            lambda batch, _context: sunk_program.compile_loop(step, memory, batch)
         )
         self._total = operator.length_hint(batches) or None if progress else None
         self._batches = iter(batches)
@@ -77,7 +70,7 @@ class Sink:
         # The queue, which may still hold batches, and what it was made for.
         self._queue: tuple[_native.DataQueue, Signature, SunkProgram] | None = None
         # Each of these waits for its turn: a batch that did not fit, a launch's outputs, and the loader's error.
-        self._held: _Batch | None = None
+        self._held: Batch | None = None
         self._outputs: tuple[np.ndarray, Signature] | None = None
         self._loader_error: Exception | None = None
 
@@ -97,7 +90,7 @@ class Sink:
                 self._wait(launch.queue.wait_until_drained)
             else:
                 raise KeelError("Only the loader can read a sink's state during a launch. Read it between launches.")
-        return self._state_signature.wrap(jax.device_put([_aligned_copy(array) for array in self._state]))
+        return self._state.read()
 
     def __iter__(self) -> Iterator[Any]:
         try:
@@ -120,7 +113,7 @@ class Sink:
             if self._outputs is None:
                 self._run()
             if self._outputs is not None:
-                outputs, self._outputs = _unpack(*self._outputs), None
+                outputs, self._outputs = unpack(*self._outputs), None
                 return outputs
             if self._loader_error is not None:
                 error, self._loader_error = self._loader_error, None
@@ -133,20 +126,22 @@ class Sink:
         else:
             if self._held is None and self._loader_error is None:
                 for batch in itertools.islice(self._batches, 1):
-                    self._hold(_to_host(batch, "batch"))
+                    self._hold(to_host(batch, "batch"))
             if self._held is None:
                 return
             signature = self._held.signature
         loop = self._compile(signature, context.current())
         queue = self._queue_for(signature, loop)
-        for counter, value in zip(self._control, (0, 0, self._epoch), strict=True):
-            counter[...] = value
-        carries = [*[np.zeros(0, bool)] * loop.tokens, *self._control, *self._state]
+        carries = []
+        for control, shards in zip(self._state.control, self._state.shards, strict=True):
+            for counter, value in zip(control, (0, 0, self._epoch), strict=True):
+                counter[...] = value
+            carries.append([*[np.zeros(0, bool)] * loop.tokens, *control, *shards])
         self._open_bar()
         try:
             queue.reset()
             self._launch = _Launch(loop, queue, threading.get_ident(), self._steps, self._epoch)
-            queue.launch(loop.program, carries, self._control[0])
+            queue.launch(loop.program, carries, self._state.control[0][0])
             self._feed(queue, signature)
             queue.close()
             self._wait(queue.wait_until_ended)
@@ -184,7 +179,7 @@ class Sink:
             for batch in itertools.islice(self._batches, self._sink_size - queue.pushed):
                 leaves, found = flatten(batch)
                 if not (is_plain and found == tree and push(leaves)):
-                    converted = _to_host(batch, "batch")
+                    converted = to_host(batch, "batch")
                     if converted.signature != signature:
                         self._hold(converted)
                         return
@@ -198,8 +193,8 @@ class Sink:
         except Exception as error:
             self._loader_error = error
 
-    def _hold(self, batch: _Batch) -> None:
-        self._held = _Batch([array.copy() for array in batch.arrays], batch.signature)
+    def _hold(self, batch: Batch) -> None:
+        self._held = Batch([array.copy() for array in batch.arrays], batch.signature)
 
     def _wait(self, wait: Callable[[float], bool]) -> None:
         while not wait(_POLL_SECONDS):
@@ -234,53 +229,3 @@ class Sink:
         if self._bar is not None:
             self._bar.close()
             self._bar = None
-
-
-def _aligned_copy(array: np.ndarray) -> np.ndarray:
-    copy: np.ndarray = np.ndarray(array.shape, array.dtype, _native.empty(array.nbytes))
-    copy[...] = array
-    return copy
-
-
-def _to_host(tree: Any, name: str) -> _Batch:
-    """Row-major NumPy arrays of the types that JAX would give the leaves. They may share the leaves' memory."""
-    leaves, structure = jax.tree.flatten(tree)
-    arrays, types = [], []
-    for position, leaf in enumerate(leaves):
-        if isinstance(leaf, jax.Array):
-            data, kind = sunk_program.unwrap(leaf)
-            array = np.asarray(data, order="C")
-        else:
-            array = _from_torch(leaf) if _is_tensor(leaf) else np.asarray(leaf)
-            if array.dtype.kind not in "biufc" and not jax.dtypes.issubdtype(array.dtype, np.number):
-                path = jax.tree_util.keystr(jax.tree.leaves_with_path(tree)[position][0])
-                raise TypeError(f"{name}{path} is a {type(leaf).__name__} of {array.dtype}, but must hold numbers.")
-            is_weak = type(leaf) in (int, float, complex)
-            dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
-            # Converting the number itself makes one that is out of range an error.
-            array = np.asarray(leaf if is_weak else array, dtype, order="C")
-            kind = Leaf(dtype, array.shape, is_weak)
-        arrays.append(array)
-        types.append(kind)
-    return _Batch(arrays, Signature(structure, tuple(types)))
-
-
-def _is_tensor(leaf: Any) -> bool:
-    return "torch" in sys.modules and isinstance(leaf, sys.modules["torch"].Tensor)
-
-
-def _from_torch(tensor: Any) -> np.ndarray:
-    torch = sys.modules["torch"]
-    if tensor.dtype == torch.bfloat16:
-        return tensor.detach().view(torch.int16).numpy(force=True).view(jax.dtypes.bfloat16)
-    return tensor.numpy(force=True)
-
-
-def _unpack(records: np.ndarray, signature: Signature) -> Any:
-    """From one row of bytes for each step to one stacked array for each leaf."""
-    arrays, start = [], 0
-    for leaf in signature.leaves:
-        column = np.ascontiguousarray(records[:, start : start + leaf.nbytes])
-        arrays.append(np.ndarray((len(records), *leaf.shape), leaf.dtype, column))
-        start += leaf.nbytes
-    return signature.wrap(jax.device_put(arrays))

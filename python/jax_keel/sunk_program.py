@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jax_keel import _native, session
 from jax_keel.bridge import lowering
 from jax_keel.errors import KeelError
+from jax_keel.sunk_arrays import Leaf, Signature, State, unwrap
 
 
 class Control(NamedTuple):
@@ -29,40 +32,6 @@ class Control(NamedTuple):
 Step = Callable[[Any, Any, Control], tuple[Any, Any]]
 
 
-class Leaf(NamedTuple):
-    """The type of an array in memory. A typed random key is held as its data."""
-
-    dtype: np.dtype
-    shape: tuple[int, ...]
-    weak_type: bool = False
-    key_implementation: Any = None
-
-    @property
-    def nbytes(self) -> int:
-        return int(np.prod(self.shape)) * self.dtype.itemsize
-
-    def struct(self) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(self.shape, self.dtype, weak_type=self.weak_type)
-
-    def wrap(self, data: Any) -> Any:
-        return data if self.key_implementation is None else jax.random.wrap_key_data(data, impl=self.key_implementation)
-
-
-class Signature(NamedTuple):
-    tree: Any
-    leaves: tuple[Leaf, ...]
-
-    def wrap(self, arrays: Sequence[Any]) -> Any:
-        return self.tree.unflatten([leaf.wrap(array) for leaf, array in zip(self.leaves, arrays, strict=True)])
-
-
-def unwrap(array: jax.Array) -> tuple[jax.Array, Leaf]:
-    if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
-        data = jax.random.key_data(array)
-        return data, Leaf(data.dtype, data.shape, key_implementation=jax.random.key_impl(array))
-    return array, Leaf(array.dtype, array.shape, array.weak_type)
-
-
 @dataclass(frozen=True)
 class SunkProgram:
     """Its arguments are a token for each ordered effect, the control scalars, the state and the queue's key.
@@ -75,7 +44,7 @@ class SunkProgram:
     output: Signature
 
 
-def compile_loop(step: Step, state: Signature, batch: Signature) -> SunkProgram:
+def compile_loop(step: Step, state: State, batch: Signature) -> SunkProgram:
     outputs: list[Signature] = []
 
     def launch(control: Control, arrays: list[jax.Array], queue: jax.Array) -> tuple[Control, list[jax.Array]]:
@@ -89,26 +58,56 @@ def compile_loop(step: Step, state: Signature, batch: Signature) -> SunkProgram:
             control = carry[0]._replace(next_loop=carry[0].next_loop + 1)
             leaves = call("keel_dequeue", [leaf.struct() for leaf in batch.leaves])
             leaves = [_weakened(x) if leaf.weak_type else x for x, leaf in zip(leaves, batch.leaves, strict=True)]
-            before = state.wrap(carry[1])
-            after, output = _pair(step(before, batch.wrap(leaves), control))
+            before = state.signature.wrap(carry[1])
+            after, output = _pair(step(before, batch.wrap([_sharded(x, state.mesh) for x in leaves]), control))
             _check_state(before, after)
             emitted = [unwrap(jnp.asarray(x)) for x in jax.tree.leaves(output)]
             outputs.append(Signature(jax.tree.structure(output), tuple(leaf for _, leaf in emitted)))
-            call("keel_emit", [], *[array for array, _ in emitted])
-            control = control._replace(cur_loop=control.cur_loop + 1)
+            # On several devices, passing round this 1 keeps all from writing their state before any could fail.
+            one = call("keel_emit", Leaf(np.dtype(np.int32), ()).struct(), *[_whole(x, state.mesh) for x, _ in emitted])
+            control = control._replace(cur_loop=control.cur_loop + one)
             return control, [unwrap(jnp.asarray(x))[0] for x in jax.tree.leaves(after)]
 
         return jax.lax.while_loop(has_batch, body, (control, arrays))
 
     launch.__name__ = f"sunk_{getattr(step, '__name__', 'step')}"
-    counter: Any = jax.ShapeDtypeStruct((), np.int32)
-    arguments = Control(*[counter] * 3), [leaf.struct() for leaf in state.leaves], jax.ShapeDtypeStruct((), np.uint32)
-    code, lowered = lowering.lower(jax.jit(launch, donate_argnums=(0, 1), keep_unused=True), *arguments)
-    loaded = session.compile_module(code)
-    # Until now it was this that kept the step's callbacks alive.
-    del lowered
-    tokens = len(loaded.program.donors) - len(Control._fields) - len(state.leaves)
-    return SunkProgram(loaded.program, tokens, outputs[-1])
+    replicated = state.mesh and NamedSharding(state.mesh, PartitionSpec())
+    counter, key = (Leaf(np.dtype(dtype), ()).struct(replicated) for dtype in (np.int32, np.uint32))
+    arrays = [leaf.struct(sharding) for leaf, sharding in zip(state.signature.leaves, state.shardings, strict=True)]
+    jitted = jax.jit(launch, donate_argnums=(0, 1), keep_unused=True, out_shardings=(replicated, state.shardings))
+    with jax.set_mesh(state.mesh) if state.mesh else contextlib.nullcontext():
+        code, lowered = lowering.lower(jitted, Control._make([counter] * 3), arrays, key)
+    program = session.compile_module(_for_one_device(code, lowered, len(state.shards))).program
+    return SunkProgram(program, len(program.donors) - len(Control._fields) - len(arrays), outputs[-1])
+
+
+def _for_one_device(code: bytes, lowered: Any, devices: int) -> bytes:
+    if (wanted := lowered.compiler_ir().operation.attributes["mhlo.num_partitions"].value) != devices:
+        raise KeelError(
+            f"The sunk step uses a mesh of {wanted} devices, but its state is not on that mesh. "
+            "Move the state there with jax.device_put."
+        )
+    if devices == 1:
+        return code
+    from jax_keel.passes.spmd import partition_module
+
+    return partition_module(code, devices).code
+
+
+def _placed(array: jax.Array, mesh: Mesh, spec: PartitionSpec) -> jax.Array:
+    place = jax.sharding.reshard if mesh.axis_types[0] == AxisType.Explicit else jax.lax.with_sharding_constraint
+    return place(array, NamedSharding(mesh, spec))
+
+
+def _sharded(array: jax.Array, mesh: Mesh | None) -> jax.Array:
+    """A batch's rows are shared out along the mesh's first axis, if they go evenly."""
+    if mesh is None or array.ndim == 0 or len(array) % mesh.axis_sizes[0]:
+        return array
+    return _placed(array, mesh, PartitionSpec(mesh.axis_names[0]))
+
+
+def _whole(array: jax.Array, mesh: Mesh | None) -> jax.Array:
+    return array if mesh is None else _placed(array, mesh, PartitionSpec())
 
 
 def _weakened(array: jax.Array) -> jax.Array:

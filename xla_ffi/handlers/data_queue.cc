@@ -33,7 +33,7 @@ void dequeue(const Call& call) {
   }
 }
 
-// (key, the step's output arrays) -> nothing
+// (key, the step's output arrays) -> 1
 void emit(const Call& call) {
   DataQueue& queue = DataQueue::find(word(call.input(0)));
   size_t offset = 0;
@@ -42,6 +42,7 @@ void emit(const Call& call) {
     queue.write_output(offset, {array.data(), array.bytes()});
     offset += array.bytes();
   }
+  if (call.output(0).bytes() == sizeof(int32_t)) *call.output(0).as<int32_t>() = 1;
 }
 
 KEEL_HANDLER("keel_await_batch", await_batch);

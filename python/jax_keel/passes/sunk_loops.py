@@ -6,21 +6,22 @@ import math
 
 import numpy as np
 
-from jax_keel.graph.ir import Graph, Op
+from jax_keel.graph.ir import Graph, Op, Value
 
 
 def mark_sunk_loops(graph: Graph) -> Graph:
     for loop in graph.ops:
         if loop.name == "while" and (waiting := _call(loop.regions[0], "keel_await_batch")):
-            _mark(loop, waiting)
+            _mark(loop, waiting, graph.parameters[-1])
     return graph
 
 
 def _call(graph: Graph, target: str) -> Op | None:
-    return next((op for op in graph.ops if op.name == "custom_call" and op.call_target_name == target), None)
+    """On several devices it is in a branch that only the first takes."""
+    return next((op for op in graph.walk() if op.name == "custom_call" and op.call_target_name == target), None)
 
 
-def _mark(loop: Op, waiting: Op) -> None:
+def _mark(loop: Op, waiting: Op, key: Value) -> None:
     body = loop.regions[1]
     dequeue, emit = _call(body, "keel_dequeue"), _call(body, "keel_emit")
     assert dequeue and emit
@@ -30,7 +31,8 @@ def _mark(loop: Op, waiting: Op) -> None:
     # which counts as failing, and so comes before every write of the state.
     if endless := [op for op in body.ops if _may_never_end(op)]:
         waiting.attributes["backend_config"] = {"commits": np.True_}
-        operands = [dequeue.operands[0], *[result for op in endless for result in op.results]]
+        # The queue's key is the program's last argument.
+        operands = [body.parameters[loop.operands.index(key)], *[result for op in endless for result in op.results]]
         attributes = {"call_target_name": "keel_commit", "has_side_effect": True, "seconds": 0.0}
         body.ops.append(Op("custom_call", operands, [], attributes, source=loop.source))
 
