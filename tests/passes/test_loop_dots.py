@@ -75,6 +75,19 @@ def test_no_stack_is_made_that_dwarfs_the_loop():
     assert dots_in_loops(function, integers(60, 60), integers(4, 60)) == 1
 
 
+@pytest.mark.parametrize("rows", [40, 50], ids=["whole", "slice"])
+def test_an_invariant_matrix_is_transposed_before_the_loop(rows):
+    def function(h, w):
+        return lax.fori_loop(0, 5, lambda _, h: jnp.sign(h @ w[-40:].T), h)
+
+    arguments = integers(12, 40), integers(rows, 40)
+    graph = defer_loop_dots(graph_of(function, *arguments), host_target())
+    verify(graph, "loop_dots")
+    assert [op.name for op in graph.ops].count("transpose") == 1
+    assert [op.rhs_contracting_dimensions for op in find(graph, "dot_general")] == [(0,)]
+    assert_same_bits(function, *arguments)
+
+
 def test_a_dot_computes_only_the_slice_that_is_read():
     def function(x, y):
         return lax.slice(jnp.einsum("mbk,bkn->bmn", x, y), (1, 2, 3), (3, 20, 30), (1, 2, 1))

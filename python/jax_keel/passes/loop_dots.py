@@ -1,8 +1,11 @@
-"""A loop that only adds products to a carry leaves them to one dot after it, as in the weight gradient of a scan.
+"""Moves what need not happen on every trip out of the dots of a loop.
+
+A loop that only adds products to a carry leaves them to one dot after it, as in the weight gradient of a scan:
 
     for t: total += x[t].T @ y[t]        ->        total += x.reshape(-1, m).T @ y.reshape(-1, n)
 
 Each trip would otherwise read and write all of `total` for a few steps of a sum. The price is a stack of the operands.
+And a small invariant matrix that tiles would transpose on each trip is transposed before the loop.
 """
 
 from __future__ import annotations
@@ -22,6 +25,9 @@ LEAST_PRODUCTS = 1 << 13
 LEAST_TRIPS = 4
 # The new stacks may add this part to the memory that the loop holds anyway.
 MEMORY_SHARE = 0.5
+# With more rows, or a larger matrix, transposing is a small part of a dot, or the copy a large part of memory.
+MOST_ROWS = 64
+MOST_TRANSPOSED_BYTES = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -41,8 +47,42 @@ def defer_loop_dots(graph: Graph, target: Target) -> Graph:
         terms = _find_terms(loop, target)
         return _defer(loop, terms) if terms else None
 
+    @rule("while")
+    def transpose_first(loop: Op) -> Replacement:
+        is_long = loop.attributes.get("trip_count", LEAST_TRIPS) >= LEAST_TRIPS
+        return _hoist_transposes(loop, target) if is_long and not loop.has_effect else None
+
     has_dots = any(op.name == "dot_general" for body in graph.bodies()[1:] for op in body.ops)
-    return rewrite(graph, defer) if has_dots else graph
+    return rewrite(graph, defer + transpose_first) if has_dots else graph
+
+
+def _hoist_transposes(loop: Op, target: Target) -> Replacement:
+    """x @ w.T reads a copy of w.T, if w is an invariant or a slice of one."""
+    (condition, body), copies = loop.regions, {}
+    invariants = _invariants(loop)
+    for dot in body.ops:
+        if dot.name != "dot_general" or dot.rhs_contracting_dimensions != (1,) or dot.rhs_batching_dimensions:
+            continue
+        matrix, size = dot.operands[1], contraction.sizes(dot)
+        whole = matrix.producer.operands[0] if matrix.producer.name == "slice" else matrix
+        if whole not in invariants or matrix.rank != 2 or matrix.nbytes > MOST_TRANSPOSED_BYTES:
+            continue
+        if size.lhs <= MOST_ROWS and size.products >= LEAST_PRODUCTS and contraction.accepts(dot, target):
+            if matrix not in copies:
+                outside = invariants[whole] if whole is matrix else clone(matrix.producer, [invariants[whole]]).result
+                copies[matrix] = ops.transpose(outside, (1, 0)), Value(matrix.dtype, matrix.shape[::-1])
+            dot.operands[1], dot.attributes["rhs_contracting_dimensions"] = copies[matrix][1], (0,)
+    if not copies:
+        return None
+    body.parameters += [parameter for _, parameter in copies.values()]
+    condition.parameters += [Value(*parameter.type) for _, parameter in copies.values()]
+    remove_dead(body)
+    return ops.control("while", loop.operands + [copy for copy, _ in copies.values()], loop.regions, **loop.attributes)
+
+
+def _invariants(loop: Op) -> dict[Value, Value]:
+    """What each of the body's invariant parameters is outside."""
+    return dict(list(zip(loop.regions[1].parameters, loop.operands, strict=True))[len(loop.results) :])
 
 
 def _find_terms(loop: Op, target: Target) -> list[_Term]:
@@ -87,7 +127,7 @@ def _over_trips(dot: Op, stacks: list[Value]) -> Value:
 def _row_of_stack(loop: Op, value: Value) -> tuple[Value, Value] | None:
     """The invariant that a value is a row of, and the row's number, if the loop visits each row once."""
     op = value.producer.operands[0].producer if value.producer.name == "reshape" else value.producer
-    invariants = dict(list(zip(loop.regions[1].parameters, loop.operands, strict=True))[len(loop.results) :])
+    invariants = _invariants(loop)
     if op.name != "dynamic_slice" or op.operands[0] not in invariants:
         return None
     (stack, row, *_), trips = op.operands, loop.trip_count

@@ -104,7 +104,7 @@ def choose_tile(rows: int, columns: int, lanes: int, target: Target, whole_panel
         if height and width <= vectors and not (whole_panels and vectors % width):
             cycles = _arithmetic(rows, vectors, height, width)
             # The usual tile is most likely compiled already.
-            options.append((cycles * (1 if width == usual else 1.03), -width, height, cycles))
+            options.append((cycles * (1 if width == usual else 1.08), -width, height, cycles))
     _, width, height, cycles = min(options)
     return Tile(height, -width * lanes), cycles
 
