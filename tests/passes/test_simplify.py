@@ -225,3 +225,11 @@ def test_long_chains_do_not_recurse():
         return i
 
     assert names(graph_of(function, np.int32(1)))["add"] == 1500
+
+
+def test_random_numbers_of_any_shape_are_counted_by_one_iota():
+    def draw(key):
+        return jax.random.bits(key, (30, 1, 20, 3))
+
+    key = np.array([0, 1], np.uint32)
+    assert [op.result.shape for op in find(graph_of(draw, key), "iota")] == [(1800,)]

@@ -68,8 +68,8 @@ def schedule(fusion: Op, target: Target) -> Kernel:
     seconds = executed * _CYCLES_PER_INSTRUCTION * CYCLE_SECONDS
 
     b = KernelBuilder(target)
-    # Long chains of arithmetic gain nothing from LLVM's optional passes, but masks that cross blocks do.
-    b.is_plain = not any(op.attributes.get("is_lane_wise") for op in region.walk())
+    # Long chains of arithmetic gain nothing from LLVM's optional passes, but vectors of masks and integers do.
+    b.is_plain = all(x.dtype.is_float or x.size == 1 for op in region.walk() for x in op.results)
     if not batch.dimensions:
         _block(Bank(b), region, batch, [], updated)
         return b.kernel(seconds=seconds, updates=updates, reuses=_reuses(fusion))

@@ -33,6 +33,8 @@ TINY_FOLD = 4
 SHORT_FOLD = 32
 # The most cycles a vector that are spent again so that a large array need not be kept.
 REDONE_CYCLES = 24
+# A running sum goes one vector at a time, so a longer chain than this would wait on itself. It works in place anyway.
+CUMULATED_CYCLES = 30
 # A rough machine, on purpose the same for every target.
 _LANES = 8
 _BYTES_PER_CYCLE = 16
@@ -263,6 +265,8 @@ class Roots:
             if op.name == "concatenate" and _parts([op, *self.kernels[root].cone]) > MAX_PARTS:
                 return False
             if read.is_repeated and not is_view and op.name != "convert" and size > 1:
+                return False
+            if root.name == "cumulative" and burden.cycles > CUMULATED_CYCLES and not is_view:
                 return False
             count += read.count
         if is_view:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from jax_keel.graph import ops
 from jax_keel.graph.dtypes import BOOL, DType, Kind
 from jax_keel.graph.ir import Op, Value
@@ -77,6 +79,7 @@ class Ranges:
             + rule("maximum", "minimum", "clamp")(self.drop_slack_bound)
             + rule("shift_right_logical", "divide", "remainder")(self.divide_natural)
             + rule("dynamic_slice")(self.slice_iota)
+            + rule("add")(count_in_one_iota)
             + rule("convert")(narrow_index_arithmetic)
         )
 
@@ -172,3 +175,27 @@ def narrow_index_arithmetic(op: Op) -> Value | None:
         elif term.producer.name != "iota" and ops.splat_value(term) is None:
             return None
     return ops.map(x.producer.name, *[ops.convert(term, dtype) for term in x.producer.operands]) if budget else None
+
+
+def count_in_one_iota(op: Op) -> Value | None:
+    """n * iota(0) + iota(1) = reshape(iota), so that a kernel of random numbers is one loop whatever their shape."""
+    x = op.result
+    if x.rank < 2 or not x.dtype.is_integer or x.dtype.bits != 32 or x.size > limits(x.dtype)[1]:
+        return None
+    steps, pending = [0] * x.rank, list(op.operands)
+    for _ in range(2 * x.rank):
+        if not pending:
+            break
+        term, factor = pending.pop().producer, 1
+        if term.name == "add":
+            pending += term.operands
+            continue
+        if term.name == "multiply":
+            scale, counter = sorted(term.operands, key=lambda operand: operand.producer.name == "iota")
+            term, factor = counter.producer, ops.splat_value(scale)
+        if term.name != "iota" or factor is None:
+            return None
+        steps[term.iota_dimension] += int(factor)
+    if pending or any(n > 1 and steps[k] != math.prod(x.shape[k + 1 :]) for k, n in enumerate(x.shape)):
+        return None
+    return ops.reshape(ops.iota(x.dtype, (x.size,), 0), x.shape)
