@@ -64,8 +64,7 @@ def _instrument(graph: Graph, session: Session) -> Graph:
         return graph
     from jax_keel.passes.probes import instrument
 
-    is_whole = session.module.devices == 1
-    return instrument(graph, session.request, partial(_compile_graph, session) if is_whole else None)
+    return instrument(graph, session.request, partial(_compile_graph, session), session.module.devices)
 
 
 def _collectives(graph: Graph, session: Session) -> Graph:

@@ -37,7 +37,10 @@ def test_enable_moves_functions_that_were_already_jitted():
 
 
 def test_callbacks_and_the_cpu_exist_when_keel_is_the_only_platform_named():
-    source = "import jax; jax.jit(lambda x: jax.debug.print('{}', x + 1))(1); print(jax.default_backend(), len(jax.devices('cpu')))"
+    source = """if True:
+        import jax
+        jax.jit(lambda x: jax.debug.print("{}", x + 1))(1)
+        print(jax.default_backend(), len(jax.devices("cpu")))"""
     assert run(source, JAX_PLATFORMS="keel") == ["2", "keel", "1"]
 
 

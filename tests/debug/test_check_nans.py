@@ -1,4 +1,8 @@
 import inspect
+import os
+import re
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -107,3 +111,38 @@ def test_it_acts_on_functions_called_before_and_ends_with_its_block():
     with jax_keel.options(check_nans=True), pytest.raises(FloatingPointError):
         function(X)
     assert np.isnan(function(X)[1])
+
+
+def test_a_nan_is_traced_through_a_callback():
+    assert "made by log" in failure(lambda x: jax.pure_callback(np.negative, x, jnp.log(x)), X)
+
+
+def test_on_several_devices_the_one_that_made_it_explains():
+    source = """if True:
+        import jax, jax.numpy as jnp, jax_keel
+        mesh = jax.make_mesh((2,), ("i",))
+        f = jax.jit(jax.shard_map(lambda x: jax.lax.psum(jnp.log(x), "i"), mesh=mesh, out_specs=jax.P()))
+        place = lambda *values: jax.device_put(jnp.array(values), jax.NamedSharding(mesh, jax.P("i")))
+        print([kernel.name for kernel in jax_keel.explain(f, place(1.0, 1.0)).kernels])
+        with jax_keel.options(check_nans=True):
+            print(f(place(1.0, 1.0)))
+            for x in (place(1.0, -2.0), place(-3.0, 1.0)):
+                try:
+                    f(x)
+                except FloatingPointError as error:
+                    print(error)"""
+    environment = os.environ | {"JAX_PLATFORMS": "keel", "JAX_KEEL_DEVICES": "2"}
+    output = subprocess.check_output([sys.executable, "-c", source], env=environment, text=True, timeout=120)
+    assert "keel_all_reduce" in output
+    assert "[0.]" in output
+    assert re.findall(r"made by log at .*\n.*min (-\d)", output) == ["-2", "-3"]
+
+
+@pytest.mark.parametrize("prepare", [jax.jit, lambda f: f, lambda f: jax.jit(f).lower(X).compile(), jax_keel.jit])
+def test_the_error_is_the_same_after_clean_calls(prepare):
+    with jax_keel.options(check_nans=True):
+        function = prepare(jnp.sqrt)
+        for _ in range(2):
+            np.testing.assert_array_equal(function(X * X), abs(X))
+            with pytest.raises(FloatingPointError, match="made by sqrt"):
+                function(X)

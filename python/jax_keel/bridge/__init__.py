@@ -18,6 +18,8 @@ _HOOKS = {
     "xla_bridge": """backends get_backend _backends _backend_errors _backend_factories _backend_lock _default_backend
         _discover_and_register_pjrt_plugins _init_backend""",
     "compilation_cache": "is_cache_used",
+    "api": "_post_hook_state",
+    "interpreters.pxla": "ExecuteReplicated",
     "array": "ArrayImpl",
     "dlpack": "DLDeviceType",
     "compiler": "_get_cache_key",

@@ -7,9 +7,12 @@ the error is made as a subclass of both classes, so either `except` clause catch
 from __future__ import annotations
 
 import collections
+import sys
 import traceback
+from types import FrameType
 from typing import Any
 
+from jax._src import api
 from jax.errors import JaxRuntimeError
 
 from jax_keel.errors import KeelError
@@ -42,6 +45,27 @@ def keep(error: BaseException) -> str:
     JaxRuntimeError.__new__ = staticmethod(_new)  # type: ignore[assignment]
     _announced.appendleft((str(error), DeviceKeelError if isinstance(error, KeelError) else DeviceFloatingPointError))
     return str(error)
+
+
+def raise_in_caller(error: Exception) -> None:
+    """For a host call at the end of a launch: has the jitted function that the launch serves raise `error`.
+
+    Once it has been called before, such a function turns a failed launch into a ValueError. There the launch is left
+    to succeed, and the hook that JAX calls after it raises the error.
+    """
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__", "").startswith((__name__, "jax_keel.passes.")):
+        frame = frame.f_back
+    if frame is None or frame.f_code.co_qualname == "ExecuteReplicated.__call__":
+        raise error
+
+    def hook(*_: Any) -> None:
+        api._post_hook_state.set_local(before)
+        raise error
+
+    # Each device of the launch comes here.
+    if getattr(api._post_hook_state.value, "__code__", None) is not hook.__code__:
+        before = api._post_hook_state.swap_local(hook)
 
 
 def _new(cls: type[JaxRuntimeError], *arguments: Any, **keywords: Any) -> JaxRuntimeError:

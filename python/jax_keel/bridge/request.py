@@ -44,14 +44,14 @@ class Request:
     modes: frozenset[str] = frozenset()
     callbacks: Sequence[Callable[..., Any]] = ()
     # The host calls that the debug passes add, as they add them.
-    probes: list[Callable[..., None]] = dataclasses.field(default_factory=list)
+    probes: list[Callable[..., object]] = dataclasses.field(default_factory=list)
 
     @property
     def needs_session(self) -> bool:
         """Whether no cache may stand in for the passes: they write files, or make probes that hold source lines."""
         return bool(self.options.check_nans or self.options.save_graphs or self.modes)
 
-    def add_probe(self, function: Callable[..., None]) -> str:
+    def add_probe(self, function: Callable[..., object]) -> str:
         """The handler name by which a custom call reaches `function(inputs, outputs)`."""
         self.probes.append(function)
         return f"{PROBE}{len(self.probes) - 1}"

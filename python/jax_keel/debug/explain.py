@@ -43,9 +43,14 @@ def explain(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
     code, lowered = lowering.lower(f, *args, **kwargs)
     stopwatch = _Stopwatch()
     module = read(code)
+    if (partitions := module.attributes.get("mhlo.num_partitions", 1)) > 1:
+        from jax_keel.passes.spmd import partition_module
+
+        module = read(partition_module(code, partitions).code)
     asked = request(module.attributes)
-    # A fallback is something to report here, not to refuse.
-    asked = dataclasses.replace(asked, options=dataclasses.replace(asked.options, fallback="allow"))
+    # A fallback is something to report here, not to refuse; and probes are no part of the user's program.
+    options = dataclasses.replace(asked.options, fallback="allow", check_nans=False)
+    asked = dataclasses.replace(asked, options=options, modes=frozenset())
     compilation = session.Session(module, asked, host_target())
     layout = session.plan(compilation, stopwatch.note)
     stopwatch.note("memory", layout.graph)
@@ -57,6 +62,8 @@ def explain(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
     has_effect = any(op.has_effect for op in layout.graph.ops)
 
     def run() -> list[Timing]:
+        if module.devices > 1:
+            raise KeelError("profile runs on one device, but this program takes several. Use jax.profiler.trace.")
         arrays = _arrays(leaves, layout)
         if not has_effect:
             # The first launch also pays for fresh pages and sleeping threads.

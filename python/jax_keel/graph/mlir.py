@@ -7,7 +7,7 @@ import functools
 import math
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from jaxlib.mlir import ir
@@ -19,7 +19,7 @@ from jax_keel.graph import dtypes
 from jax_keel.graph.dtypes import DType
 from jax_keel.graph.ir import Shape
 
-Code = bytes | str | ir.Module
+Code: TypeAlias = bytes | str | ir.Module
 
 # A context never frees what it has interned, but a new one costs more than reading a small module.
 # So one is used again until it has seen this much code.

@@ -14,15 +14,12 @@ from jax_keel.graph import mlir, ops
 from jax_keel.graph.attributes import read_attributes
 from jax_keel.graph.ir import PARAMETER, Graph, Op, Source, Value, clone, new_ops
 from jax_keel.graph.sources import LazySource, SourceTable, locate
-from jax_keel.graph.vocabulary import CONTROL, MAPS, SOURCES, STRUCTURED, VIEWS
+from jax_keel.graph.vocabulary import COLLECTIVES, CONTROL, MAPS, SOURCES, STRUCTURED, VIEWS
 
 # Composites that are ops of Keel's own. Any other is replaced by its decomposition.
 _COMPOSITES = {"chlo.erf": "erf", "chlo.top_k": "top_k", "keel.threefry2x32": "threefry2x32"}
 # Any other op also keeps its MLIR name and attributes, as `mlir`, so that it can be written back for the fallback.
 _FAMILIAR = MAPS | VIEWS | SOURCES | STRUCTURED | CONTROL | {"custom_call", "call", "composite", "reduce_window"}
-_COLLECTIVES = frozenset(
-    "all_gather all_reduce all_to_all collective_broadcast collective_permute reduce_scatter".split()
-)
 _NO_ATTRIBUTES = (MAPS - {"compare", "reduce_precision"}) | CONTROL | {"reshape", "dynamic_update_slice", "return"}
 
 
@@ -167,7 +164,7 @@ class _Reader:
                 break
             first_slot, types = len(slots), self.define(op.results, slots)
             if name in _NO_ATTRIBUTES:
-                attributes = {}
+                attributes: dict[str, Any] = {}
             elif name == "constant" or name == "sdy.constant":
                 name, attributes = "constant", {"value": mlir.constant(op, *types[0])}
             else:
@@ -210,10 +207,10 @@ class _Reader:
                 results = [operands[0][attributes["index"]]]
             elif self.one_device and name.startswith("sdy."):
                 results = self.inline(blocks[0], operands, values, out, caller) if blocks else operands[: len(types)]
-            elif self.one_device and name in _COLLECTIVES and attributes.get("source_target_pairs", True):
+            elif self.one_device and name in COLLECTIVES and operands and attributes.get("source_target_pairs", True):
                 results = operands
             elif (name == "constant" and attributes["value"].shape != types[0][1]) or (
-                self.one_device and name in ("partition_id", "replica_id", "collective_permute")
+                self.one_device and name in COLLECTIVES
             ):
                 results = [ops.splat(attributes.get("value", 0), *types[0])]
                 for op in new_ops(results, set()):

@@ -11,7 +11,7 @@ from jax_keel.graph import regions
 from jax_keel.graph.dtypes import TOKEN
 from jax_keel.graph.ir import Graph, Op, Source, Value
 from jax_keel.graph.rewrite import remove_dead
-from jax_keel.graph.vocabulary import CONTROL, MAPS, SOURCES, STRUCTURED, VIEWS
+from jax_keel.graph.vocabulary import COLLECTIVES, CONTROL, MAPS, SOURCES, STRUCTURED, VIEWS
 from jax_keel.passes.simplify.control import needed_for, rebind, receive
 
 # A handler's name is one of these prefixes and its details, or else an FFI target.
@@ -22,11 +22,6 @@ _NATIVE = MAPS | VIEWS | SOURCES | STRUCTURED | CONTROL
 _PYTHON_CALLBACKS = ("xla_ffi_python_cpu_callback", "xla_ffi_partitioned_python_cpu_callback")
 # These read XLA's own execution context, which only stock XLA provides.
 _STOCK_ONLY = ("xla_buffer_python_cpu_callback",)
-# A segment runs alone on one stock device, where these would give wrong values.
-_BETWEEN_DEVICES = frozenset(
-    """all_gather all_reduce all_to_all collective_broadcast collective_permute partition_id reduce_scatter
-    replica_id""".split()
-)
 
 _warned: set[str] = set()
 
@@ -36,7 +31,8 @@ def partition(graph: Graph, options: Options, is_known: Callable[[str], bool]) -
     for body in graph.bodies():
         foreign = {op: why for op in body.ops if (why := _obstacle(op, is_known))}
         for op, why in foreign.items():
-            if op.name in _BETWEEN_DEVICES or op.name.startswith("sdy."):
+            # A segment runs alone on one stock device, where these would give wrong values.
+            if op.name in COLLECTIVES or op.name.startswith("sdy."):
                 raise KeelError(f"Keel cannot run {op!r} on several devices. Run the program on one.")
             if options.fallback == "error":
                 raise KeelError(

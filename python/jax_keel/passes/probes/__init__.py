@@ -9,11 +9,11 @@ from jax_keel.passes.probes.nan_replay import Compiler
 from jax_keel.passes.probes.observe import add_observers
 
 
-def instrument(graph: Graph, request: Request, compile_graph: Compiler | None) -> Graph:
-    """`compile_graph` builds the programs that trace a NaN back. Without it, a NaN is only reported."""
+def instrument(graph: Graph, request: Request, compile_graph: Compiler, devices: int) -> Graph:
+    """`compile_graph` builds the programs that trace a NaN back."""
     users_ops = set(graph.walk())
     if request.options.check_nans:
-        add_nan_check(graph, request, compile_graph)
+        add_nan_check(graph, request, compile_graph, devices)
     if request.modes:
         add_observers(graph, users_ops, request)
     return graph

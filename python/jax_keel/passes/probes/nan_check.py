@@ -4,18 +4,27 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from jax_keel.bridge.exceptions import raise_in_caller
 from jax_keel.bridge.request import Request
 from jax_keel.graph import ops
-from jax_keel.graph.dtypes import I64
+from jax_keel.graph.dtypes import I32, I64
 from jax_keel.graph.ir import Graph, Op, Value
-from jax_keel.graph.vocabulary import CONTROL
+from jax_keel.graph.vocabulary import COLLECTIVES, CONTROL
 from jax_keel.passes.probes import wiring
-from jax_keel.passes.probes.nan_replay import Compiler, Log, Replay, checked_values, is_emission, unrepeatable_ops
+from jax_keel.passes.probes.nan_replay import (
+    ELSEWHERE,
+    Compiler,
+    Log,
+    Replay,
+    checked_values,
+    is_emission,
+    unrepeatable_ops,
+)
 from jax_keel.passes.probes.provenance import is_nan
 
 Arrays = Sequence[np.ndarray]
@@ -44,42 +53,93 @@ class _Logs:
         return self.by_launch.pop(int(inputs[-1]), None) or defaultdict(list)
 
 
-def add_nan_check(graph: Graph, request: Request, compile_graph: Compiler | None) -> None:
+def add_nan_check(graph: Graph, request: Request, compile_graph: Compiler, devices: int) -> None:
     """The loop of `sink` is checked step by step, before a step's output leaves and its state is written."""
     sunk = next((op for op in graph.ops if op.name == "while" and any(map(is_emission, op.regions[1].ops))), None)
     unit = sunk.regions[1] if sunk else graph
-    checked = [x for _, x in checked_values(unit)]
+    checked = dict.fromkeys(x for _, x in checked_values(unit))
     if not checked:
         return
     replay = Replay(unit.copy(), request, compile_graph, is_step=sunk is not None)
     sites = dict(enumerate(unrepeatable_ops(unit)))
-    outermost = set(unit.ops)
-    direct = {site: op for site, op in sites.items() if op in outermost}
+    outermost, late = set(unit.ops), _from_emission_on(unit)
+    direct = {site: op for site, op in sites.items() if op in outermost and op not in late}
     nested = {op: site for site, op in sites.items() if op not in outermost and any(x.size for x in op.results)}
+    # Recording these would take a call of Python on every trip of a clean run.
+    is_traceable = not any(op.name in COLLECTIVES for op in nested)
+    is_logged = is_traceable and bool(nested)
     given = [*unit.parameters, *[x for op in direct.values() for x in op.results]]
     count, logs = len(unit.parameters), _Logs()
 
-    def explain(inputs: Arrays, outputs: Arrays) -> None:
-        log, rest = logs.end(inputs) if nested else defaultdict(list), iter(inputs[count:])
+    def explain(inputs: Arrays) -> str:
+        if not is_traceable:
+            return "A NaN reached a result. With collectives in loops or branches, it is traced only on one device."
+        log, rest = logs.end(inputs) if is_logged else defaultdict(list), iter(inputs[count:])
         for site, op in direct.items():
             log[site].append([next(rest) for _ in op.results])
-        raise FloatingPointError(replay.explain(inputs[:count], log, int(next(rest)) if sunk else None))
+        return replay.explain(inputs[:count], log, int(next(rest)) if sunk else None)
 
     if sunk:
         given.append(wiring.add_carry(sunk, ops.constant(0, I64))[1])
         unit.results.append(ops.map("add", given[-1], ops.constant(1, I64)))
-    if nested:
+    if is_logged:
         unit.ops.insert(0, wiring.host_call(request.add_probe(logs.begin), (), [(I64, ())]))
         given.append(unit.ops[0].result)
         _record(unit, given[-1], nested, logs, request)
-    hits = [ops.reduce(is_nan(x), range(x.rank), "or") for x in dict.fromkeys(checked)]
-    ending = [
-        wiring.host_call_if(functools.reduce(functools.partial(ops.map, "or"), hits), request.add_probe(explain), given)
-    ]
-    if nested:
+    hit = functools.reduce(
+        functools.partial(ops.map, "or"), [ops.reduce(is_nan(x), range(x.rank), "or") for x in checked]
+    )
+    ending = _raise_if(hit, explain, given, _fail_launch if sunk else raise_in_caller, request, devices)
+    if is_logged:
         ending.append(wiring.host_call(request.add_probe(logs.end), given[-1:]))
-    unit.ops = [*itertools.filterfalse(is_emission, unit.ops), *ending, *filter(is_emission, unit.ops)]
+    unit.ops = [*[op for op in unit.ops if op not in late], *ending, *[op for op in unit.ops if op in late]]
     wiring.settle(graph)
+
+
+def _from_emission_on(graph: Graph) -> set[Op]:
+    late: set[Op] = set()
+    for op in graph.ops:
+        if is_emission(op) or any(x.producer in late for x in op.operands):
+            late.add(op)
+    return late
+
+
+def _fail_launch(error: Exception) -> None:
+    raise error
+
+
+def _raise_if(
+    hit: Value,
+    explain: Callable[[Arrays], str],
+    given: list[Value],
+    throw: Callable[[Exception], None],
+    request: Request,
+    devices: int,
+) -> list[Op]:
+    """Several devices first meet, so that all raise what the device that made the NaN has found."""
+    findings: deque[str] = deque(maxlen=devices)
+
+    def note(inputs: Arrays, outputs: Arrays) -> None:
+        findings.append(explain(inputs))
+
+    def fail(inputs: Arrays, outputs: Arrays) -> None:
+        message = (
+            explain(inputs) if devices == 1 else min(list(findings)[-int(inputs[0]) :], key=lambda x: ELSEWHERE in x)
+        )
+        throw(FloatingPointError(message))
+
+    if devices == 1:
+        return [wiring.host_call_if(hit, request.add_probe(fail), given)]
+    noted = wiring.host_call_if(hit, request.add_probe(note), given)
+    for number, branch in enumerate(noted.regions):
+        branch.results.append(ops.index(number))
+    hits = Op(
+        "all_reduce", [wiring.add_result(noted, ops.index(0))], [(I32, ())], {}, [ops.combiner_region("add", I32)]
+    )
+    return [
+        noted,
+        wiring.host_call_if(ops.compare("GT", hits.result, ops.index(0)), request.add_probe(fail), hits.results),
+    ]
 
 
 def _record(graph: Graph, launch: Value, sites: dict[Op, int], logs: _Logs, request: Request) -> None:

@@ -17,7 +17,7 @@ from jax_keel.config import Options
 from jax_keel.graph import ops
 from jax_keel.graph.dtypes import I64, TOKEN
 from jax_keel.graph.ir import Graph, Op, Source, Value
-from jax_keel.graph.vocabulary import MAPS
+from jax_keel.graph.vocabulary import COLLECTIVES, MAPS
 from jax_keel.passes.probes import wiring
 from jax_keel.passes.probes.provenance import INFINITE, NONE, Provenance, can_be_nan, is_nan, least
 from jax_keel.passes.probes.statistics import statistics
@@ -26,6 +26,8 @@ Arrays = Sequence[np.ndarray]
 Compiler = Callable[[Graph, Request], Callable[[list[np.ndarray]], list[np.ndarray]]]
 # For each of `unrepeatable_ops`, by position: its results, each time it ran.
 Log = dict[int, list[list[np.ndarray]]]
+
+ELSEWHERE = "another device"
 
 
 def is_emission(op: Op) -> bool:
@@ -47,7 +49,9 @@ def unrepeatable_ops(graph: Graph) -> list[Op]:
         op
         for body in graph.bodies()
         for op in body.ops
-        if op.name == "rng" or (op.name == "custom_call" and (op.has_effect or "_python_" in op.call_target_name))
+        if op.name in COLLECTIVES
+        or op.name == "rng"
+        or (op.name == "custom_call" and (op.has_effect or "_python_" in op.call_target_name))
     ]
 
 
@@ -68,12 +72,10 @@ class _Finding:
 class Replay:
     graph: Graph
     request: Request
-    compile_graph: Compiler | None
+    compile_graph: Compiler
     is_step: bool
 
     def explain(self, arguments: Arrays, log: Log, step: int | None) -> str:
-        if self.compile_graph is None:
-            return "A NaN reached a result. To have it traced to its origin, run the program on one device."
         names = [name for name, _ in checked_values(self.graph)]
         stamps, _ = self._run(arguments, log, None)
         stamp = min(stamps)
@@ -86,6 +88,8 @@ class Replay:
             return f"{opening} It was already in {self._argument(stamp, arguments)}."
         finding = self._run(arguments, log, stamp)[1]
         assert finding is not None
+        if finding.label in COLLECTIVES and all(np.isfinite(x).all() for x in finding.operands):
+            return f"{opening} It came from {ELSEWHERE}, through {_describe(finding, step)}"
         lines = [f"{opening} It was first made by {_describe(finding, step)}"]
         if (cause := _infinite_cause(finding, stamp)) is not None:
             if cause < len(arguments):
@@ -101,13 +105,13 @@ class Replay:
 
     def _run(self, arguments: Arrays, log: Log, wanted: int | None) -> tuple[list[int], _Finding | None]:
         """The least stamp of a NaN in each checked value (above NONE if it has none), and the wanted stamp's op."""
-        assert self.compile_graph is not None
         graph, request = self.graph.copy(), Request(Options(fallback="allow"))
         checked = checked_values(graph)
         labels = {op: op.label for op in graph.walk()}
         for site, op in enumerate(unrepeatable_ops(graph)):
             recall = wiring.host_call(request.add_probe(partial(_recall, iter(log.get(site, ())))), ())
-            op.name, op.operands, op.attributes = recall.name, [], recall.attributes
+            # It keeps its operands, so that a NaN is traced through it.
+            op.name, op.attributes, op.regions = recall.name, recall.attributes, []
         counters = wiring.count_trips(graph)
         provenance = Provenance(graph)
         graph.results = [

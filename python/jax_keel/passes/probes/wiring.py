@@ -67,11 +67,15 @@ def settle(graph: Graph) -> None:
     for body in reversed(graph.bodies()):
         known, ordered = {PARAMETER}, []
         for op in body.ops:
+            # An earlier op may already have needed it.
+            if op in known:
+                continue
             for created in new_ops(op.operands, known):
                 created.source = created.source or op.source
                 ordered.append(created)
             known.add(op)
             ordered.append(op)
+        for op in body.ops:
             if any(inner.has_effect for region in op.regions for inner in region.ops):
                 op.attributes["has_side_effect"] = True
         body.ops = ordered + new_ops(body.results, known)

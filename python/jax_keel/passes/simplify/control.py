@@ -21,7 +21,7 @@ def is_free(x: Value) -> bool:
 
 def needed_for(values: Sequence[Value]) -> list[Value]:
     """What a region must be given to have all these values."""
-    needed = {}
+    needed: dict[Value, None] = {}
     for x in values:
         while x.producer.name == "broadcast_in_dim":
             x = x.producer.operands[0]

@@ -103,7 +103,7 @@ def _bound_counters(ranges: Ranges, op: Op) -> bool:
         if test is tests[0] and firsts[0] == firsts[1] and bounds[0] == bounds[1] and not _has_effect(condition):
             op.attributes["trip_count"] = max((last - first) // step + 1, 0)
         news |= ranges.assume(body.parameters[positions[counter]], (first, last) if step > 0 else (last, first))
-    trips = op.attributes.get("trip_count")
+    trips = op.attributes.get("trip_count", 0)
     for position in range(len(op.results) if trips else 0):
         if step := step_of(body, position):
             low, high = ranges.of(op.operands[position])

@@ -40,7 +40,7 @@ def map_before_broadcast(op: Op) -> Replacement:
     if math.prod(small) == op.result.size:
         return None
     operands = [
-        ops.broadcast_in_dim(x.producer.operands[0], small, map(axes.index, x.producer.broadcast_dimensions))
+        ops.broadcast_in_dim(x.producer.operands[0], small, [*map(axes.index, x.producer.broadcast_dimensions)])
         for x in op.operands
     ]
     results = Op(op.name, operands, [(result.dtype, small) for result in op.results], op.attributes).results
@@ -93,7 +93,7 @@ def merge_into_transpose(op: Op) -> Value | None:
     if inner.name == "transpose":
         return ops.transpose(inner.operands[0], [inner.permutation[axis] for axis in permutation])
     if inner.name == "broadcast_in_dim":
-        return ops.broadcast_in_dim(inner.operands[0], shape, map(permutation.index, inner.broadcast_dimensions))
+        return ops.broadcast_in_dim(inner.operands[0], shape, [*map(permutation.index, inner.broadcast_dimensions)])
     if inner.name == "iota":
         return ops.iota(x.dtype, shape, permutation.index(inner.iota_dimension))
     if inner.name == "reshape" and (first := inner.operands[0]).producer.name == "transpose":
@@ -107,7 +107,9 @@ def merge_into_transpose(op: Op) -> Value | None:
 @rule("reverse")
 def merge_reverses(op: Op) -> Value | None:
     inner = op.operands[0].producer
-    return ops.reverse(inner.operands[0], {*op.dimensions} ^ {*inner.dimensions}) if inner.name == "reverse" else None
+    return (
+        ops.reverse(inner.operands[0], [*{*op.dimensions} ^ {*inner.dimensions}]) if inner.name == "reverse" else None
+    )
 
 
 def _strided(x: Value, starts: Sequence[int], shape: Sequence[int], strides: Sequence[int]) -> Value:
@@ -199,7 +201,7 @@ def absorb_transpose(op: Op) -> Value | None:
         if free == sorted(free):
             operands = list(op.operands)
             operands[position] = inner.operands[0]
-            return ops.make(op.name, operands, *op.result.type, **(op.attributes | renamed))
+            return Op(op.name, operands, [op.result.type], op.attributes | renamed).result
     return None
 
 
