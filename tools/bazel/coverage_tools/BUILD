@@ -1,0 +1,6 @@
+# Empty: `bazel test` never runs them, and `bazel coverage` needs the real ones.
+package(default_visibility = ["//visibility:public"])
+
+filegroup(name = "coverage_report_generator")
+
+filegroup(name = "lcov_merger")
