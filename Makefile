@@ -16,7 +16,7 @@ CMAKE = PATH="$(TOOLS):$$PATH" cmake
 CONFIGURE = -G Ninja -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE=$(shell command -v $(PYTHON)) --log-level=WARNING \
 	$(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache)
 
-.PHONY: demo test harnesses fuzz bench develop lint format cpp-test bazel-test packages clean native native-unlocked sanitized
+.PHONY: demo test harnesses fuzz fuzz-loader bench develop lint format cpp-test bazel-test packages clean native native-unlocked sanitized
 
 demo: develop
 	JAX_KEEL_FALLBACK=error $(BIN)/python examples/train_digits.py
@@ -65,6 +65,10 @@ format: $(VENV)/installed
 cpp-test: $(VENV)/installed
 	@$(MAKE) --no-print-directory sanitized PYTHON=$(BIN)/python SANITIZE=address,undefined
 	@$(MAKE) --no-print-directory sanitized PYTHON=$(BIN)/python SANITIZE=thread
+
+fuzz-loader: $(VENV)/installed
+	@$(MAKE) --no-print-directory sanitized PYTHON=$(BIN)/python SANITIZE=address,undefined
+	build/address,undefined/loader_test 2000000 $$$$
 
 bazel-test: $(VENV)/installed
 	bazel --batch test --repo_env=PYTHON=$(BIN)/python $(BAZEL_FLAGS) //:all

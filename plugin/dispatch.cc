@@ -3,8 +3,10 @@
 #include <cmath>
 #include <condition_variable>
 #include <deque>
+#include <map>
 #include <mutex>
 #include <thread>
+#include <vector>
 
 #include "plugin/submission.h"
 #include "xla_ffi/runtime/system.h"
@@ -25,7 +27,8 @@ void spin_until(Clock::duration limit, const Condition& condition) {
   }
 }
 
-// Launches run in the order of their submission, each with the whole thread pool.
+// Launches run in the order of their submission. So the oldest of all is at the head of its queue, and waits for
+// nothing.
 class Queue {
  public:
   bool is_idle() const { return size_.load() == 0; }
@@ -51,12 +54,19 @@ class Queue {
     });
   }
 
-  void drain() {
+  void await_effects(Clock::time_point deadline) {
     std::unique_lock lock(mutex_);
-    emptied_.wait_for(lock, tuning::kExitGrace,
-                      [&] { return std::ranges::none_of(entries_, &Entry::may_have_effects); });
+    emptied_.wait_until(lock, deadline, [&] { return std::ranges::none_of(entries_, &Entry::may_have_effects); });
+  }
+
+  void close() {
+    const std::lock_guard lock(mutex_);
     closed_ = true;
     for (Entry& entry : entries_) entry.submission->cancel();
+  }
+
+  void await_end() {
+    std::unique_lock lock(mutex_);
     emptied_.wait(lock, [&] { return entries_.empty() && !retiring_; });
   }
 
@@ -106,6 +116,31 @@ class Queue {
   bool started_ = false, closed_ = false, retiring_ = false;
 };
 
+// One for each device. A launch on several goes to the queue of its first.
+class Queues {
+ public:
+  Queue& of(const pjrt::Device& device) {
+    const std::lock_guard lock(mutex_);
+    return queues_[device.id];
+  }
+
+  void drain() {
+    std::vector<Queue*> all;
+    {
+      const std::lock_guard lock(mutex_);
+      for (auto& [id, queue] : queues_) all.push_back(&queue);
+    }
+    const Clock::time_point deadline = Clock::now() + tuning::kExitGrace;
+    for (Queue* queue : all) queue->await_effects(deadline);
+    for (Queue* queue : all) queue->close();
+    for (Queue* queue : all) queue->await_end();
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<int, Queue> queues_;
+};
+
 bool runs_inline(const Submission& submission, const Queue& queue) {
   const Program& program = *submission.loaded().program;
   // Callbacks run on the caller's thread. So the queue never waits for Python, and a callback may use it freely.
@@ -117,8 +152,8 @@ bool runs_inline(const Submission& submission, const Queue& queue) {
 }
 
 void dispatch(const pjrt::LoadedExecutable_Execute& args) {
-  Queue& queue = per_process<Queue>();
   auto submission = std::make_unique<Submission>(args);
+  Queue& queue = per_process<Queues>().of(submission->first_device());
   if (!runs_inline(*submission, queue)) {
     const bool is_brief = std::chrono::duration<double>(submission->loaded().seconds) < tuning::kBriefTime;
     const bool is_next = queue.is_idle();
@@ -134,7 +169,7 @@ void dispatch(const pjrt::LoadedExecutable_Execute& args) {
 
 }  // namespace
 
-void drain_launches() { per_process<Queue>().drain(); }
+void drain_launches() { per_process<Queues>().drain(); }
 
 void pjrt::define_dispatch(Table& table) {
   table.define([](LoadedExecutable_Execute& args) { dispatch(args); });

@@ -18,6 +18,7 @@ class Submission {
   explicit Submission(const pjrt::LoadedExecutable_Execute& args);
 
   const Loaded& loaded() const { return *loaded_; }
+  const pjrt::Device& first_device() const { return *devices_[0]; }
   bool arguments_are_known() const;
   // Whether anything but its buffer still refers to an argument that is about to be donated.
   bool donors_are_shared() const;
