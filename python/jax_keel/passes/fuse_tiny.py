@@ -20,8 +20,10 @@ from jax_keel.graph.vocabulary import CONTROL
 # LLVM's time grows faster than a function's size. Loops are worth more of it, since they run many times.
 MAX_LOOP_INSTRUCTIONS = 4000
 MAX_RUN_INSTRUCTIONS = 1000
-# Outside a fused loop, an op on more elements than this is smaller as a loop nest than written out.
-MAX_RUN_ELEMENTS = 36
+# Outside a fused loop, an op on more elements than this is better as a loop nest: it is less code, which decides
+# where the op runs once, and a kernel's launch is cheap beside it, which decides in a larger loop.
+MAX_RUN_ELEMENTS = 9
+MAX_REPEATED_RUN_ELEMENTS = 36
 # Fewer ops than this are left to join the kernels that use them.
 MIN_RUN_OPS = 8
 MIN_BATCH = 4
@@ -82,7 +84,7 @@ class _Fuser:
             self._replace(runs)
 
     def _is_tiny(self, op: Op, plain: Batch) -> bool:
-        if not op.results or op.results[0].size > MAX_RUN_ELEMENTS:
+        if not op.results or op.results[0].size > (MAX_REPEATED_RUN_ELEMENTS if self.in_loop else MAX_RUN_ELEMENTS):
             return False
         # Run once, a call of LAPACK takes far less time than compiling it would.
         return (self.in_loop or op.name != "custom_call") and self._admits(op, plain)
@@ -222,7 +224,7 @@ class _Fuser:
         ]
         region.results = [inner[x] for x in outputs]
         listed = [tuple([axes.get(originals[x]) for x in top_values(region)]) for axes in batch.dimensions]
-        attributes = {"family": "registers", "limit": batch.limit, "batch_axes": tuple(listed)}
+        attributes = {"family": "registers", "limit": batch.limit, "batch_axes": tuple(listed), "in_loop": self.in_loop}
         source = next(filter(_is_seed, run.ops), run.ops[-1]).source
         return Op("fusion", operands, [x.type for x in outputs], attributes, [region], source), outputs
 

@@ -71,7 +71,8 @@ def schedule(fusion: Op, target: Target) -> Kernel:
     # Long chains of arithmetic gain nothing from LLVM's optional passes, but vectors of masks and integers do.
     b.is_plain = all(x.dtype.is_float or x.size == 1 for op in region.walk() for x in op.results)
     if not batch.dimensions:
-        _block(Bank(b), region, batch, [], updated)
+        is_hot = fusion.in_loop or any(op.name == "while" for op in region.walk())
+        _block(Bank(b, is_hot=is_hot), region, batch, [], updated)
         return b.kernel(seconds=seconds, updates=updates, reuses=_reuses(fusion))
     extent, *outer = (next(value.shape[axis] for value, axis in axes.items()) for axes in batch.dimensions)
     lanes = _lanes(region, batch, extent, instructions, target)

@@ -71,7 +71,9 @@ def transpose(rows: Sequence[Reg]) -> list[Reg]:
 class Bank:
     """In a batched kernel the lanes belong to the batch, so each element has a register to itself."""
 
-    def __init__(self, b: KernelBuilder, batch_lanes: int = 1) -> None:
+    def __init__(self, b: KernelBuilder, batch_lanes: int = 1, *, is_hot: bool = True) -> None:
+        # Code that runs once had better be short than shallow.
+        self._few = FEW if is_hot else 1
         self.b = b
         self.batch_lanes = batch_lanes
         self._registers: list[Element] = []
@@ -193,7 +195,7 @@ class Bank:
         """
         extents = [extent for extent in shape if extent != 1]
         positions, width = np.arange(math.prod(extents)), self.width(dtype)
-        if positions.size <= FEW or width == 1:
+        if positions.size <= self._few or width == 1:
             return chunks(positions.tolist(), 1)
         axis = vector_axis(extents, width)
         if (by_rows and axis < len(extents) - 1) or extents[axis] <= 2:
