@@ -44,6 +44,7 @@ bench: develop
 
 develop: $(VENV)/installed
 	@$(MAKE) --no-print-directory native PYTHON=$(BIN)/python
+	@$(BIN)/python -m compileall -q python
 
 # The editable install brings the dependencies and the entry point. `native` builds the module, incrementally.
 $(VENV)/installed: pyproject.toml
