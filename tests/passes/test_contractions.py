@@ -68,6 +68,16 @@ def test_tiles_take_complex_and_integer_products(operand, result):
     check(function, x, y)
 
 
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16, np.uint16, bool])
+def test_narrow_integer_sums_wrap_and_boolean_ones_saturate(dtype):
+    rng = np.random.default_rng(0)
+    x, y = (rng.integers(1 << 16, size=shape) * (rng.random(shape) < 0.1) for shape in ((33, 50), (50, 19)))
+    assert [op.family for op in find(arranged(jnp.dot, x.astype(dtype), y.astype(dtype)), "dot_general")] == [
+        "contraction"
+    ]
+    check(jnp.dot, x.astype(dtype), y.astype(dtype))
+
+
 def test_neighbouring_summed_axes_are_split_as_one():
     function, arguments = partial(jnp.einsum, "tsbm,btsn->bmn"), (integers(79, 26, 2, 20), integers(2, 79, 26, 9))
     assert [len(op.lhs_contracting_dimensions) for op in find(arranged(function, *arguments), "dot_general")][0] == 1

@@ -31,7 +31,7 @@ def arrange_dots(graph: Graph, target: Target) -> Graph:
         if "family" in op.attributes:
             return None
         _order_depth(op)
-        if op.result.dtype.is_complex and (product := _by_parts(op, target)):
+        if product := _by_parts(op, target) if op.result.dtype.is_complex else _widened(op, target):
             return product
         op.attributes["family"] = "contraction" if contraction.accepts(op, target) else "nest"
         return _split_depth(op) if op.family == "contraction" else None
@@ -74,6 +74,16 @@ def _by_parts(dot: Op, target: Target) -> Value | None:
     if not contraction.accepts(ac.producer, target):
         return None
     return ops.map("complex", ops.map("subtract", ac, bd), ops.map("add", ad, bc))
+
+
+def _widened(dot: Op, target: Target) -> Value | None:
+    """A sum of narrow integers is the low bits of the wide sum, and one of booleans says if that is not zero."""
+    dtype = dot.result.dtype
+    if dtype.is_float or dtype.bits >= 32 or contraction.sizes(dot).depth >= 1 << 31:
+        return None
+    operands = [x if x.dtype.is_integer else ops.convert(x, dtypes.U8) for x in dot.operands]
+    wide = ops.make(dot.name, operands, dtypes.I32, dot.result.shape, **dot.attributes)
+    return ops.convert(wide, dtype) if contraction.accepts(wide.producer, target) else None
 
 
 def _dot_like(dot: Op, operands: Sequence[Value], split: int | None = None) -> Value:

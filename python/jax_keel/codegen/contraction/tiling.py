@@ -33,7 +33,7 @@ PACK_CYCLES, TRANSPOSE_CYCLES = 3.5, 2.5
 REREAD_CYCLES = 0.03
 # The sizes of blocks that are tried. A left operand whose every step is in another cache line gets shorter ones.
 BLOCK_ROWS, BLOCK_COLUMNS = (24, 48, 96, 192, 384, 768), (32, 64, 128, 256, 512)
-BLOCK_DEPTHS, STRIDED_BLOCK_DEPTHS = (256, 512, 1024), (64, 128, 256)
+BLOCK_DEPTHS, STRIDED_BLOCK_DEPTHS = (256, 512, 1024), (64, 128, 256, 512)
 # With so few rows, a large right operand takes longer to fetch than to multiply. It is then read in place, as long
 # runs of as many lines as the CPU's prefetchers follow at once.
 STREAMED_ROWS, STREAMS = 16, 16
