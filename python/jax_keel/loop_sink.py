@@ -149,7 +149,11 @@ class Sink:
             self._settle()
             raise
         self._settle()
-        queue.raise_failure()
+        try:
+            queue.raise_failure()
+        except FloatingPointError as error:
+            error.args = (f"{error}\nOver all launches, this is iteration {self._steps} of the sunk loop.",)
+            raise
 
     def _queue_for(self, signature: Signature, loop: SunkProgram) -> _native.DataQueue:
         if self._queue is None or (self._queue[2] is not loop and not self._queue[0].backlog):

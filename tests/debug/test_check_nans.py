@@ -99,8 +99,12 @@ def test_a_replay_repeats_no_effect_and_uses_recorded_results():
 def test_a_sunk_loop_is_checked_step_by_step_and_keeps_its_state():
     batches = [np.float32(value) for value in (4, 9, -1, 16)]
     with jax_keel.options(check_nans=True):
-        loop = jax_keel.sink(lambda state, batch, _: (state + jnp.sqrt(batch), None), np.float32(0), batches)
-        with pytest.raises(FloatingPointError, match="made by sqrt at .* iteration 2 "):
+        loop = jax_keel.sink(
+            lambda state, batch, _: (state + jnp.sqrt(batch), None), np.float32(0), batches, sink_size=2
+        )
+        with pytest.raises(
+            FloatingPointError, match="(?s)made by sqrt at .* iteration 0 of this launch.* iteration 2 "
+        ):
             list(loop)
     assert (loop.steps, float(loop.state)) == (2, 5.0)
 

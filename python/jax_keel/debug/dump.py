@@ -32,7 +32,7 @@ def dump(
     `ops` keeps only the ops of these names, and those within a `named_scope` of these names. `runs` keeps only these
     launches, counted from 0. With `tensors`, each value is also saved as .npy. It replaces an earlier dump.
     """
-    names = None if ops is None else {ops} if isinstance(ops, str) else set(ops)
+    names = None if ops is None else set(ops if isinstance(ops, Iterable) and not isinstance(ops, str) else [ops])
     numbers = (
         None
         if runs is None
