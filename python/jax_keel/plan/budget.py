@@ -58,9 +58,12 @@ def fit(graph: Graph, budget: int, threads: int, lay_out: Callable[[Graph], Layo
     layout = min(layout, lay_out(roomier.graph), lay_out(barest.graph), key=lambda layout: layout.arena_bytes)
     least = layout.scratch_bytes(threads)
     if least > budget:
+        op = _fullest_step(layout).op
+        # What a loop carries is mostly the stack that it saves for its gradient.
+        other_ways = "put jax.checkpoint on the loop's body, " if op.name == "while" else ""
         raise KeelError(
-            f"{_fullest_step(layout).op} needs {_format(least)} of scratch at once, but memory_budget is "
-            f"{_format(budget)}.\nRaise the budget to at least {least} bytes, or use a smaller batch."
+            f"{op} needs {_format(least)} of scratch at once, but memory_budget is {_format(budget)}.\n"
+            f"Raise the budget to at least {least} bytes, {other_ways}or use a smaller batch."
         )
     return _with_totals(layout)
 

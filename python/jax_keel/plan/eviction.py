@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from jax_keel.graph.ir import Graph, Op, Value
 from jax_keel.graph.rewrite import remove_dead
 from jax_keel.plan.residency import Policy, Residency
-from jax_keel.plan.swap import SECONDS_PER_BYTE, SwapFile
+from jax_keel.plan.swap import SwapFile, transfer_seconds
 from jax_keel.plan.usage import Usage, trips
 
 # Reading starts this many times its estimated duration before the value is needed...
@@ -138,7 +138,7 @@ class _Player:
                 start, memory.on_disk[victim] = self.file.swap_out(copy)
                 self.writes_after.setdefault(copy.producer, []).append(start)
                 self.ops.append(memory.on_disk[victim])
-                self.extra_seconds += victim.nbytes * SECONDS_PER_BYTE
+                self.extra_seconds += transfer_seconds(victim.nbytes)
             memory.remove(victim)
             self.prefetched.discard(victim)
         return True
@@ -148,7 +148,7 @@ class _Player:
         self.copies[value] = self.ops[-1].result
         self.memory.add(value)
         self.peak = max(self.peak, self.memory.used)
-        self.extra_seconds += value.nbytes * SECONDS_PER_BYTE
+        self.extra_seconds += transfer_seconds(value.nbytes)
 
     def prefetch(self) -> None:
         usage, memory = self.usage, self.memory
@@ -159,7 +159,7 @@ class _Player:
             if reads[value] == math.inf or waiting > _PREFETCH_SHARE * self.target:
                 return
             wait = usage.elapsed[int(reads[value])] - usage.elapsed[memory.now + 1]
-            if wait > _PREFETCH_LEAD * waiting * SECONDS_PER_BYTE:
+            if wait > _PREFETCH_LEAD * transfer_seconds(waiting):
                 return
             if not self.make_room(usage.sizes[value], not_before=reads[value] + 1):
                 return

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from jax_keel.graph.ir import Op, Value
-from jax_keel.plan.swap import SECONDS_PER_BYTE
+from jax_keel.plan.swap import transfer_seconds
 from jax_keel.plan.usage import Usage
 
 # Values below this size, or below this part of the target, are not worth evicting.
@@ -94,10 +94,10 @@ class Residency:
             gain = self.usage.sizes[value] * (when - self.now + 0.1)
             seconds = swap_seconds = math.inf
             if value in self.on_disk:
-                swap_seconds = value.nbytes * SECONDS_PER_BYTE
+                swap_seconds = transfer_seconds(value.nbytes)
             else:
                 if self.policy.swaps and value not in overwritable:
-                    swap_seconds = 2 * value.nbytes * SECONDS_PER_BYTE
+                    swap_seconds = 2 * transfer_seconds(value.nbytes)
                 seconds = dependants_seconds + self._recomputation(value, min(best_score * gain, swap_seconds))
             if (score := min(seconds, swap_seconds) / gain) < best_score:
                 best, best_score = (value, swap_seconds < seconds), score
@@ -120,7 +120,7 @@ class Residency:
                 if self.has(operand) or operand.producer in seen:
                     continue
                 if operand in self.on_disk:
-                    seconds += operand.nbytes * SECONDS_PER_BYTE
+                    seconds += transfer_seconds(operand.nbytes)
                 elif operand in self._forgotten:
                     return math.inf
                 else:

@@ -9,10 +9,15 @@ import numpy as np
 from jax_keel.graph.dtypes import TOKEN, DType
 from jax_keel.graph.ir import Op, Shape, Source, Value
 
-# Each way. A solid-state disk manages about a gigabyte a second.
-SECONDS_PER_BYTE = 1e-9
+# Each way, as measured on a virtual solid-state disk. Every write waits until the disk has it.
+_LATENCY_SECONDS = 2e-4
+_SECONDS_PER_BYTE = 2e-9
 _PAGE_BYTES = 1 << 12
 _TOKEN = (TOKEN, (0,))
+
+
+def transfer_seconds(size: int) -> float:
+    return _LATENCY_SECONDS + size * _SECONDS_PER_BYTE
 
 
 class SwapFile:
@@ -37,7 +42,7 @@ class SwapFile:
 
 def _transfer(name: str, operand: Value, type: tuple[DType, Shape], source: Source | None, at: int, size: int) -> Op:
     config = {"offset": np.int64(at)}
-    return _call(name, [operand], type, source, backend_config=config, background=True, seconds=size * SECONDS_PER_BYTE)
+    return _call(name, [operand], type, source, backend_config=config, background=True, seconds=transfer_seconds(size))
 
 
 def _call(name: str, operands: list[Value], type: tuple[DType, Shape], source: Source | None, **attributes: Any) -> Op:
