@@ -23,7 +23,7 @@ def array(elements):
 
 def fusion(operands, types, name=None, **kernel):
     code = Code(name or f"kernel{next(_names)}", "", frozenset())
-    return Op("fusion", operands, types, {"kernel": Kernel(code, **kernel)})
+    return Op("fusion", operands, types, {"kernel": Kernel(code, **kernel)}, [Graph()])
 
 
 def compute(*operands, size=None, name=None, **kernel):
