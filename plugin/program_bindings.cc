@@ -72,6 +72,15 @@ std::shared_ptr<Program> load(const py::bytes& encoded, std::vector<uintptr_t> k
   return Program::load(bytes, std::move(imports));
 }
 
+void replace_kernels(int64_t key, const std::vector<uintptr_t>& addresses) {
+  const std::shared_ptr<const Program> program = Program::find(key);
+  if (!program) return;
+  if (addresses.size() != program->imports.kernels.size()) throw py::value_error("The number of kernels is wrong.");
+  for (size_t index = 0; index < addresses.size(); ++index) {
+    std::atomic_ref(program->imports.kernels[index]).store(addresses[index], std::memory_order_release);
+  }
+}
+
 bool is_aligned(const py::array& array) { return reinterpret_cast<uintptr_t>(array.data()) % kAlignment == 0; }
 
 // The addresses of a launch's ports, and what keeps them valid.
@@ -188,6 +197,7 @@ KEEL_BINDINGS(module) {
       .def("run_into", run_into)
       .def("run_timed", run_timed);
   module.def("load", load);
+  module.def("replace_kernels", replace_kernels);
   module.def("set_numpy_types", [](const py::dict& types) { numpy_types() = types; });
   module.def("handler", [](std::string_view name) { return py::capsule(reinterpret_cast<void*>(find_handler(name))); });
   module.def("empty", [](int64_t bytes) {

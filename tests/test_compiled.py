@@ -15,9 +15,9 @@ import pytest
 from jax.experimental import serialize_executable
 
 import jax_keel
-from jax_keel import KeelError, compiled, serialized, session
+from jax_keel import KeelError, _native, compiled, serialized, session
 from jax_keel.bridge import lowering
-from jax_keel.codegen import jit, libraries, native
+from jax_keel.codegen import jit, libraries, native, optimiser
 
 X = np.linspace(-1, 1, 64, dtype=np.float32).reshape(8, 8)
 FIXTURES = sorted((Path(__file__).parent / "fixtures").glob("*.keelexec"))
@@ -39,7 +39,7 @@ def check(executable):
 
 
 def forget():
-    jit.wait_for_optimiser()
+    optimiser.wait()
     jax.clear_caches()
     libraries.forget()
     gc.collect()
@@ -48,7 +48,7 @@ def forget():
 @pytest.fixture
 def work(keel, tmp_path, monkeypatch):
     """With empty caches: "passes" for each program that is planned, and "llvm" for each batch that is built."""
-    jit.wait_for_optimiser()
+    optimiser.wait()
     monkeypatch.setenv("JAX_KEEL_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(session, "observers", [])
     done, plan, generate = [], session.plan, native.object_code
@@ -73,12 +73,28 @@ def test_a_stored_program_needs_neither_the_passes_nor_llvm(work, code):
 
 def test_a_new_shape_of_an_eager_op_needs_no_llvm(work):
     for rows in (20, 45, 130):
-        jit.wait_for_optimiser()
+        optimiser.wait()
         work.clear()
         x = np.ones((rows, 7), np.float32)
         assert jnp.exp(x).shape == (rows, 7) and float(jnp.sum(x)) == rows * 7
         np.testing.assert_array_equal(jnp.cumsum(x, 0), x.cumsum(0))
     assert work == ["passes"] * 3
+
+
+@pytest.mark.parametrize(("cores", "first_level"), [(1, libraries.OPTIMISED), (2, libraries.CHEAP)])
+def test_a_small_programs_cheap_code_is_replaced_while_it_runs(work, monkeypatch, cores, first_level):
+    forget()
+    monkeypatch.setattr(jit, "_cores", lambda: cores)
+    add, added, replace, replaced = libraries.add, [], _native.replace_kernels, []
+    monkeypatch.setattr(libraries, "add", lambda *a, **k: added.append(add(*a, **k)) or added[-1])
+    monkeypatch.setattr(_native, "replace_kernels", lambda key, new: replace(key, new) or replaced.extend(new))
+    program = session.compile_module(lowering.lower(lambda x: jnp.sin(x * x + x).sum(cores - 1), X)[0]).program
+    results = {program.run([X])[0].tobytes()}
+    while optimiser._thread:
+        results.add(program.run([X])[0].tobytes())
+    assert results == {program.run([X])[0].tobytes()}
+    assert (added[0].level, added[-1].level) == (first_level, libraries.OPTIMISED)
+    assert bool(replaced) == (cores > 1) and set(replaced) <= set(added[-1].addresses.values())
 
 
 @pytest.mark.parametrize("damage", ["truncate", "overwrite", "evict kernels", "evict program"])
@@ -141,7 +157,7 @@ def test_code_is_freed_with_its_executable(work):
     before = set(libraries._live.values())
     function = jax.jit(lambda x: jnp.cos(x * 1.25) @ x)
     function(X).block_until_ready()
-    jit.wait_for_optimiser()
+    optimiser.wait()
     made = [weakref.ref(library) for library in set(libraries._live.values()) - before]
     libraries.forget()
     gc.collect()

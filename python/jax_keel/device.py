@@ -115,8 +115,10 @@ def _varints(encoded: bytes) -> list[int]:
 @collector.paused()
 def _compile(code: bytes, options: bytes) -> Loaded:
     from jax_keel import session
+    from jax_keel.bridge import lowering
 
     bridge.warn_if_untested()
+    lowering.discount_context_use(len(code))
     placement = _placement(options)
     signature = Signature(*_memories(code))
     if (partitions := len(placement.devices) // placement.replicas) > 1:

@@ -8,6 +8,7 @@ from typing import Any
 
 from jax_keel import _native, compiled, handlers, serialized
 from jax_keel.bridge.request import Request
+from jax_keel.codegen import optimiser
 from jax_keel.compiled import Compiled
 from jax_keel.graph import mlir
 from jax_keel.graph.ir import Source
@@ -47,9 +48,11 @@ class _Sites(Sequence[str]):
 
 def bind(product: Compiled, request: Request, sources: SourceTable) -> _native.Program:
     bound = [handlers.resolve(name, request) for name in product.handlers]
-    return executable.load(
-        product.program, product.built.addresses, bound, _Sites(product.sites, sources), product.built
-    )
+    built = product.built
+    program = executable.load(product.program, built.addresses, bound, _Sites(product.sites, sources), built)
+    if built.provisional:
+        optimiser.improve(built, program.key)
+    return program
 
 
 def load(product: Compiled, origin: Origin) -> Executable:
@@ -57,6 +60,8 @@ def load(product: Compiled, origin: Origin) -> Executable:
     kept = product if len(product.program) <= _KEPT_PROGRAM_BYTES else None
 
     def serialize() -> bytes:
+        if product.built.provisional:
+            optimiser.wait()
         return serialized.pack(code, compiled.export(key, kept) if key and kept else ())
 
     def stablehlo() -> str:

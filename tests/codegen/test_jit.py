@@ -3,14 +3,14 @@ import weakref
 
 import numpy as np
 import pytest
-from kernels import run_kernel
 
-from jax_keel.codegen import jit, libraries, native
+from jax_keel.codegen import jit, libraries, native, optimiser
 from jax_keel.codegen.builder import Builder, KernelBuilder
 from jax_keel.codegen.kernel import Code
 from jax_keel.codegen.machine import F16, F32
 from jax_keel.errors import KeelError
 from jax_keel.target import NEON, SSE2, host_target
+from kernels import run_kernel
 
 
 def elementwise(function, size=5, target=None, seconds=1.0):
@@ -55,7 +55,7 @@ def test_object_code_can_be_made_for_another_architecture():
 
 
 def forget():
-    jit.wait_for_optimiser()
+    optimiser.wait()
     libraries.forget()
     gc.collect()
 
@@ -63,7 +63,7 @@ def forget():
 @pytest.fixture
 def generated(tmp_path, monkeypatch):
     """With an empty disk cache: the number of functions and the level of each batch that LLVM builds."""
-    jit.wait_for_optimiser()
+    optimiser.wait()
     monkeypatch.setenv("JAX_KEEL_CACHE_DIR", str(tmp_path))
     batches, generate = [], native.object_code
 
@@ -111,18 +111,6 @@ def test_only_code_that_does_little_work_is_built_cheaply(generated):
     assert levels(1e-3, 1e-3) == [libraries.OPTIMISED] * 2
     assert levels(1e-6, 1.0) == [libraries.OPTIMISED] * 2
     assert len(generated) == 3
-
-
-@pytest.mark.parametrize(("cores", "levels"), [(1, [2]), (2, [0, 2])])
-def test_a_generic_kernel_is_optimised_before_a_larger_shape_needs_it(generated, monkeypatch, cores, levels):
-    monkeypatch.setattr(jit, "_cores", lambda: cores)
-    code = elementwise(lambda b, x: x * (23 + cores)).code
-    builds = jit.Builds(host_target())
-    builds.is_generic = True
-    assert builds.finish([code], {code.name: 1e-8}).homes[0].level == levels[0]
-    jit.wait_for_optimiser()
-    assert libraries.find(code.name, host_target(), libraries.OPTIMISED)
-    assert [level for _, level in generated] == levels
 
 
 def test_batches_on_several_threads_link_with_each_other(generated, monkeypatch):

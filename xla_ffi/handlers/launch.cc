@@ -18,7 +18,7 @@ using Kernel = void (*)(void* const* buffers, const int64_t* extents, int64_t be
                         const CancelFlag* cancel);
 
 // The loader writes this one attribute, an int64 array, and lets nothing else call the handler. So nothing is checked.
-enum Field { kAddress, kChunks, kGrain, kScratchBytes, kExtents };
+enum Field { kAddressSlot, kChunks, kGrain, kScratchBytes, kExtents };
 
 std::atomic<uint64_t> launches_with_scratch = 0;
 thread_local uint64_t scratch_serial = 0;
@@ -29,9 +29,12 @@ thread_local uint64_t scratch_serial = 0;
   for (int64_t i = 0; i < outputs; ++i) buffers[inputs + i] = static_cast<XLA_FFI_Buffer*>(frame.rets.rets[i])->data;
   const auto* fields = static_cast<const int64_t*>(static_cast<XLA_FFI_Array*>(frame.attrs.attrs[0])->data);
   const CancelFlag* cancel = Frame::of(&frame).next.instance->cancel;
+  const std::atomic_ref address(*reinterpret_cast<uintptr_t*>(fields[kAddressSlot]));
+  const auto kernel = reinterpret_cast<Kernel>(address.load(std::memory_order_acquire));
   const uint64_t serial = fields[kScratchBytes] ? ++launches_with_scratch : 0;
-  parallel_for(fields[kChunks], fields[kGrain], [=](int64_t begin, int64_t end) {
-    const auto kernel = reinterpret_cast<Kernel>(fields[kAddress]);
+  const Pacer* pacer = Frame::of(&frame).pacer;
+  const int64_t grain = pacer && !pacer->stays_alone() ? fields[kGrain] : fields[kChunks];
+  parallel_for(fields[kChunks], grain, [=](int64_t begin, int64_t end) {
     if (fields[kScratchBytes] == 0) return kernel(buffers, fields + kExtents, begin, end, nullptr, cancel);
     const Scratch scratch(fields[kScratchBytes]);
     // Tells the kernel that what it left in scratch is gone, unless this thread's last call was of the same launch.

@@ -160,30 +160,32 @@ class Loader {
   }
 
   // The one attribute of handlers/launch.cc.
-  void launch_attribute(Attributes& into) {
+  void launch_attribute(Attributes& into, Task& task) {
     const std::vector<uintptr_t>& kernels = program_.imports.kernels;
-    std::vector<int64_t> words = {static_cast<int64_t>(kernels[below(kernels.size(), "a kernel is unknown")])};
+    std::vector<int64_t> words = {reinterpret_cast<int64_t>(&kernels[below(kernels.size(), "a kernel is unknown")])};
     const int64_t chunks = words.emplace_back(below(kMaxBytes, "a chunk count is out of range"));
     const int64_t grain = words.emplace_back(std::max<int64_t>(below(INT64_MAX, "a grain is out of range"), 1));
     const size_t scratch = words.emplace_back(below(int64_t{1} << 48, "worker scratch is too large"));
     for (size_t n = count(); n > 0; --n) words.push_back(word());
     into.add_array("launch", XLA_FFI_DataType_S64, {reinterpret_cast<const char*>(words.data()), words.size() * 8});
+    task.is_shareable = chunks > grain && thread_count() > 1;
     if (scratch > 0) {
       const size_t threads = std::min<int64_t>(thread_count(), (chunks - 1) / grain + 1);
       program_.scratch_bytes = std::max(program_.scratch_bytes, scratch * threads);
     }
   }
 
-  uint32_t call(int64_t tag, uint32_t stream, uint32_t site) {
+  void call(int64_t tag, uint32_t site, Task& task) {
     static XLA_FFI_Handler *const launch = find_handler("keel_launch"), *const copy = find_handler("keel_copy");
-    CallTask call{.first_operand = static_cast<uint32_t>(program_.operands.size()), .stream = stream, .site = site};
+    CallTask call{
+        .first_operand = static_cast<uint32_t>(program_.operands.size()), .stream = task.stream, .site = site};
     for (size_t n = call.inputs = count(); n > 0; --n) operand(false);
     for (size_t n = call.outputs = count(); n > 0; --n) operand(true);
     Attributes& own = program_.attributes.emplace_back();
     call.attributes = &own;
     if (tag == kLaunch) {
       call.handler = launch;
-      launch_attribute(own);
+      launch_attribute(own, task);
     } else if (tag == kCopy) {
       call.handler = copy;
       const Operand* both = program_.operands.data() + call.first_operand;
@@ -195,11 +197,11 @@ class Loader {
       require(handler.function && handler.function != launch, "a handler cannot be called");
       call.handler = handler.function;
       call.closure = handler.closure;
-      program_.calls_host |= handler.closure != nullptr;
+      program_.calls_host |= task.needs_caller = handler.closure != nullptr;
       attributes(own, 0);
     }
+    task.subject = program_.calls.size();
     program_.calls.push_back(call);
-    return program_.calls.size() - 1;
   }
 
   std::vector<Task> list(int depth) {
@@ -225,8 +227,7 @@ class Loader {
         task.subject = selector(4);
         require((lists = count()) > 0, "a case has no branch");
       } else {
-        task.subject = call(tag, task.stream, site);
-        task.needs_caller = program_.calls.back().closure != nullptr;
+        call(tag, site, task);
       }
       for (; lists > 0; --lists) task.lists.push_back(list(depth + 1));
     }

@@ -54,7 +54,8 @@ struct Imports {
     void* closure = nullptr;
   };
 
-  std::vector<uintptr_t> kernels;
+  // While the program runs, an address may be atomically replaced by that of faster code for the same kernel.
+  mutable std::vector<uintptr_t> kernels;
   std::vector<Handler> handlers;
   // Such as "dot_general at model.py:41". Only errors and profiles ask.
   std::function<std::string(uint32_t site)> describe;

@@ -21,6 +21,8 @@ from jax_keel.bridge import backends, context, ffi_targets, request
 from jax_keel.bridge.backends import PLATFORM
 from jax_keel.errors import KeelError
 
+_FULL_USE_BYTES = 1 << 15
+
 
 def install() -> None:
     stock = mlir.lower_jaxpr_to_module
@@ -122,6 +124,18 @@ def _call_exported(ctx: Any, *operands: ir.Value, exported: Any) -> Any:
         renamed = {PLATFORM: "cpu", "cpu": PLATFORM}
         exported = dataclasses.replace(exported, platforms=tuple(renamed.get(p, p) for p in exported.platforms))
     return _export._call_exported_lowering(ctx, *operands, exported=exported)
+
+
+def discount_context_use(code_bytes: int) -> None:
+    """Makes the module that this thread lowered last count by its size towards the life of its MLIR context.
+
+    A context never frees what it has interned, so JAX replaces it after ten modules. That takes as long as a whole
+    eager op does, though a small module interns next to nothing. Older versions of JAX never use a context twice.
+    """
+    slot = getattr(mlir, "_thread_local_context", None)
+    if slot is not None and isinstance(slot.value, tuple) and code_bytes < _FULL_USE_BYTES:
+        shared, uses = slot.value
+        slot.set_local((shared, max(uses - 1, 0) + code_bytes / _FULL_USE_BYTES))
 
 
 def serialize(module: ir.Module) -> bytes:

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import threading
-import time
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -25,17 +23,20 @@ _CHEAP_SHARE = 0.004
 _CHEAP_SECONDS = 0.2e-6
 # A kernel that takes this long is optimised whatever else the program does, so its build can start at once.
 _HEAVY_SECONDS = 10e-6
-# The optimiser waits this long, so that the caller gets its result first and a run of eager ops makes one batch.
-_GATHER_SECONDS = 0.02
+# A generic program that takes less than this loses less on cheap code, until that is replaced, than the build saves.
+_PROVISIONAL_SECONDS = 100e-6
 
 
-@dataclass(frozen=True)
+@dataclass
 class Built:
     """The addresses are valid as long as this lives."""
 
     names: list[str]
     # The library that holds each of them.
     homes: list[Library]
+    # The functions whose cheap code only bridges the wait for `optimiser`, and what it has replaced.
+    provisional: list[Code] = field(default_factory=list)
+    replaced: list[Library] = field(default_factory=list)
 
     @property
     def addresses(self) -> list[int]:
@@ -63,7 +64,7 @@ class Builds:
 
     def __init__(self, target: Target) -> None:
         self.target = target
-        # Generic kernels will serve larger shapes too, so cheap code only bridges the wait for their optimised code.
+        # Generic kernels will serve larger shapes too, so their cheap code is provisional.
         self.is_generic = False
         self._levels: dict[str, int] = {}
         self._homes: dict[str, Library] = {}
@@ -73,12 +74,12 @@ class Builds:
         self._workers: list[threading.Thread] = []
 
     def start(self, kernel: Kernel) -> None:
-        if kernel.seconds >= _HEAVY_SECONDS:
+        if kernel.seconds >= (_PROVISIONAL_SECONDS if self.is_generic else _HEAVY_SECONDS):
             self._request(kernel.code, OPTIMISED)
 
     def finish(self, codes: Sequence[Code], seconds: Mapping[str, float] | None = None) -> Built:
         """`seconds` is the time that a launch spends in each function, by name. Without it all are optimised."""
-        cheap = _cheap_names(codes, seconds) if seconds and (_cores() > 1 or not self.is_generic) else set()
+        cheap = self._cheap_names(codes, seconds) if seconds else set()
         for code in sorted(codes, key=lambda code: code.name in cheap):
             self._request(code, CHEAP if code.name in cheap else OPTIMISED)
         for batch in list(self._open.values()):
@@ -92,11 +93,17 @@ class Builds:
         for batch in sorted(self._closed, key=lambda batch: -batch.level):
             if not isinstance(batch.outcome, bytes):
                 raise batch.outcome or AssertionError("a batch was never built")
-            library = libraries.add(batch.outcome, self.target, batch.level, self._homes.__getitem__)
+            is_final = batch.level == OPTIMISED or not self.is_generic
+            library = libraries.add(batch.outcome, self.target, batch.level, self._homes.__getitem__, store=is_final)
             self._homes.update(dict.fromkeys(library.addresses, library))
-        if self.is_generic and any(batch.level == CHEAP for batch in self._closed):
-            _optimiser.add([code for code in codes if code.name in cheap], self.target)
-        return Built([code.name for code in codes], [self._homes[code.name] for code in codes])
+        provisional = [code for code in codes if self.is_generic and self._homes[code.name].level == CHEAP]
+        return Built([code.name for code in codes], [self._homes[code.name] for code in codes], provisional)
+
+    def _cheap_names(self, codes: Sequence[Code], seconds: Mapping[str, float]) -> set[str]:
+        if not self.is_generic:
+            return _negligible_names(codes, seconds)
+        # With one core, optimising later would only take the time from the next op.
+        return set(seconds) if _cores() > 1 and sum(seconds.values()) < _PROVISIONAL_SECONDS else set()
 
     def _request(self, code: Code, level: int) -> None:
         if self._levels.get(code.name, -1) >= level:
@@ -142,50 +149,11 @@ class Builds:
                 batch.outcome = error
 
 
-class _Optimiser:
-    """Builds optimised code for the caches, on a thread that lives while it has work."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._wanted: dict[Target, list[Code]] = {}
-        self._thread: threading.Thread | None = None
-
-    def add(self, codes: Sequence[Code], target: Target) -> None:
-        with self._lock, contextlib.suppress(RuntimeError):
-            self._wanted.setdefault(target, []).extend(codes)
-            if self._thread is None:
-                thread = threading.Thread(target=self._work, name="keel-optimise", daemon=False)
-                thread.start()
-                self._thread = thread
-
-    def wait(self) -> None:
-        if thread := self._thread:
-            thread.join()
-
-    def _work(self) -> None:
-        while True:
-            time.sleep(_GATHER_SECONDS)
-            with self._lock:
-                target, codes = self._wanted.popitem()
-            # Whoever needs this code later builds it, and hears of the failure.
-            with contextlib.suppress(Exception):
-                Builds(target).finish(codes)
-            with self._lock:
-                if not self._wanted:
-                    self._thread = None
-                    return
-
-
-_optimiser = _Optimiser()
-wait_for_optimiser = _optimiser.wait
-os.register_at_fork(before=wait_for_optimiser, after_in_child=_optimiser.__init__)  # type: ignore[misc]
-
-
 def _cores() -> int:
     return min(_native.thread_count(), _MOST_THREADS)
 
 
-def _cheap_names(codes: Sequence[Code], seconds: Mapping[str, float]) -> set[str]:
+def _negligible_names(codes: Sequence[Code], seconds: Mapping[str, float]) -> set[str]:
     """The functions with the most text for the least running time, as far as the allowance goes."""
     allowance = max(_CHEAP_SECONDS, _CHEAP_SHARE * sum(x for x in seconds.values() if x < float("inf")))
     cheap = set()

@@ -31,7 +31,7 @@ class Library:
 
     def __init__(self, image: bytes, target: Target, level: int, home_of: Callable[[str], Library]) -> None:
         exports, needed = native.symbols(image)
-        self.image, self.level = image, level
+        self.image, self.target, self.level = image, target, level
         self.callees = {name: home_of(name) for name in needed if name.startswith("keel_")}
         imports = {x: self.callees[x].addresses[x] if x in self.callees else native.system_symbol(x) for x in needed}
         with _lock:
@@ -70,10 +70,11 @@ def find(name: str, target: Target, level: int, callers: tuple[str, ...] = ()) -
     raise LookupError(name)
 
 
-def add(image: bytes, target: Target, level: int, home_of: Callable[[str], Library]) -> Library:
-    """Links newly built code, and stores it for later processes."""
+def add(image: bytes, target: Target, level: int, home_of: Callable[[str], Library], *, store: bool) -> Library:
+    """Links newly built code, and may store it for later processes."""
     library = Library(image, target, level, home_of)
-    disk_cache.write([_key(name, target, level) for name in library.addresses], image)
+    if store:
+        disk_cache.write([_key(name, target, level) for name in library.addresses], image)
     return library
 
 
