@@ -104,7 +104,7 @@ class Replay:
         return f"{name} ({_summary(arguments[position])})"
 
     def _run(self, arguments: Arrays, log: Log, wanted: int | None) -> tuple[list[int], _Finding | None]:
-        """The least stamp of a NaN in each checked value (above NONE if it has none), and the wanted stamp's op."""
+        """The least stamp of a NaN in each checked value (above NONE if it has none), or the wanted stamp's op."""
         graph, request = self.graph.copy(), Request(Options(fallback="allow"))
         checked = checked_values(graph)
         labels = {op: op.label for op in graph.walk()}
@@ -126,6 +126,8 @@ class Replay:
             shown = [*(x for _, x in counters[body]), *operands, *map(provenance.shadow, (*operands, op.results[0]))]
             probe = request.add_probe(partial(_note, finding, loops))
             is_now = ops.compare("EQ", stamp, ops.constant(wanted, I64))
+            # Only what leads to the op is compiled then.
+            graph.results = []
             body.ops.insert(body.ops.index(op) + 1, wiring.host_call_if(is_now, probe, shown))
         wiring.settle(graph)
         return [int(stamp) for stamp in self.compile_graph(graph, request)(list(arguments))], finding
