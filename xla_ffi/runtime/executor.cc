@@ -110,6 +110,12 @@ void run(Strand strand) {
       case Instruction::kCountDown:
         if (instance.counters[subject]-- > 0) position = target;
         break;
+      case Instruction::kEnter:
+        instance.pacers[subject].enter(Clock::now());
+        break;
+      case Instruction::kLap:
+        instance.pacers[subject].lap(Clock::now(), target);
+        break;
       case Instruction::kSignal:
         if (arrive_at(instance, subject)) {
           instance.events[subject].strand.previous = previous;

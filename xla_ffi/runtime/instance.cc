@@ -13,6 +13,7 @@ Instance::Instance(const Program& program)
       frames(program.calls.size()),
       events(program.instructions.events.size()),
       counters(program.instructions.trip_counts.size()),
+      pacers(program.instructions.paced_calls.size()),
       start{this} {
   const uint32_t ports = program.arguments.size() + program.results.size();
   // Handlers take the dimensions as mutable, and never change them.
@@ -51,6 +52,9 @@ Instance::Instance(const Program& program)
                  call.attributes->view()};
     frame.handler = call.handler;
     frame.next = {this, position + 1, instruction.subject};
+  }
+  for (size_t index = 0; index < pacers.size(); ++index) {
+    for (uint32_t call : program.instructions.paced_calls[index]) frames[call].pacer = &pacers[index];
   }
   for (size_t index = 0; index < events.size(); ++index) {
     events[index].missing = program.instructions.events[index].parties;

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "xla/ffi/api/c_api.h"
+#include "xla_ffi/runtime/pacer.h"
 #include "xla_ffi/runtime/program.h"
 
 namespace keel {
@@ -31,6 +32,8 @@ struct Strand {
 struct Frame {
   XLA_FFI_CallFrame ffi;
   XLA_FFI_Handler* handler;
+  // Only for a kernel that threads could share.
+  const Pacer* pacer = nullptr;
   // At this call, and behind it.
   Strand here, next;
   // How many devices have reached this collective. A group counts in the frame of its first device.
@@ -62,6 +65,7 @@ struct Instance {
   std::vector<Frame> frames;
   std::vector<Event> events;
   std::vector<int64_t> counters;
+  std::vector<Pacer> pacers;
 
   // These belong to the launch that has borrowed it.
   Launch* launch = nullptr;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <optional>
+#include <span>
 #include <utility>
 
 namespace keel {
@@ -11,7 +12,9 @@ namespace {
 class Flattener {
  public:
   Instructions finish(const std::vector<Task>& tasks) {
+    const std::optional<uint32_t> pacer = add_pacer({&tasks, 1});
     add_list(tasks);
+    add_lap(pacer);
     emit(Instruction::kFinish);
     return std::move(out_);
   }
@@ -27,6 +30,29 @@ class Flattener {
   uint32_t add_event(uint32_t parties) {
     out_.events.push_back({parties});
     return out_.events.size() - 1;
+  }
+
+  // Those in inner loops have pacers of their own.
+  static void find_shareable(std::span<const std::vector<Task>> lists, std::vector<uint32_t>& calls) {
+    for (const std::vector<Task>& list : lists) {
+      for (const Task& task : list) {
+        if (task.is_shareable) calls.push_back(task.subject);
+        if (task.kind == Task::kCase) find_shareable(task.lists, calls);
+      }
+    }
+  }
+
+  std::optional<uint32_t> add_pacer(std::span<const std::vector<Task>> lists) {
+    std::vector<uint32_t> calls;
+    find_shareable(lists, calls);
+    if (calls.empty()) return std::nullopt;
+    emit(Instruction::kEnter, out_.paced_calls.size());
+    out_.paced_calls.push_back(std::move(calls));
+    return out_.paced_calls.size() - 1;
+  }
+
+  void add_lap(std::optional<uint32_t> pacer) {
+    if (pacer) emit(Instruction::kLap, *pacer, out_.paced_calls[*pacer].size());
   }
 
   void add_list(const std::vector<Task>& tasks) {
@@ -78,8 +104,10 @@ class Flattener {
         emit(Instruction::kCall, task.subject);
         break;
       case Task::kWhile: {
+        const std::optional<uint32_t> pacer = add_pacer(task.lists);
         const uint32_t entry = emit(Instruction::kJump);
         add_list(task.lists[1]);
+        add_lap(pacer);
         out_.code[entry].target = here();
         add_list(task.lists[0]);
         emit(Instruction::kJumpIf, task.subject, entry + 1);
@@ -89,8 +117,10 @@ class Flattener {
         const uint32_t counter = out_.trip_counts.size();
         out_.trip_counts.push_back(task.trip_count);
         emit(Instruction::kStartCount, counter);
+        const std::optional<uint32_t> pacer = add_pacer(task.lists);
         const uint32_t entry = emit(Instruction::kJump);
         add_list(task.lists[0]);
+        add_lap(pacer);
         out_.code[entry].target = here();
         emit(Instruction::kCountDown, counter, entry + 1);
         break;

@@ -21,6 +21,8 @@ struct Task {
   int64_t trip_count = 0;
   // A callback must see the thread-local state of whoever launched it.
   bool needs_caller = false;
+  // A kernel with enough chunks for several threads.
+  bool is_shareable = false;
   // The condition and the body, the body alone, or the branches.
   std::vector<std::vector<Task>> lists;
 };
@@ -36,6 +38,8 @@ struct Instruction {
     kCountDown,   // Decrements counter `subject` and goes to `target`, unless it is zero.
     kSignal,      // Arrives at event `subject`. The last to arrive starts a new strand at the event's position.
     kWait,        // Arrives at event `subject`. The last to arrive goes there itself; the others end.
+    kEnter,       // Tells pacer `subject` that its loop begins.
+    kLap,         // Tells pacer `subject` that an iteration with `target` shareable kernels has ended.
     kFinish,
   };
 
@@ -51,6 +55,8 @@ struct Instructions {
   std::vector<Instruction> code;
   std::vector<Event> events;
   std::vector<int64_t> trip_counts;
+  // The calls that each pacer decides for. To a pacer, a launch is an iteration of the whole program.
+  std::vector<std::vector<uint32_t>> paced_calls;
 };
 
 Instructions flatten(const std::vector<Task>& tasks);

@@ -13,6 +13,14 @@ inline constexpr auto kSpinTime = 400us;
 // A spinning thread yields this often, in case the thread that it waits for shares its core.
 inline constexpr int kSpinsPerYield = 128;
 
+// pacer.h. A kernel that takes longer than this is always worth sharing.
+inline constexpr double kSmallKernelSeconds = 50e-6;
+// After a change of mode, workers wake and caches fill. Then a window of at least this time and count is measured.
+inline constexpr auto kPaceWarmUp = 150us, kPaceWindow = 300us;
+inline constexpr int kPaceLaps = 4;
+// Trials of the worse mode cost about this share of the time, and a smaller gain changes nothing.
+inline constexpr double kTrialShare = 0.015;
+
 // Handing a launch to another thread and waking the caller afterwards costs about 100 us: 1% of this.
 inline constexpr double kInlineSeconds = 10e-3;
 // A program with an unbounded loop is always queued. If it last took less than this, both threads spin instead of
