@@ -38,6 +38,7 @@ class Compiled:
     # For each task: what to call it, and its entry in the module's table of sources, if any.
     sites: list[tuple[str, int | None]]
     flops: int
+    bytes_accessed: int
 
 
 def assemble(layout: Layout, builds: Builds) -> Compiled:
@@ -45,7 +46,7 @@ def assemble(layout: Layout, builds: Builds) -> Compiled:
     program = encode(emitted.program)
     sites = [(op.label, getattr(op.source, "number", None)) for op in emitted.sites]
     built = builds.finish(emitted.kernels, _kernel_seconds(layout))
-    return Compiled(program, built, emitted.program.handlers, sites, emitted.flops)
+    return Compiled(program, built, emitted.program.handlers, sites, emitted.flops, emitted.bytes_accessed)
 
 
 def _kernel_seconds(layout: Layout) -> dict[str, float]:

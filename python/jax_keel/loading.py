@@ -68,4 +68,5 @@ def load(product: Compiled, origin: Origin) -> Executable:
         with mlir.opened(code) as module:
             return str(module)
 
-    return Executable(program, origin.name, serialize, {"flops": product.flops}, product.built.code_bytes, stablehlo)
+    cost: dict[str, float] = {"flops": product.flops, "bytes accessed": product.bytes_accessed}
+    return Executable(program, origin.name, serialize, cost, product.built.code_bytes, stablehlo)

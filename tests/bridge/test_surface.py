@@ -105,7 +105,9 @@ def test_ahead_of_time_executables_describe_themselves_and_keep_their_options(ke
     compiled = lowered.compile()
     assert "dot" in lowered.as_text()
     assert "dot" in compiled.as_text()
-    assert compiled.cost_analysis()["flops"] >= 24
+    for stage in (lowered, compiled):
+        assert stage.cost_analysis()["flops"] >= 24
+        assert stage.cost_analysis()["bytes accessed"] >= X.nbytes
     with pytest.raises(FloatingPointError):
         compiled(X)
 

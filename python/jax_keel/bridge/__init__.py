@@ -19,7 +19,7 @@ _HOOKS = {
         _discover_and_register_pjrt_plugins _init_backend""",
     "compilation_cache": "is_cache_used",
     "api": "_post_hook_state",
-    "interpreters.pxla": "ExecuteReplicated",
+    "interpreters.pxla": "ExecuteReplicated MeshComputation",
     "array": "ArrayImpl",
     "dlpack": "DLDeviceType",
     "compiler": "_get_cache_key",
@@ -60,11 +60,12 @@ def install() -> None:
             f"Keel cannot run on jax {jax.__version__}, which has no {hook}. "
             f"Upgrade jax-keel, or install a jax from {_supported()}."
         )
-    from jax_keel.bridge import backends, dlpack, ffi_targets, lowering, persistent_cache
+    from jax_keel.bridge import backends, cost_analysis, dlpack, ffi_targets, lowering, persistent_cache
 
     lowering.install()
     ffi_targets.install()
     dlpack.install()
+    cost_analysis.install()
     persistent_cache.install()
     backends.keep_cpu_backend()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -23,6 +24,7 @@ class Emitted:
     sites: list[Op] = field(default_factory=list)
     # A loop of unknown length counts once, and a `case` as its costliest branch.
     flops: int = 0
+    bytes_accessed: int = 0
 
 
 def emit(layout: Layout) -> Emitted:
@@ -32,7 +34,8 @@ def emit(layout: Layout) -> Emitted:
     program.kernels = list(emitter.kernels)
     program.handlers = list(emitter.handlers)
     program.seconds = timing.total_seconds(layout.steps)
-    emitter.emitted.flops = _flops(layout.steps)
+    emitter.emitted.flops = _total(layout.steps, _flops)
+    emitter.emitted.bytes_accessed = _total(layout.steps, _bytes)
     return emitter.emitted
 
 
@@ -42,14 +45,22 @@ def _operand(place: Place) -> Operand:
     return Operand(root.space, root.index, root.offset + offset, value.dtype, value.shape)
 
 
-def _flops(steps: list[Step]) -> int:
+def _flops(step: Step) -> int:
+    return step.op.attributes["kernel"].flops if step.op.name == "fusion" and not step.is_copy else 0
+
+
+def _bytes(step: Step) -> int:
+    return sum([place.value.nbytes for place in (*step.inputs, *step.outputs)])
+
+
+def _total(steps: list[Step], measure: Callable[[Step], int]) -> int:
     total = 0
     for step in steps:
         if step.regions:
             trips = step.op.attributes.get("trip_count")
-            total += max(map(_flops, step.regions)) * (1 if trips is None else trips)
-        elif step.op.name == "fusion" and not step.is_copy:
-            total += step.op.attributes["kernel"].flops
+            total += max(_total(region, measure) for region in step.regions) * (1 if trips is None else trips)
+        else:
+            total += measure(step)
     return total
 
 

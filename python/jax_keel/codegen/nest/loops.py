@@ -97,7 +97,7 @@ class _Survey:
             cost = elements.cost(node.op)
             self.cycles[at_points] += cost * times
             self.instructions += math.ceil(cost) * copies
-            self.flops += times * at_points
+            self.flops += times * at_points * (2 if node.op.name == "fma" else 1)
             dtype = node.op.operands[-1].dtype
             self.widths[4 if dtype.is_float and dtype.size < 4 else dtypes.component(dtype).size] += math.ceil(cost)
         elif type(node) is Load:
