@@ -125,3 +125,9 @@ def test_dlpack_shares_memory_that_outlives_the_array_and_its_donation(keel):
     np.testing.assert_array_equal(jax.jit(jnp.negative, donate_argnums=0)(array), -shared)
     del array
     np.testing.assert_array_equal(shared, np.arange(4096) + 1)
+
+
+def test_a_hook_whose_parameters_have_changed_counts_as_missing(monkeypatch):
+    assert bridge.missing_hook() is None
+    monkeypatch.setattr("jax._src.compiler._get_cache_key", lambda computation, options, backend: None)
+    assert "_get_cache_key(options, backend, computation)" in bridge.missing_hook()

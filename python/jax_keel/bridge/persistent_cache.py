@@ -18,9 +18,11 @@ def install() -> None:
     is_cache_used, get_cache_key = compilation_cache.is_cache_used, compiler._get_cache_key
     listed_backend: Any = types.SimpleNamespace(platform="cpu")
 
+    @functools.wraps(is_cache_used)
     def is_used(backend: Any) -> bool:
         return is_cache_used(listed_backend if backend.platform == PLATFORM else backend)
 
+    @functools.wraps(get_cache_key)
     def cache_key(options: Any, backend: Any, computation: Any, *arguments: Any, **keywords: Any) -> str | None:
         # Such a module names a table of this process, so its entry could never be used. Keel's own cache holds it.
         if CALLBACKS_ATTRIBUTE in computation.operation.attributes:
