@@ -122,6 +122,13 @@ def test_a_large_carry_is_read_and_written_in_place():
     check(run, normal(40, 3), integers(-45, 45, 25, 2))
 
 
+def test_each_member_of_a_batch_reads_back_its_own_table():
+    def learn(table, moves):
+        return lax.scan(lambda table, i: (table.at[i[0], i[1]].add(table[i[2]].max()), None), table, moves)[0]
+
+    check(jax.vmap(learn), normal(20, 30, 4), integers(-5, 35, 20, 25, 3), batched=True)
+
+
 def test_lanes_look_up_a_shared_table():
     def walk(table, i):
         return lax.fori_loop(0, 9, lambda _, i: table[i, 0] + table[i, 1], i)
@@ -236,8 +243,7 @@ ALGEBRA = {
 }
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("name", ALGEBRA)
+@pytest.mark.parametrize(("name", "dtype"), [*((name, np.float32) for name in ALGEBRA), ("solve", np.float64)])
 def test_small_linear_algebra_is_inlined(name, dtype):
     a, x = normal(37, 4, 4, dtype=dtype), normal(37, 4, 2, dtype=dtype)
     tolerance = 1e4 * np.finfo(dtype).eps

@@ -10,7 +10,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from jax_keel.codegen.registers import linear_algebra, top_values
-from jax_keel.codegen.registers.batch import SMALL, Batch, follow, grow
+from jax_keel.codegen.registers.batch import MIN_BATCH, SMALL, Batch, follow, grow
 from jax_keel.codegen.registers.survey import Survey
 from jax_keel.codegen.registers.views import STATIC_VIEWS
 from jax_keel.graph.ir import PARAMETER, Graph, Op, Value
@@ -26,7 +26,6 @@ MAX_RUN_ELEMENTS = 9
 MAX_REPEATED_RUN_ELEMENTS = 36
 # Fewer ops than this are left to join the kernels that use them.
 MIN_RUN_OPS = 8
-MIN_BATCH = 4
 # A loop with arrays of up to this many elements is fused too, if its code is short enough to rival loop nests'.
 MEDIUM = 400
 MAX_MEDIUM_INSTRUCTIONS = 1500
@@ -84,7 +83,11 @@ class _Fuser:
             self._replace(runs)
 
     def _is_tiny(self, op: Op, plain: Batch) -> bool:
-        if not op.results or op.results[0].size > (MAX_REPEATED_RUN_ELEMENTS if self.in_loop else MAX_RUN_ELEMENTS):
+        most = MAX_REPEATED_RUN_ELEMENTS if self.in_loop else MAX_RUN_ELEMENTS
+        gathers_a_run = op.name == "concatenate" and all(x.producer in self.colours for x in op.operands)
+        if not op.results or (op.results[0].size > most and not gathers_a_run):
+            return False
+        if op.name in ("gather", "scatter") and op.operands[1].size > MAX_RUN_ELEMENTS:
             return False
         # Run once, a call of LAPACK takes far less time than compiling it would.
         return (self.in_loop or op.name != "custom_call") and self._admits(op, plain)

@@ -67,6 +67,11 @@ def test_zeros_and_infinities_choose_the_side_of_a_branch_cut(name):
     np.testing.assert_array_equal(np.signbit(actual), np.signbit(expected))
 
 
+def test_powers_of_zero_and_infinity_are_stocks():
+    z, w = np.array([[np.inf, np.inf, -np.inf, 0], [2, -1, 0.5, -1]], np.complex64)
+    np.testing.assert_array_equal(run_map("power", z, w).real, [np.inf, 0, np.nan, np.nan])
+
+
 def test_division_recovers_infinities_and_zeros():
     z, w = np.array([[1 + 1j, 1 + 1j, 6], [0, complex(np.inf, np.inf), 2]], np.complex64)
     np.testing.assert_array_equal(run_map("divide", z, w), [complex(np.inf, np.inf), 0, 3])

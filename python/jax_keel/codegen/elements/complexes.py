@@ -188,9 +188,10 @@ def power(z: Complex, w: Complex) -> Complex:
     length = exponential.power(size, w.real) * exponential.exp(-w.imag * angle)
     turn = fma(w.real, angle, size.builder.select(w.imag.eq(0), 0, w.imag * exponential.log(size)))
     result = Complex(length * trigonometric.cos(turn), length * trigonometric.sin(turn))
+    result = select(size.eq(math.inf) | size.eq(0), (math.nan, math.nan), result)
     is_real_power = w.imag.eq(0)
     result = select(size.eq(0) & (w.real > 0) & is_real_power, (0, 0), result)
-    result = select(z.real.eq(math.inf) & z.imag.eq(0) & (w.real > 0) & is_real_power, (math.inf, 0), result)
+    result = select(z.real.eq(math.inf) & z.imag.eq(0) & is_real_power, (length, 0), result)
     return select(is_equal(w, _real(w, 0)) | is_equal(z, _real(z, 1)), (1, 0), result)
 
 

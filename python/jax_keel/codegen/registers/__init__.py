@@ -6,6 +6,7 @@ lanes are the kernel's chunks.
 
 from __future__ import annotations
 
+import contextlib
 import math
 from dataclasses import replace
 
@@ -22,12 +23,14 @@ from jax_keel.codegen.registers.memory import Stored
 from jax_keel.codegen.registers.survey import Survey
 from jax_keel.graph import dtypes
 from jax_keel.graph.ir import Graph, Op, Value
-from jax_keel.graph.vocabulary import CONTROL
+from jax_keel.graph.vocabulary import CONTROL, MAPS
 from jax_keel.target import CYCLE_SECONDS, Target
 
 _CYCLES_PER_INSTRUCTION = 0.7
 # A loop this short mostly waits for its own last step, so two vectors side by side take little longer than one.
 _SHORT_LOOP = 200
+# A block that executes more instructions than this looks at the cancel flag first.
+_UNPOLLED_BLOCK = 1000
 # How many operands' places a result is offered.
 _OFFERS = 32
 
@@ -68,21 +71,22 @@ def schedule(fusion: Op, target: Target) -> Kernel:
     seconds = executed * _CYCLES_PER_INSTRUCTION * CYCLE_SECONDS
 
     b = KernelBuilder(target)
-    # Long chains of arithmetic gain nothing from LLVM's optional passes, but vectors of masks and integers do.
-    b.is_plain = all(x.dtype.is_float or x.size == 1 for op in region.walk() for x in op.results)
+    b.is_plain = _is_float_arithmetic(region)
     if not batch.dimensions:
         is_hot = fusion.in_loop or any(op.name == "while" for op in region.walk())
         _block(Bank(b, is_hot=is_hot), region, batch, [], updated)
         return b.kernel(seconds=seconds, updates=updates, reuses=_reuses(fusion))
     extent, *outer = (next(value.shape[axis] for value, axis in axes.items()) for axes in batch.dimensions)
     lanes = _lanes(region, batch, extent, instructions, target)
+    lanes = math.gcd(lanes, extent) if survey.reads_back else lanes
     grid = [-(-extent // lanes), *outer]
     with b.loop(b.begin, b.end) as loop:
         chunk = loop.index.bitcast(U64)
         place = [(chunk // math.prod(grid[:k]) % n if outer else chunk).bitcast(I64) for k, n in enumerate(grid)]
         # The last block steps back to be full, and writes some results a second time, with the same bits.
         place[0] = b.minimum(place[0] * lanes, extent - lanes) if extent % lanes else place[0] * lanes
-        _block(Bank(b, lanes), region, batch, place, updated)
+        with b.when(~b.cancelled()) if executed > _UNPOLLED_BLOCK else contextlib.nullcontext():
+            _block(Bank(b, lanes), region, batch, place, updated)
     return b.kernel(chunks=math.prod(grid), seconds=math.prod(grid) * seconds, updates=updates)
 
 
@@ -106,6 +110,13 @@ def _block(bank: Bank, region: Graph, batch: Batch, place: list[Reg], updated: d
     for position, (value, held) in enumerate(zip(region.results, results, strict=True), len(arguments)):
         if value not in updated:
             memory.store(bank, locate(position, value), in_registers(held))
+
+
+def _is_float_arithmetic(region: Graph) -> bool:
+    """Long chains of it gain nothing from LLVM's optional passes. Masks and integers do."""
+    results = [op.result for op in region.walk() if op.name in MAPS]
+    others = [x for x in results if not x.dtype.is_float]
+    return 8 * len(others) <= len(results) and all(x.size == 1 for x in others)
 
 
 def _reuses(fusion: Op) -> list[tuple[int, int]]:

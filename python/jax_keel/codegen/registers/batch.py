@@ -14,6 +14,8 @@ Factor = Sequence[int | None]
 
 # An array of up to this many elements is kept in registers. Past the real ones it spills, which is still cheap.
 SMALL = 64
+# The fewest lanes that are worth running side by side.
+MIN_BATCH = 4
 
 
 Axes = dict[Value, int]

@@ -23,6 +23,8 @@ from jax_keel.graph.vocabulary import MAPS
 _COSTLY_CYCLES = 8
 # This many alike scalars are treated as one array, both by maps and as carries.
 _MANY = 8
+# An innermost loop of this many trips ends within a fraction of a second, so it need not poll the cancel flag.
+_UNPOLLED_TRIPS = 100_000
 
 _FOLDS = {"reduce": folds.reduce, "dot_general": folds.dot_general, "cumulative": folds.cumulative}
 _INDEXED = {
@@ -171,6 +173,13 @@ class Evaluator:
     def _while(self, op: Op, operands: list[Held]) -> list[Held]:
         b, passage = self.b, _Passage(self.bank, self.batch, op.results)
         invariants, trips = operands[len(op.results) :], op.attributes.get("trip_count")
+
+        if trips and trips <= _UNPOLLED_TRIPS and not any(inner.name == "while" for inner in op.regions[1].walk()):
+            with b.loop(0, trips, carried=passage.flatten(operands)) as loop:
+                loop.next = passage.flatten(
+                    self.run(op.regions[1], passage.restore(loop.carried, operands) + invariants)
+                )
+            return passage.restore(loop.results, operands)
 
         def run(region: Graph, registers: list[Reg]) -> list[Held]:
             return self.run(region, passage.restore(registers[1:], operands) + invariants)

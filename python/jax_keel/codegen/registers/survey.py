@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from jax_keel.codegen import elements
 from jax_keel.codegen.registers import linear_algebra
 from jax_keel.codegen.registers.bank import FEW, vector_axis
-from jax_keel.codegen.registers.batch import Batch
+from jax_keel.codegen.registers.batch import MIN_BATCH, Batch
 from jax_keel.codegen.registers.views import STATIC_VIEWS
 from jax_keel.graph import ops
 from jax_keel.graph.ir import Graph, Op, Value
@@ -37,6 +37,8 @@ class Survey:
         self.batch, self.is_large = batch, batch.is_large
         # For each large value, the operand of the surveyed op whose memory it is in.
         self.homes: dict[Value, int] = {}
+        # The last block of a batch may overlap the one before, unless the kernel reads what it has written.
+        self.reads_back = False
         self._writable: set[Value] = set()
         self._overwritten: set[Value] = set()
         self._read: set[int] = set()
@@ -50,11 +52,12 @@ class Survey:
         if op.name not in CONTROL and self._written:
             return None
         if self.batch.axes and self._written:
-            # The last block of a batch overlaps the one before, which is harmless only if nothing is read back.
-            if self._written & self._read or not all(
-                op.operands[slot] in axes for slot in self._written for axes in self.batch.dimensions
-            ):
+            if not all(op.operands[slot] in axes for slot in self._written for axes in self.batch.dimensions):
                 return None
+            if self._written & self._read:
+                self.reads_back = True
+                array = op.operands[min(self._written)]
+                return None if array.shape[self.batch.axes[array]] % MIN_BATCH else weight
         return weight
 
     def _graph(self, graph: Graph, homes: Sequence[int | None], writable: Sequence[bool]) -> Weight | None:

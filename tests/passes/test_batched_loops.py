@@ -1,0 +1,29 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from graphs import find, graph_of, names
+from stock import assert_close
+
+A = np.linspace(0.1, 9, 500 * 70, dtype=np.float32).reshape(500, 70)
+
+
+def lambert(a):
+    """The body shares the condition's product, so only the condition could fuse it with its difference."""
+
+    def step(x):
+        return x - (x * jnp.exp(x) - a) / (x * jnp.exp(x) + jnp.exp(x))
+
+    return lax.while_loop(lambda x: jnp.abs(x * jnp.exp(x) - a).max() > 1e-5, step, jnp.full_like(a, 2))
+
+
+def test_the_active_members_are_found_once_a_trip():
+    (loop,) = find(graph_of(jax.vmap(lambert), A), "while")
+    assert loop.is_lane_wise and names(loop.regions[0]).keys() == {"constant", "reduce"}
+    assert_close(jax.vmap(lambert), A)
+
+
+def test_a_loop_that_freezes_nothing_is_left_alone():
+    (loop,) = find(graph_of(lambda x: lax.while_loop(lambda x: (x < 9).any(), lambda x: x + 1, x), A), "while")
+    assert "is_lane_wise" not in loop.attributes
