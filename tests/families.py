@@ -7,8 +7,9 @@ import jax
 import numpy as np
 
 from graphs import graph_of
+from jax_keel.codegen import jit
 from jax_keel.graph.ir import Op
-from jax_keel.target import NEON, host_target
+from jax_keel.target import AVX512, NEON, host_target
 from kernels import run_kernel
 
 TARGETS = {
@@ -36,3 +37,8 @@ def assert_equals_stock(family, function, *arguments, target=TARGETS["host"]):
         expected = jax.tree.leaves(jax.jit(function)(*arguments))
     for found, wanted in zip(run_family(family, function, *arguments, target=target), expected, strict=True):
         np.testing.assert_array_equal(found, np.asarray(wanted), strict=True)
+
+
+def assert_builds_for_other_cpus(family, function, *arguments):
+    for target, register in ((AVX512, "zmm"), (NEON, "\tq")):
+        assert register in jit.assembly([kernel_of(family, function, *arguments, target=target)[0].code], target)

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from families import TARGETS, assert_equals_stock, run_family
+from families import TARGETS, assert_builds_for_other_cpus, assert_equals_stock, run_family
 
 rng = np.random.default_rng(0)
 SHAPES = [((3,), 0), ((4, 16), 1), ((3, 101), 1), ((9, 3), 0), ((2, 5, 16), 1), ((4, 3, 23), 0), ((3, 1203), 0)]
@@ -39,3 +39,8 @@ def test_a_long_sum_is_accurate_and_monotonic():
     (found,) = run_family("cumulative", jnp.cumsum, x)
     np.testing.assert_allclose(found, np.cumsum(x, dtype=np.float64), rtol=2**-23)
     assert (np.diff(found) >= 0).all()
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_other_cpus_get_vector_code(axis):
+    assert_builds_for_other_cpus("cumulative", lambda x: lax.cumsum(x, axis), np.zeros((5, 101), np.float32))

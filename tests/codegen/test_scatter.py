@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from families import TARGETS, assert_equals_stock, kernel_of, run_family
+from families import TARGETS, assert_builds_for_other_cpus, assert_equals_stock, kernel_of, run_family
 
 rng = np.random.default_rng(0)
 
@@ -73,3 +73,8 @@ def test_chunks_own_rows_and_apply_updates_in_order():
     (found,) = run_family("scatter", add_rows, x, at, updates)
     np.add.at(x, at, updates)
     np.testing.assert_array_equal(found, x)
+
+
+@pytest.mark.parametrize("row", [(), (37,)])
+def test_other_cpus_get_vector_code(row):
+    assert_builds_for_other_cpus("scatter", add_rows, whole(17, *row), indices(17, 203), whole(203, *row))

@@ -1,21 +1,32 @@
 import numpy as np
 import pytest
 
-from jax_keel.codegen import sort
+from jax_keel.codegen import jit, sort
 from jax_keel.graph import dtypes, ops
 from jax_keel.graph.ir import Op
-from jax_keel.target import host_target
+from jax_keel.target import NEON, host_target
 from kernels import run_kernel
 
 rng = np.random.default_rng(0)
 
 
-def run_sort(comparator, axis, *arrays):
+def sort_kernel(comparator, axis, arrays, target):
     types = [(dtypes.from_numpy(array.dtype), array.shape) for array in arrays]
     region = ops.build([(dtype, ()) for dtype, _ in types for _ in range(2)], comparator)
     graph = ops.build(types, lambda *values: Op("sort", values, types, {"dimension": axis}, (region,)).results)
     fusion = Op("fusion", graph.parameters, types, {"family": "sort", "roots": (0,)}, (graph,))
-    return run_kernel(sort.schedule(fusion, host_target()), arrays, types)
+    return sort.schedule(fusion, target)
+
+
+def run_sort(comparator, axis, *arrays):
+    return run_kernel(
+        sort_kernel(comparator, axis, arrays, host_target()), arrays, [(x.dtype, x.shape) for x in arrays]
+    )
+
+
+def test_it_builds_for_aarch64():
+    kernel = sort_kernel(lambda x, y: ops.compare("LT", x, y), 0, [np.zeros(9, np.float32)], NEON)
+    assert "fcmp" in jit.assembly([kernel.code], NEON)
 
 
 @pytest.mark.parametrize(("shape", "axis"), [((2,), 0), ((64,), 0), ((3, 101), 1), ((2, 37, 3), 1)])
