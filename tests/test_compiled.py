@@ -15,7 +15,7 @@ import pytest
 from jax.experimental import serialize_executable
 
 import jax_keel
-from jax_keel import KeelError, _native, compiled, serialized, session
+from jax_keel import KeelError, _native, compiled, device, serialized, session
 from jax_keel.bridge import lowering
 from jax_keel.codegen import jit, libraries, native, optimiser
 
@@ -201,7 +201,7 @@ def test_bytes_without_whole_stablehlo_are_refused(code):
 
 @pytest.mark.parametrize("path", FIXTURES, ids=lambda path: path.stem)
 def test_what_earlier_releases_serialised_still_runs(path):
-    check(session.deserialize(path.read_bytes()))
+    check(device._deserialize(path.read_bytes(), b"").executable)
 
 
 def test_jax_can_serialise_and_load_an_executable(keel):

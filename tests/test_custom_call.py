@@ -1,6 +1,7 @@
 import gc
 import os
 import re
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ import pytest
 from jax.sharding import Mesh, PartitionSpec
 
 import jax_keel
+import meshes
 
 X = np.linspace(-1, 1, 12, dtype=np.float32).reshape(4, 3)
 W = np.linspace(0, 1, 9, dtype=np.float32).reshape(3, 3)
@@ -159,8 +161,8 @@ def sharded_loss(jit, mesh):
     return jax.shard_map(local, mesh=mesh, in_specs=(PartitionSpec(), PartitionSpec("i")), out_specs=PartitionSpec())
 
 
-def check_shard_map():
-    mesh = Mesh(np.array(jax.devices("cpu")), ("i",))
+def check_shard_map(mesh=None):
+    mesh = mesh or Mesh(np.array(jax.devices("cpu")), ("i",))
     x = jax.make_array_from_callback(X.shape, jax.NamedSharding(mesh, PartitionSpec("i")), X.__getitem__)
     expected = jax.jit(jax.value_and_grad(sharded_loss(jax.jit, mesh)))(W, x)
     round_it = jax.jit(jax.value_and_grad(sharded_loss(jax_keel.jit, mesh)))
@@ -190,16 +192,15 @@ def finish(*processes):
 
 
 def test_collectives_split_the_call_in_shard_map():
-    finish(start("check_shard_map()", JAX_NUM_CPU_DEVICES="2"))
+    check_shard_map(meshes.mesh_of("cpu", i=2))
 
 
 def test_shard_map_works_under_jax_distributed():
-    import socket
-
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    script = "jax.distributed.initialize('{0}', 2, {1}, coordinator_bind_address='{0}', cluster_detection_method='deactivate')\ncheck_shard_map()"
-    finish(*[start(script.format(address, rank), JAX_NUM_CPU_DEVICES="1") for rank in range(2)])
+    settings = f"coordinator_bind_address={address!r}, cluster_detection_method='deactivate'"
+    scripts = [f"jax.distributed.initialize({address!r}, 2, {rank}, {settings}); check_shard_map()" for rank in (0, 1)]
+    finish(*[start(script, JAX_NUM_CPU_DEVICES="1") for script in scripts])
 
 
 def test_a_stored_program_that_holds_a_call_works_in_a_new_process(tmp_path):

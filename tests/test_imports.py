@@ -22,7 +22,7 @@ LAYERS = [
     {"compiled"},
     {"loading"},
     {"session"},
-    {"device"},
+    {"device", "sunk_arrays"},
     {"custom_call", "sunk_program"},
     {"loop_sink", "debug"},
     {"__init__"},

@@ -58,7 +58,7 @@ class Sink:
         self._sink_size = min(operator.index(sink_size), np.iinfo(np.int32).max)
         self._state = memory = State(state, len(Control._fields))
         self._compile = functools.lru_cache(_KEPT_PROGRAMS)(
-            lambda batch, _context: sunk_program.compile_loop(step, memory, batch)
+            lambda batch, *_key: sunk_program.compile_loop(step, memory, batch)
         )
         self._total = operator.length_hint(batches) or None if progress else None
         self._batches = iter(batches)
@@ -130,7 +130,7 @@ class Sink:
             if self._held is None:
                 return
             signature = self._held.signature
-        loop = self._compile(signature, context.current())
+        loop = self._compile(signature, context.current(), *self._state.storage)
         queue = self._queue_for(signature, loop)
         carries = []
         for control, shards in zip(self._state.control, self._state.shards, strict=True):

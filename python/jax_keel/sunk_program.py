@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jax_keel import _native, session
 from jax_keel.bridge import lowering
@@ -46,6 +46,7 @@ class SunkProgram:
 
 def compile_loop(step: Step, state: State, batch: Signature) -> SunkProgram:
     outputs: list[Signature] = []
+    replicated = None if state.mesh is None else NamedSharding(state.mesh, PartitionSpec())
 
     def launch(control: Control, arrays: list[jax.Array], queue: jax.Array) -> tuple[Control, list[jax.Array]]:
         def call(name: str, results: Any, *operands: jax.Array) -> Any:
@@ -58,56 +59,62 @@ def compile_loop(step: Step, state: State, batch: Signature) -> SunkProgram:
             control = carry[0]._replace(next_loop=carry[0].next_loop + 1)
             leaves = call("keel_dequeue", [leaf.struct() for leaf in batch.leaves])
             leaves = [_weakened(x) if leaf.weak_type else x for x, leaf in zip(leaves, batch.leaves, strict=True)]
-            before = state.signature.wrap(carry[1])
+            before = state.signature.wrap(list(map(_placed, carry[1], state.shardings)))
             after, output = _pair(step(before, batch.wrap([_sharded(x, state.mesh) for x in leaves]), control))
             _check_state(before, after)
             emitted = [unwrap(jnp.asarray(x)) for x in jax.tree.leaves(output)]
             outputs.append(Signature(jax.tree.structure(output), tuple(leaf for _, leaf in emitted)))
             # On several devices, passing round this 1 keeps all from writing their state before any could fail.
-            one = call("keel_emit", Leaf(np.dtype(np.int32), ()).struct(), *[_whole(x, state.mesh) for x, _ in emitted])
+            one = call(
+                "keel_emit", Leaf(np.dtype(np.int32), ()).struct(), *[_placed(x, replicated) for x, _ in emitted]
+            )
             control = control._replace(cur_loop=control.cur_loop + one)
-            return control, [unwrap(jnp.asarray(x))[0] for x in jax.tree.leaves(after)]
+            return control, list(
+                map(_placed, [unwrap(jnp.asarray(x))[0] for x in jax.tree.leaves(after)], state.storage)
+            )
 
         return jax.lax.while_loop(has_batch, body, (control, arrays))
 
     launch.__name__ = f"sunk_{getattr(step, '__name__', 'step')}"
-    replicated = state.mesh and NamedSharding(state.mesh, PartitionSpec())
     counter, key = (Leaf(np.dtype(dtype), ()).struct(replicated) for dtype in (np.int32, np.uint32))
-    arrays = [leaf.struct(sharding) for leaf, sharding in zip(state.signature.leaves, state.shardings, strict=True)]
-    jitted = jax.jit(launch, donate_argnums=(0, 1), keep_unused=True, out_shardings=(replicated, state.shardings))
+    arrays = [leaf.struct(sharding) for leaf, sharding in zip(state.signature.leaves, state.storage, strict=True)]
+    jitted = jax.jit(launch, donate_argnums=(0, 1), keep_unused=True, out_shardings=(replicated, state.storage))
     with jax.set_mesh(state.mesh) if state.mesh else contextlib.nullcontext():
         code, lowered = lowering.lower(jitted, Control._make([counter] * 3), arrays, key)
-    program = session.compile_module(_for_one_device(code, lowered, len(state.shards))).program
-    return SunkProgram(program, len(program.donors) - len(Control._fields) - len(arrays), outputs[-1])
-
-
-def _for_one_device(code: bytes, lowered: Any, devices: int) -> bytes:
-    if (wanted := lowered.compiler_ir().operation.attributes["mhlo.num_partitions"].value) != devices:
+    if (wanted := lowered.compiler_ir().operation.attributes["mhlo.num_partitions"].value) != len(state.shards):
         raise KeelError(
             f"The sunk step uses a mesh of {wanted} devices, but its state is not on that mesh. "
             "Move the state there with jax.device_put."
         )
-    if devices == 1:
-        return code
-    from jax_keel.passes.spmd import partition_module
+    if state.mesh:
+        from jax_keel.passes.spmd import partition_module
 
-    return partition_module(code, devices).code
+        local = partition_module(code, len(state.shards))
+        # The loop would carry gathered copies, and a failure would lose them.
+        if local.is_gathered and not all(sharding.is_fully_replicated for sharding in state.storage):
+            state.store_whole()
+            return compile_loop(step, state, batch)
+        code = local.code
+    program = session.compile_module(code).program
+    return SunkProgram(program, len(program.donors) - len(Control._fields) - len(arrays), outputs[-1])
 
 
-def _placed(array: jax.Array, mesh: Mesh, spec: PartitionSpec) -> jax.Array:
-    place = jax.sharding.reshard if mesh.axis_types[0] == AxisType.Explicit else jax.lax.with_sharding_constraint
-    return place(array, NamedSharding(mesh, spec))
+def _placed(array: jax.Array, sharding: NamedSharding | None) -> jax.Array:
+    if sharding is None:
+        return array
+    if not (explicit := set(sharding.mesh.explicit_axes)):
+        return jax.lax.with_sharding_constraint(array, sharding)
+    # The other axes of such a mesh are no part of an array's type, and are left to the compiler.
+    cuts = [[cut] if isinstance(cut, str) else cut or () for cut in sharding.spec]
+    spec = PartitionSpec(*[tuple(axis for axis in cut if axis in explicit) or None for cut in cuts])
+    return jax.sharding.reshard(array, NamedSharding(sharding.mesh, spec))
 
 
 def _sharded(array: jax.Array, mesh: Mesh | None) -> jax.Array:
     """A batch's rows are shared out along the mesh's first axis, if they go evenly."""
     if mesh is None or array.ndim == 0 or len(array) % mesh.axis_sizes[0]:
         return array
-    return _placed(array, mesh, PartitionSpec(mesh.axis_names[0]))
-
-
-def _whole(array: jax.Array, mesh: Mesh | None) -> jax.Array:
-    return array if mesh is None else _placed(array, mesh, PartitionSpec())
+    return _placed(array, NamedSharding(mesh, PartitionSpec(mesh.axis_names[0])))
 
 
 def _weakened(array: jax.Array) -> jax.Array:

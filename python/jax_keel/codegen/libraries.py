@@ -36,7 +36,7 @@ class Library:
         imports = {x: self.callees[x].addresses[x] if x in self.callees else native.system_symbol(x) for x in needed}
         with _lock:
             self._linked = native.Linked(image, exports, imports, target)
-            self.addresses = self._linked.addresses
+            self.addresses: dict[str, int] = self._linked.addresses
             for name in exports:
                 _live.setdefault((target.name, level, name), self)
             _touch(self)

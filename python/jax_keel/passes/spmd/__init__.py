@@ -14,7 +14,7 @@ from jax_keel.errors import KeelError
 from jax_keel.graph import mlir
 from jax_keel.passes.spmd import shardy
 from jax_keel.passes.spmd.gathered import run_gathered
-from jax_keel.passes.spmd.modules import bytecode, main_of, port_attributes, walk
+from jax_keel.passes.spmd.modules import bytecode, main_of, port_attributes, replace, walk
 from jax_keel.passes.spmd.tiling import Meshes, Tiling
 
 
@@ -23,6 +23,8 @@ class Partitioned:
     code: bytes
     arguments: list[Tiling]
     results: list[Tiling]
+    # Whether sharded arguments are gathered at the start, and results cut at the end.
+    is_gathered: bool
 
 
 def partition_module(code: bytes, devices: int) -> Partitioned:
@@ -41,13 +43,18 @@ def partition_module(code: bytes, devices: int) -> Partitioned:
             ]
             for side, types in (("arg", signature.inputs), ("res", signature.results))
         )
-        local = shardy.split(module, meshes) or run_gathered(module, meshes, arguments, results)
-        _list_groups(local, Meshes(local, devices))
-        return Partitioned(bytecode(local), arguments, results)
+        split = shardy.split(module, meshes)
+        local = split or run_gathered(module, meshes, arguments, results)
+        _make_plain(local, Meshes(local, devices))
+        return Partitioned(bytecode(local), arguments, results, split is None)
 
 
-def _list_groups(module: ir.Module, meshes: Meshes) -> None:
-    """Replica groups that are given as axes of a mesh become lists of devices."""
+def _make_plain(module: ir.Module, meshes: Meshes) -> None:
+    """Replica groups that are given as axes of a mesh become lists of devices, and constants StableHLO's again."""
     for op in walk(module.operation):
-        if "replica_groups" in op.attributes and not isinstance(op.attributes["replica_groups"], ir.DenseElementsAttr):
+        if op.name == "sdy.constant":
+            replace(op, "stablehlo.constant", {"value": op.attributes["value"]})
+        elif "replica_groups" in op.attributes and not isinstance(
+            op.attributes["replica_groups"], ir.DenseElementsAttr
+        ):
             op.attributes["replica_groups"] = ir.DenseElementsAttr.get(meshes.groups(op.attributes["replica_groups"]))
