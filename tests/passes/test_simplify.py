@@ -32,6 +32,7 @@ def work(graph):
         lambda x: x.view(np.int32).view(np.float32),
         lambda x: lax.complex(x, x + 1).real,
         lambda x: lax.cond(jnp.int32(3) > 2, lambda: x, lambda: x + 1),
+        lambda x: lax.switch(5, [jnp.sin, lambda y: y], x),
         lambda x: lax.fori_loop(0, 9, lambda _, y: y, x),
     ],
 )
@@ -139,6 +140,13 @@ def test_counted_loops_know_their_trips(first, test, step, trips):
         return lax.while_loop(lambda s: test(s[0]), lambda s: (s[0] + step, s[1] + s[0]), (first, x))
 
     assert find(checked_graph(function, ROW), "while")[0].trip_count == trips
+
+
+def test_unsigned_counter_may_count_down():
+    def function(x):
+        return lax.while_loop(lambda s: s[0] > 0, lambda s: (s[0] + np.uint8(255), s[1] + 1), (np.uint8(128), x))
+
+    assert find(graph_of(function, ROW), "while")[0].trip_count == 128
 
 
 def test_counter_that_may_wrap_is_not_counted():

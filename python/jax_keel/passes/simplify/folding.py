@@ -118,7 +118,12 @@ def fold_view(op: Op) -> Value | None:
     return _constant(folded, op.result)
 
 
-@rule(*_EXACT, *_ELEMENTARY, *_SHIFTS, *"bitcast_convert compare convert divide maximum minimum remainder sign".split())
+@rule(
+    *_EXACT,
+    *_ELEMENTARY,
+    *_SHIFTS,
+    *"bitcast_convert clamp compare convert divide maximum minimum remainder sign".split(),
+)
 def fold_map(op: Op) -> Value | None:
     """Denormals and NaNs are left to the kernels, which flush the former and choose the bits of the latter."""
     if (arrays := _operands(op)) is None:
@@ -157,6 +162,8 @@ def _evaluate(op: Op, source: DType, arrays: list[np.ndarray]) -> Any:
     match name:
         case "bitcast_convert":
             return x.view(op.result.dtype.numpy)
+        case "clamp":
+            return np.minimum(np.maximum(arrays[1], x), y) if source.is_integer else None
         case "sign":
             return np.where(x == 0, x, np.sign(x))
         case "convert":

@@ -24,9 +24,12 @@ def step_of(body: Graph, position: int) -> int | None:
     carry, op = body.parameters[position], body.results[position].producer
     if carry.shape or not carry.dtype.is_integer or op.name not in ("add", "subtract"):
         return None
-    if op.operands[0] is carry and (step := number(op.operands[1])) is not None:
-        return step if op.name == "add" else -step
-    return number(op.operands[0]) if op.name == "add" and op.operands[1] is carry else None
+    x, y = op.operands[::-1] if op.name == "add" and op.operands[1] is carry else op.operands
+    if x is not carry or (step := number(y)) is None:
+        return None
+    # An unsigned counter goes down by adding a large number.
+    half = 1 << carry.dtype.bits - 1
+    return ((step if op.name == "add" else -step) + half) % (2 * half) - half
 
 
 def narrow_loop(ranges: Ranges, op: Op) -> Replacement:
