@@ -1,4 +1,4 @@
-"""Times what the runtime adds to a kernel that does nothing: one task, one parallel task, and one event.
+"""Times what the runtime adds to a kernel that does nothing.
 
 python benchmarks/runtime_overhead.py
 """
@@ -25,7 +25,6 @@ def main():
     bodies = {
         "a task with four operands": ([task()] * 10, 10),
         "the same with worker scratch": ([task(scratch_bytes=1024)] * 10, 10),
-        "a task split over the threads": ([task(chunks=16)], 1),
         "a fork and join of two streams": ([task(), task(stream=1)], 1),
     }
     for name, (body, count) in bodies.items():

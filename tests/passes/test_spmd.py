@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental import serialize_executable
+from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding, reshard
 from jax.sharding import PartitionSpec as P
 
@@ -90,6 +91,17 @@ def test_a_callback_runs_once_on_the_whole_array(is_manual):
     (found,) = run(mesh_of(a=4), function, (X, P("a")))
     np.testing.assert_array_equal(found, X + np.flip(2 * X))
     assert seen == [X.shape]
+
+
+def test_a_function_with_its_own_partitioner_is_split_like_any_other():
+    running_sum = custom_partitioning(lambda x: jnp.cumsum(x, 1))
+    running_sum.def_partition(partition=lambda *_: pytest.fail("XLA's partitioner ran"), sharding_rule="i j -> i j")
+    np.testing.assert_allclose(run(mesh_of(a=2), running_sum, (X, P("a")))[0], X.cumsum(1), atol=1e-5)
+
+
+def test_an_executable_shows_its_collectives():
+    x = jax.device_put(X, NamedSharding(mesh_of(a=2), P("a")))
+    assert ("all-reduce" if SPLITS else "all-gather") in jax.jit(jnp.sum).lower(x).compile().as_text()
 
 
 def test_each_shard_is_donated_in_place():

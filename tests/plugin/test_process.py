@@ -107,14 +107,26 @@ def test_children_of_fork_and_spawn_compute(tmp_path):
     run(script, tmp_path)
 
 
-def test_one_core_runs_several_devices(tmp_path):
+def test_one_core_runs_several_devices_and_ctrl_c_ends_them_all(tmp_path):
     script = """
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
         from jax_keel import _native
         total = jax.pmap(lambda x: lax.psum(x @ x, "i"), "i")(np.ones((3, 200, 200), np.float32))
         assert _native.thread_count() == 1 and (np.asarray(total) == 600).all()
+
+        # One device never leaves its loop, and the others wait for it.
+        stuck = jax.pmap(lambda x: lax.psum(endless(x), "i"), "i")(np.array([-1.0, 1.0, -1.0]))
+        press_ctrl_c(0.1)
+        try:
+            jax.block_until_ready(stuck)
+        except KeyboardInterrupt:
+            for shard in stuck.addressable_shards:
+                try:
+                    np.asarray(shard.data)
+                except jax.errors.JaxRuntimeError as error:
+                    print(error)
     """
-    run(script, tmp_path, JAX_KEEL_DEVICES="3")
+    assert run(script, tmp_path, JAX_KEEL_DEVICES="3").stdout.count("The program was interrupted") == 3
 
 
 def test_a_million_launches_leave_memory_flat(tmp_path):

@@ -53,7 +53,7 @@ def _lower(stock: Callable[..., Any], keywords: dict[str, Any]) -> Any:
         # Shardy knows no way to split a custom call.
         is_whole = keywords.get("num_partitions", 1) == 1
         rules.append((threefry2x32.threefry2x32_p, _threefry if is_whole else threefry2x32._threefry2x32_lowering_rule))
-        rules += [(jax.lax.erf_p, _erf), (jax.lax.erf_inv_p, _erf_inv)] if is_whole else []
+        rules += [(jax.lax.erf_p, _erf), (jax.lax.erf_inv_p, _erf_inv)] if is_whole else [_unpartitioned()]
     keywords["platforms"] = tuple("cpu" if platform == PLATFORM else platform for platform in platforms)
     keywords["lowering_parameters"] = dataclasses.replace(parameters, override_lowering_rules=tuple(rules))
     if keywords["backend"] is not None or not parameters.for_export:
@@ -116,6 +116,18 @@ def _erf(ctx: Any, x: ir.Value) -> Any:
 def _erf_inv(ctx: Any, x: ir.Value) -> Any:
     """Every normal random number passes through it, and the stock rule writes out some eighty ops."""
     return stablehlo.CustomCallOp([x.type], [x], "keel.erf_inv").results
+
+
+@functools.cache
+def _unpartitioned() -> tuple[Any, Callable[..., Any]]:
+    """A custom partitioner is for XLA to call. The function that it stands for can be split like any other."""
+    from jax._src.custom_partitioning import custom_partitioning_p
+    from jax.extend.core import jaxpr_as_fun
+
+    def rule(ctx: Any, *operands: ir.Value, call: Any, **_: Any) -> Any:
+        return mlir.lower_fun(jaxpr_as_fun(call), multiple_results=True)(ctx, *operands)
+
+    return custom_partitioning_p, rule
 
 
 def _call_exported(ctx: Any, *operands: ir.Value, exported: Any) -> Any:

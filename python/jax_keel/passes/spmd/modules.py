@@ -30,6 +30,15 @@ def walk(root: Any) -> list[Any]:
     return found
 
 
+def replace(op: Any, name: str, attributes: dict[str, Any]) -> None:
+    """By another op on the same operands."""
+    types = [result.type for result in op.results]
+    other = ir.Operation.create(name, types, list(op.operands), attributes, loc=op.location, ip=ir.InsertionPoint(op))
+    for old, new in zip(op.results, other.results, strict=True):
+        old.replace_all_uses_with(new)
+    op.erase()
+
+
 def port_attributes(function: Any, side: str, name: str) -> list[Any]:
     """That attribute, or None, of each argument ("arg") or result ("res")."""
     if f"{side}_attrs" not in function.attributes:

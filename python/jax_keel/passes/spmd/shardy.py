@@ -10,7 +10,7 @@ from jaxlib.mlir import ir, passmanager
 from jaxlib.mlir.dialects import sdy
 
 from jax_keel.passes.spmd.gathered import Builder
-from jax_keel.passes.spmd.modules import bytecode, walk
+from jax_keel.passes.spmd.modules import bytecode, replace, walk
 from jax_keel.passes.spmd.tiling import Meshes
 
 # Shardy's passes for halo exchanges and for padding abort the process on some programs, so neither is ever needed here.
@@ -29,8 +29,9 @@ _SOLE_DEVICE = "keel.sole_device"
 
 def propagate(module: ir.Module) -> None:
     """Gives every array a sharding."""
-    for op in [op for op in walk(module.operation) if op.name == "stablehlo.composite"]:
-        _open_composite(op)
+    for op in walk(module.operation):
+        if op.name == "stablehlo.composite":
+            _open_composite(op)
     _run("sdy-propagation-pipeline", module)
 
 
@@ -69,17 +70,12 @@ def _run(pipeline: str, module: ir.Module) -> None:
 
 
 def _open_composite(op: Any) -> None:
-    """Shardings do not pass through a composite."""
-    name, attributes = "func.call", {"callee": op.attributes["decomposition"]}
-    if target := _CALL_TARGETS.get(op.attributes["name"].value):
-        name, attributes = "stablehlo.custom_call", {"call_target_name": ir.StringAttr.get(target)}
+    """Shardings pass through a call, but not through a composite."""
+    target, callee = _CALL_TARGETS.get(op.attributes["name"].value), op.attributes["decomposition"]
+    attributes = {"call_target_name": ir.StringAttr.get(target)} if target else {"callee": callee}
     if "sdy.sharding" in op.attributes:
         attributes["sdy.sharding"] = op.attributes["sdy.sharding"]
-    types = [result.type for result in op.results]
-    call = ir.Operation.create(name, types, list(op.operands), attributes, loc=op.location, ip=ir.InsertionPoint(op))
-    for old, new in zip(op.results, call.results, strict=True):
-        old.replace_all_uses_with(new)
-    op.erase()
+    replace(op, "stablehlo.custom_call" if target else "func.call", attributes)
 
 
 def _dimensions(op: Any) -> list[list[Hashable]]:
