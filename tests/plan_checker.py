@@ -6,6 +6,7 @@ reaches some result or effect as the wrong term. Tasks that no event orders must
 
 import bisect
 import itertools
+from collections import defaultdict
 
 from jax_keel.plan.program import ALIGNMENT, Call, Case, Copy, Launch, Space, While
 
@@ -173,6 +174,18 @@ def check_sharing(task, updates, reuses):
         reaching.append(entry)
 
 
+def overlapping(spans):
+    """For each span, those that share a byte with it, itself included."""
+    found, reaching = defaultdict(list), []
+    for x in sorted(x for x in spans if x[1] < x[2]):
+        reaching = [y for y in reaching if overlap(x, y)]
+        for y in reaching:
+            found[y].append(x)
+        reaching.append(x)
+        found[x] += reaching
+    return found
+
+
 def check_races(tasks):
     """Gives the spans that the tasks read and those that they write."""
     accesses = []
@@ -188,21 +201,22 @@ def check_races(tasks):
             reads = set().union(*(reads for reads, _ in inner), [span(tested)] if tested else [])
             accesses.append((reads, set().union(*(writes for _, writes in inner))))
     if any(task.stream for task in tasks):
-        before, newest = [], {}
-        for position, task in enumerate(tasks):
+        # Sets of tasks are bit masks.
+        neighbours = overlapping(set().union(*itertools.chain.from_iterable(accesses)))
+        before, newest, readers, writers = [], {}, defaultdict(int), defaultdict(int)
+        for position, (task, (reads, writes)) in enumerate(zip(tasks, accesses, strict=True)):
             assert all(earlier < position and tasks[earlier].stream != task.stream for earlier in task.waits)
             before.append(0)
             for earlier in (*task.waits, *newest.get(task.stream, ())):
                 before[position] |= before[earlier] | 1 << earlier
             newest[task.stream] = (position,)
-            reads, writes = accesses[position]
-            unordered = ~before[position] & ((1 << position) - 1)
-            while unordered:
-                other = unordered.bit_length() - 1
-                unordered ^= 1 << other
-                pairs = [*itertools.product(writes, set().union(*accesses[other]))]
-                pairs += itertools.product(reads, accesses[other][1])
-                assert not any(overlap(x, y) for x, y in pairs), f"tasks {other} and {position} race"
+            for x in reads | writes:
+                for y in neighbours[x]:
+                    racing = (writers[y] | (readers[y] if x in writes else 0)) & ~before[position]
+                    assert not racing, f"tasks {racing.bit_length() - 1} and {position} race"
+            for spans, masks in ((reads, readers), (writes, writers)):
+                for x in spans:
+                    masks[x] |= 1 << position
     return set().union(*(reads for reads, _ in accesses)), set().union(*(writes for _, writes in accesses))
 
 

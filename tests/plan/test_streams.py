@@ -8,6 +8,7 @@ import pytest
 
 from fused_graphs import RandomGraphs, array, build, call, compute, loop, plan
 from jax_keel.plan import streams
+from plan_checker import check_races
 from stock import on_keel
 
 
@@ -34,6 +35,14 @@ def test_small_branches_run_side_by_side_with_one_event():
     program = plan(branches(seconds=3e-6), threads=2)
     assert streams_of(program.tasks) == {0, 1}
     assert sum(len(task.waits) for task in program.tasks) == 1
+
+
+def test_the_checker_notices_a_missing_event():
+    tasks = plan(branches(seconds=3e-6), threads=2).tasks
+    for task in tasks:
+        task.waits = ()
+    with pytest.raises(AssertionError, match="race"):
+        check_races(tasks)
 
 
 def test_a_stream_reuses_its_own_memory():
