@@ -90,7 +90,7 @@ def _best_chain(
     product = order[start].result
     batch = len(order[start].lhs_batching_dimensions)
     wanted = -(-product.nbytes // SLAB_BYTES)
-    options = []
+    options: list[tuple[_Chain, int]] = []
     for axis, extent in enumerate(product.shape[:-1]):
         if axis == batch and options:
             break

@@ -124,16 +124,15 @@ class Body:
 
     def reuses(self, loads: list[Load]) -> list[tuple[int, int]]:
         """The (result, operand) pairs in which each element is read for the last time just before it is written."""
-        last = max(number for number, stage in enumerate(self.stages) if stage.sweeps)
-        if last + 1 < len(self.stages) and not self.stages[last].stores:
-            return []
+        sweeps = [stage for stage in self.stages if stage.sweeps]
+        stores = sweeps[-1].stores + ([] if self.stages[-1].sweeps else self.stages[-1].row_stores)
         addresses: dict[int, Index | None] = {}
         for load in loads:
             addresses[load.buffer] = load.address if addresses.get(load.buffer, load.address) == load.address else None
         parameters, updated = self.region.parameters, {result for result, _ in self.updates}
         return [
             (store.buffer - len(parameters), buffer)
-            for store in self.stages[last].stores
+            for store in stores
             for buffer, address in addresses.items()
             if store.buffer - len(parameters) not in updated
             and (parameters[buffer].size, parameters[buffer].dtype.size) == (store.size, store.dtype.size)

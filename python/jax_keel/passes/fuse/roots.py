@@ -221,9 +221,9 @@ class Roots:
             op.name, op.attributes = "view", {"offset": offset}
             self._stored.add(op.operands[0].producer)
         family = family_of(op)
-        root = self.kernels[op] = Root(family, [op], is_pinned=op in self._pinned)
+        self.kernels[op] = Root(family, [op], is_pinned=op in self._pinned)
         if family is None:
-            root.reads = dict.fromkeys(op.operands)
+            self.kernels[op].reads = dict.fromkeys(op.operands)
         else:
             self._start(op, family)
 
@@ -329,7 +329,8 @@ class Roots:
         overlaps = op.name == "windows" and size > op.operands[0].size
         for (root, path), read in reads.items():
             for slot, operand in enumerate(op.operands):
-                count, relation, step = read.count, None, (path, op.name, slot, size)
+                count, relation = read.count, None
+                step: tuple = (path, op.name, slot, size)
                 if op.name in STRIDED_VIEWS:
                     relation = through_view(op, read.relation)
                     step += (op.result.shape, *op.attributes.values())
