@@ -331,6 +331,9 @@ def test_an_error_on_one_device_leaves_whole_steps_on_all():
 def test_bad_arguments_are_named():
     with pytest.raises(ValueError, match="sink_size is 0"):
         jax_keel.sink(add, 0, [], sink_size=0)
+    with pytest.raises(KeelError, match="Put its value in the state"):
+        reference = jax.new_ref(jnp.zeros(2))
+        next(jax_keel.sink(lambda state, batch, control: (state, reference[0]), 0, [0]))
     with pytest.raises(TypeError, match=r"batch\['name'\] is a str"):
         next(jax_keel.sink(add, 0, [{"name": "cat"}]))
 

@@ -80,7 +80,10 @@ def compile_loop(step: Step, state: State, batch: Signature) -> SunkProgram:
     arrays = [leaf.struct(sharding) for leaf, sharding in zip(state.signature.leaves, state.storage, strict=True)]
     jitted = jax.jit(launch, donate_argnums=(0, 1), keep_unused=True, out_shardings=(replicated, state.storage))
     with jax.set_mesh(state.mesh) if state.mesh else contextlib.nullcontext():
-        code, lowered = lowering.lower(jitted, Control._make([counter] * 3), arrays, key)
+        arguments = Control._make([counter] * 3), arrays, key
+        if any(isinstance(constant, jax.Ref) for constant in jitted.trace(*arguments).jaxpr.consts):
+            raise KeelError("A sunk step cannot close over a jax.Ref. Put its value in the state.")
+        code, lowered = lowering.lower(jitted, *arguments)
     if (wanted := lowered.compiler_ir().operation.attributes["mhlo.num_partitions"].value) != len(state.shards):
         raise KeelError(
             f"The sunk step uses a mesh of {wanted} devices, but its state is not on that mesh. "
