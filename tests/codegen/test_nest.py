@@ -119,7 +119,7 @@ def test_a_result_may_take_the_memory_of_an_operand_that_it_reads_in_step():
         return x * 2, total + x.sum(1), other[::-1] + x.max(1)
 
     (kernel,) = kernels_of(function, arguments_of([(9, 40), (9,), (9,)]), host_target())
-    assert len(kernel.reuses) == 2
+    assert set(kernel.reuses) == {(0, 0), (1, 1), (2, 1)}
     arguments = [np.round(9 * x) for x in arguments_of([(90, 400), (90,), (90,)])]
     donating = jax.jit(function, donate_argnums=(0, 1, 2))
     results = donating(*[jax.device_put(x, jax.devices("keel")[0]) + 0 for x in arguments])

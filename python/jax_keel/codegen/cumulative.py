@@ -85,8 +85,8 @@ class _Cumulative:
     def scalar_kernel(self) -> Kernel:
         b = self.b
         with b.loop(b.begin, b.end) as planes, b.loop(0, b.extent(self.inner.extent)) as columns:
-            places = {axis: counter(x.index, axis.extent) for axis, x in ((self.outer, planes), (self.inner, columns))}
-            self._across_in_registers(Point(b).at({**places}, lanes=1))
+            loops = (self.outer, planes), (self.inner, columns)
+            self._across_in_registers(Point(b).at({axis: counter(x.index, axis.extent) for axis, x in loops}, lanes=1))
         seconds = self.op.result.size * (3 + cycles([self.input])) * CYCLE_SECONDS
         return b.kernel(chunks=self.outer.extent, seconds=seconds, reuses=self.reuses)
 
