@@ -31,6 +31,10 @@ def test_a_report_has_stages_kernels_and_memory():
     assert "dot_general" in str(report)
 
 
+def test_a_loop_that_is_one_kernel_counts_all_its_trips():
+    assert jax_keel.explain(layers, W[:4, :4], W[:4, :4]).flops >= 7 * 2 * 2 * 4**3
+
+
 def test_profile_adds_each_kernels_time():
     report = jax_keel.explain(layers, W, W).profile()
     assert all(kernel.calls == 7 and kernel.seconds > 0 for kernel in report.kernels if kernel.name == "dot_general")

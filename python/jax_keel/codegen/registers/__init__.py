@@ -21,7 +21,7 @@ from jax_keel.codegen.registers.evaluator import Evaluator
 from jax_keel.codegen.registers.indexing import in_registers
 from jax_keel.codegen.registers.memory import Stored
 from jax_keel.codegen.registers.survey import Survey
-from jax_keel.graph import dtypes
+from jax_keel.graph import dtypes, ops
 from jax_keel.graph.ir import Graph, Op, Value
 from jax_keel.graph.vocabulary import CONTROL, MAPS
 from jax_keel.target import CYCLE_SECONDS, Target
@@ -75,7 +75,7 @@ def schedule(fusion: Op, target: Target) -> Kernel:
     if not batch.dimensions:
         is_hot = fusion.in_loop or any(op.name == "while" for op in region.walk())
         _block(Bank(b, is_hot=is_hot), region, batch, [], updated)
-        return b.kernel(seconds=seconds, updates=updates, reuses=_reuses(fusion))
+        return b.kernel(seconds=seconds, flops=_flops(region), updates=updates, reuses=_reuses(fusion))
     extent, *outer = (next(value.shape[axis] for value, axis in axes.items()) for axes in batch.dimensions)
     lanes = _lanes(region, batch, extent, instructions, target)
     lanes = math.gcd(lanes, extent) if survey.reads_back else lanes
@@ -87,7 +87,18 @@ def schedule(fusion: Op, target: Target) -> Kernel:
         place[0] = b.minimum(place[0] * lanes, extent - lanes) if extent % lanes else place[0] * lanes
         with b.when(~b.cancelled()) if executed > _UNPOLLED_BLOCK else contextlib.nullcontext():
             _block(Bank(b, lanes), region, batch, place, updated)
-    return b.kernel(chunks=math.prod(grid), seconds=math.prod(grid) * seconds, updates=updates)
+    return b.kernel(chunks=math.prod(grid), seconds=math.prod(grid) * seconds, flops=_flops(region), updates=updates)
+
+
+def _flops(region: Graph) -> int:
+    """A loop of unknown length counts once, and a `case` as its costliest branch."""
+    total = 0
+    for op in region.ops:
+        if op.name in CONTROL:
+            total += max(map(_flops, op.regions)) * op.attributes.get("trip_count", 1)
+        elif op.name in MAPS or op.name in ("reduce", "cumulative", "dot_general"):
+            total += math.prod(ops.iteration_space(op)[0]) * (2 if op.name in ("fma", "dot_general") else 1)
+    return total
 
 
 def _block(bank: Bank, region: Graph, batch: Batch, place: list[Reg], updated: dict[Value, int]) -> None:
