@@ -1,10 +1,11 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.special
 from jax import lax
 
 from graphs import find, graph_of, names
-from stock import assert_close
+from stock import on_keel
 
 A = np.linspace(0.1, 9, 500 * 70, dtype=np.float32).reshape(500, 70)
 
@@ -21,7 +22,8 @@ def lambert(a):
 def test_the_active_members_are_found_once_a_trip():
     (loop,) = find(graph_of(jax.vmap(lambert), A), "while")
     assert loop.is_lane_wise and names(loop.regions[0]).keys() == {"constant", "reduce"}
-    assert_close(jax.vmap(lambert), A)
+    # Stock XLA never finishes this loop.
+    np.testing.assert_allclose(on_keel(jax.vmap(lambert), A), scipy.special.lambertw(A).real, atol=2e-5)
 
 
 def test_a_loop_that_freezes_nothing_is_left_alone():

@@ -159,21 +159,25 @@ class _Fuser:
     def _runs(self) -> list[_Run]:
         open_runs: dict[Hashable, _Run] = {}
         runs: list[_Run] = []
+        homes: dict[Op, _Run] = {}
         for op, stage in self._stages().items():
             if (colour := self.colours.get(op)) is not None:
                 run = open_runs.get((colour, stage))
                 limit = MAX_LOOP_INSTRUCTIONS if op.name in CONTROL or colour.axes else MAX_RUN_INSTRUCTIONS
-                weight = self.weights[op] or self._loads(op)
+                weight = self.weights[op] or self._loads(op, homes, run)
                 if run is None or (run.instructions + weight > limit and weight):
                     run = open_runs[colour, stage] = _Run(colour)
                     runs.append(run)
                 run.ops.append(op)
+                homes[op] = run
                 run.instructions += weight
         return runs
 
-    def _loads(self, view: Op) -> int:
-        """A view takes no instructions, but for fetching what no run has in registers."""
-        fetched = [x for x in view.operands if x.producer not in self.colours and x.producer not in self.free]
+    def _loads(self, view: Op, homes: dict[Op, _Run], run: _Run | None) -> int:
+        """A view takes no instructions, but for fetching what its run does not have in registers."""
+        fetched = [
+            x for x in view.operands if (not run or homes.get(x.producer) is not run) and x.producer not in self.free
+        ]
         return sum([min(x.size, view.results[0].size, SMALL) for x in fetched])
 
     def _is_worthwhile(self, run: _Run) -> bool:
