@@ -110,12 +110,14 @@ def test_a_damaged_cache_costs_only_a_recompile(work, code, tmp_path, damage):
             path.unlink()
     for _ in range(2):
         check(session.compile_module(code))
+        optimiser.wait()
     assert work.count("passes") == 2
 
 
 def test_the_key_covers_options_the_build_and_the_code_generator(work, monkeypatch):
     def compile_once():
         session.compile_module(lowering.lower(lambda x: x + 1, X)[0])
+        optimiser.wait()
         return work.count("passes")
 
     assert [compile_once(), compile_once()] == [1, 1]

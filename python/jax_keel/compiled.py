@@ -20,7 +20,7 @@ from jax_keel import _native, disk_cache, handlers, serialized
 from jax_keel.bridge.request import CALLBACKS_ATTRIBUTE, Request
 from jax_keel.codegen import libraries, native
 from jax_keel.codegen.jit import Builds, Built
-from jax_keel.codegen.libraries import Library
+from jax_keel.codegen.libraries import OPTIMISED, Library
 from jax_keel.passes.partition import CALLBACK
 from jax_keel.plan.emit import emit
 from jax_keel.plan.encode import encode
@@ -92,7 +92,12 @@ def key(module: ir.Module, request: Request, target: Target) -> str:
 
 def _describe(compiled: Compiled, **more: Any) -> bytes:
     fields = {field.name: getattr(compiled, field.name) for field in dataclasses.fields(Compiled)[2:]}
-    kernels = [(name, home.level) for name, home in zip(compiled.built.names, compiled.built.homes, strict=True)]
+    # What is provisional must come back optimised, or not at all.
+    built, provisional = compiled.built, {code.name for code in compiled.built.provisional}
+    levels = [
+        OPTIMISED if name in provisional else home.level for name, home in zip(built.names, built.homes, strict=True)
+    ]
+    kernels = list(zip(built.names, levels, strict=True))
     return json.dumps({"fields": fields, "kernels": kernels, **more}).encode()
 
 

@@ -23,8 +23,10 @@ _CHEAP_SHARE = 0.004
 _CHEAP_SECONDS = 0.2e-6
 # A kernel that takes this long is optimised whatever else the program does, so its build can start at once.
 _HEAVY_SECONDS = 10e-6
-# A generic program that takes less than this loses less on cheap code, until that is replaced, than the build saves.
-_PROVISIONAL_SECONDS = 100e-6
+# A program within both starts on cheap code, which costs a launch less than it saves the build, and is replaced within
+# about 50 ms.
+_PROVISIONAL_SECONDS = 300e-6
+_PROVISIONAL_CHARACTERS = 32_000
 
 
 @dataclass
@@ -64,8 +66,10 @@ class Builds:
 
     def __init__(self, target: Target) -> None:
         self.target = target
-        # Generic kernels will serve larger shapes too, so their cheap code is provisional.
+        # Generic kernels will serve larger shapes too, so none of them is negligible.
         self.is_generic = False
+        self._seconds, self._characters = 0.0, 0
+        self._heavy: deque[Code] = deque()
         self._levels: dict[str, int] = {}
         self._homes: dict[str, Library] = {}
         self._open = {level: _Batch(level) for level in (OPTIMISED, CHEAP)}
@@ -74,12 +78,24 @@ class Builds:
         self._workers: list[threading.Thread] = []
 
     def start(self, kernel: Kernel) -> None:
-        if kernel.seconds >= (_PROVISIONAL_SECONDS if self.is_generic else _HEAVY_SECONDS):
-            self._request(kernel.code, OPTIMISED)
+        self._seconds += kernel.seconds
+        self._characters += sum(len(code.definition) for code in with_callees([kernel.code]))
+        if kernel.seconds >= _HEAVY_SECONDS:
+            self._heavy.append(kernel.code)
+        while self._heavy and not self._may_be_provisional(self._seconds):
+            self._request(self._heavy.popleft(), OPTIMISED)
+
+    def _may_be_provisional(self, seconds: float) -> bool:
+        # With one core, optimising later would only take the time from the next op.
+        return seconds < _PROVISIONAL_SECONDS and self._characters < _PROVISIONAL_CHARACTERS and _cores() > 1
 
     def finish(self, codes: Sequence[Code], seconds: Mapping[str, float] | None = None) -> Built:
         """`seconds` is the time that a launch spends in each function, by name. Without it all are optimised."""
-        cheap = self._cheap_names(codes, seconds) if seconds else set()
+        is_provisional, cheap = False, set()
+        if seconds and (is_provisional := self._may_be_provisional(sum(seconds.values()))):
+            cheap = set(seconds)
+        elif seconds and not self.is_generic:
+            cheap = _negligible_names(codes, seconds)
         for code in sorted(codes, key=lambda code: code.name in cheap):
             self._request(code, CHEAP if code.name in cheap else OPTIMISED)
         for batch in list(self._open.values()):
@@ -93,17 +109,11 @@ class Builds:
         for batch in sorted(self._closed, key=lambda batch: -batch.level):
             if not isinstance(batch.outcome, bytes):
                 raise batch.outcome or AssertionError("a batch was never built")
-            is_final = batch.level == OPTIMISED or not self.is_generic
+            is_final = batch.level == OPTIMISED or not is_provisional
             library = libraries.add(batch.outcome, self.target, batch.level, self._homes.__getitem__, store=is_final)
             self._homes.update(dict.fromkeys(library.addresses, library))
-        provisional = [code for code in codes if self.is_generic and self._homes[code.name].level == CHEAP]
+        provisional = [code for code in codes if is_provisional and self._homes[code.name].level == CHEAP]
         return Built([code.name for code in codes], [self._homes[code.name] for code in codes], provisional)
-
-    def _cheap_names(self, codes: Sequence[Code], seconds: Mapping[str, float]) -> set[str]:
-        if not self.is_generic:
-            return _negligible_names(codes, seconds)
-        # With one core, optimising later would only take the time from the next op.
-        return set(seconds) if _cores() > 1 and sum(seconds.values()) < _PROVISIONAL_SECONDS else set()
 
     def _request(self, code: Code, level: int) -> None:
         if self._levels.get(code.name, -1) >= level:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
-from jaxlib.mlir import ir
+from jaxlib.mlir import ir, passmanager
 from jaxlib.mlir._mlir_libs import _jax_mlir_ext
 from jaxlib.mlir.dialects import chlo, sdy, stablehlo
 
@@ -27,7 +27,7 @@ _CONTEXT_BYTES = 1 << 18
 # A smaller constant is copied, so that it does not keep a context alive.
 _VIEWED_BYTES = 1 << 18
 
-_idle_contexts: list[tuple[ir.Context, int]] = []
+_idle_parsers: list[_Parser] = []
 _DTYPES = {dtype.mlir: dtype for dtype in dtypes.ALL.values()} | {"index": dtypes.I64}
 _BUFFER_DTYPES = frozenset(dtype for dtype in dtypes.ALL.values() if dtype.numpy.kind in "iu") | {
     dtypes.F32,
@@ -53,6 +53,30 @@ def parse(code: bytes | str, context: ir.Context) -> ir.Module:
     return ir.Module.parse(code, context)
 
 
+class _Parser:
+    """`parse` in one context. Setting up its passes takes longer than a small module does, so they are kept."""
+
+    def __init__(self) -> None:
+        self.context, self.seen_bytes = new_context(), 0
+        self._current = f"StableHLO_v{stablehlo.get_current_version()}\0".encode()
+        self._legalize: passmanager.PassManager | None = None
+
+    def parse(self, code: bytes | str) -> ir.Module:
+        self.seen_bytes += len(code)
+        # Older versions, and Shardy's ops among VHLO's, take further passes.
+        if not isinstance(code, bytes) or self._current not in code[:32] or b"sdy\0" in code:
+            return parse(code, self.context)
+        if self._legalize is None:
+            # Only this loads the VHLO dialect.
+            module = parse(code, self.context)
+            stablehlo.register_stablehlo_passes()
+            self._legalize = passmanager.PassManager.parse("builtin.module(vhlo-legalize-to-stablehlo)", self.context)
+        else:
+            module = ir.Module.parse(code, self.context)
+            self._legalize.run(module.operation)
+        return module
+
+
 @contextlib.contextmanager
 def opened(code: Code) -> Iterator[ir.Module]:
     """The parsed module, in a context that no other thread uses meanwhile."""
@@ -60,12 +84,12 @@ def opened(code: Code) -> Iterator[ir.Module]:
         yield code
         return
     try:
-        context, seen = _idle_contexts.pop()
+        parser = _idle_parsers.pop()
     except IndexError:
-        context, seen = new_context(), 0
-    yield parse(code, context)
-    if seen + len(code) < _CONTEXT_BYTES:
-        _idle_contexts.append((context, seen + len(code)))
+        parser = _Parser()
+    yield parser.parse(code)
+    if parser.seen_bytes < _CONTEXT_BYTES:
+        _idle_parsers.append(parser)
 
 
 @functools.lru_cache(maxsize=4096)
