@@ -39,7 +39,9 @@ def carry_the_active_mask(op: Op) -> Replacement:
     test = condition.results[0].producer
     if test.name != "reduce" or test.combiner != "or" or op.has_effect or "is_lane_wise" in op.attributes:
         return None
-    changing = [(result, carry) for result, carry in zip(body.results, body.parameters, strict=False) if result is not carry]
+    changing = [
+        (result, carry) for result, carry in zip(body.results, body.parameters, strict=False) if result is not carry
+    ]
     masks = [_mask(*pair) for pair in changing]
     initial = ops.splat_value(test.operands[1])
     if not masks or None in masks or initial is None or initial:
