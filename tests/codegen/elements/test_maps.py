@@ -68,7 +68,10 @@ def test_integer_edges_are_stocks(dtype):
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.int4, ml_dtypes.uint4])
 def test_four_bit_integers_wrap_as_stocks(dtype):
-    assert_like_stock(INTEGER_UNARY, INTEGER_BINARY, np.arange(16).astype(dtype))
+    x = np.arange(16).astype(dtype)
+    # On jax 0.10.2, stock counts the ones of the sign's extension too.
+    assert_like_stock({name: f for name, f in INTEGER_UNARY.items() if name != "popcnt"}, INTEGER_BINARY, x)
+    assert run_map("popcnt", x).astype(int).tolist() == [n.bit_count() for n in range(16)]
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn])
