@@ -120,7 +120,7 @@ def _compile(code: bytes, options: bytes) -> Loaded:
     bridge.warn_if_untested()
     lowering.discount_context_use(len(code))
     placement = _placement(options)
-    signature = Signature(*_memories(code))
+    signature = _memories(code)
     if (partitions := len(placement.devices) // placement.replicas) > 1:
         from jax_keel.passes.spmd import partition_module
 
@@ -134,15 +134,16 @@ def _compile(code: bytes, options: bytes) -> Loaded:
     return Loaded(session.compile_module(code), placement, signature)
 
 
-def _memories(code: bytes) -> list[list[str]]:
+def _memories(code: bytes) -> Signature:
     if _MEMORY_KIND.encode() not in code:
-        return []
+        return Signature()
     from jax_keel.graph import mlir
     from jax_keel.passes.spmd.modules import main_of, port_attributes
 
     with mlir.opened(code) as module:
         sides = [port_attributes(main_of(module), side, _MEMORY_KIND) for side in ("arg", "res")]
-        return [["device" if kind is None else kind.value for kind in side] for side in sides]
+        arguments, results = (["device" if kind is None else kind.value for kind in side] for side in sides)
+    return Signature(arguments, results)
 
 
 def _deserialize(data: bytes, options: bytes) -> Loaded:

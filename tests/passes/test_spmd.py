@@ -38,6 +38,7 @@ PROGRAMS = {
         x[::-1],
         lax.reduce_window(x, 0.0, lax.add, (3, 3), (1, 1), "SAME"),
     ),
+    "regrouping": lambda x, w, rows: (x.reshape(6, 16), x.reshape(12, 8), x.reshape(-1)),
     "uneven": lambda x, w, rows: ((x[:7, :5] - 9).max(), x[:7, :5] @ w[:5, :3]),
     "indexing": lambda x, w, rows: (x[rows], x.at[rows].add(w.T)),
     "loops": lambda x, w, rows: lax.while_loop(lambda x: abs(x).sum() > 3, lambda x: x / 2, x),

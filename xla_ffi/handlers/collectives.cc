@@ -136,7 +136,7 @@ void move_blocks(std::span<const Call> members, size_t blocks, size_t bytes, con
       const size_t offset = piece % pieces * kPieceBytes, size = std::min(kPieceBytes, bytes - offset);
       std::byte* to = members[rank].output(0).data() + block * bytes + offset;
       const std::byte* from = source(rank, block);
-      from ? std::memcpy(to, from + offset, size) : std::memset(to, 0, size);
+      from ? std::memmove(to, from + offset, size) : std::memset(to, 0, size);
     }
   });
 }

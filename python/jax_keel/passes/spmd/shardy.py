@@ -9,14 +9,15 @@ import jaxlib.version
 from jaxlib.mlir import ir, passmanager
 from jaxlib.mlir.dialects import sdy
 
+from jax_keel.passes.spmd.check import can_run_on_shards
 from jax_keel.passes.spmd.gathered import Builder
 from jax_keel.passes.spmd.modules import bytecode, replace, walk
 from jax_keel.passes.spmd.tiling import Meshes
 
 # Shardy's passes for halo exchanges and for padding abort the process on some programs, so neither is ever needed here.
-_SPLIT = """
+_COMMUNICATE = """
     func.func(sdy-insert-explicit-reshards{enable-full-version=true}), sdy-insert-func-call-reshards,
-    func.func(sdy-reshard-to-collectives), sdy-convert-global-to-local
+    func.func(sdy-reshard-to-collectives)
 """
 # In earlier versions those passes give wrong results, or crash.
 _SPLITS_SINCE = (0, 12)
@@ -47,13 +48,16 @@ def split(module: ir.Module, meshes: Meshes) -> ir.Module | None:
                 op.attributes[_SOLE_DEVICE] = ir.StringAttr.get(str(device))
             if device is None:
                 _drop_uneven_axes(op, meshes)
-            if device is not None or op.name in _GENERATORS:
+            if device is not None or op.name in _GENERATORS or _regroups(op):
                 _keep_whole(op, meshes, {})
             elif op.name == "stablehlo.custom_call":
                 _keep_whole(op, meshes, _batch_shardings(op))
             elif "sdy.sharding_rule" in op.attributes:
                 _forbid_halos(op)
-        _run(_SPLIT, local)
+        _run(_COMMUNICATE, local)
+        if not all(can_run_on_shards(op, meshes) for op in walk(local.operation)):
+            return None
+        _run("sdy-convert-global-to-local", local)
     except ir.MLIRError:
         return None
     operations = walk(local.operation)
@@ -85,6 +89,14 @@ def _dimensions(op: Any) -> list[list[Hashable]]:
     rule = sdy.OpShardingRuleAttr(op.attributes["sdy.sharding_rule"])
     mappings = map(sdy.TensorMappingAttr, (*rule.operand_mappings, *rule.result_mappings))
     return [[tuple(sdy.DimMappingAttr(axis).factor_indices) for axis in mapping.dim_mappings] for mapping in mappings]
+
+
+def _regroups(op: Any) -> bool:
+    """Whether it is a reshape that does more than split and merge dimensions."""
+    if op.name != "stablehlo.reshape" or "sdy.sharding_rule" not in op.attributes:
+        return False
+    rule = sdy.OpShardingRuleAttr(op.attributes["sdy.sharding_rule"])
+    return any(rule.factor_sizes[factor] > 1 for factor in (*rule.need_replication_factors, *rule.permutation_factors))
 
 
 def _batch_shardings(op: Any) -> dict[Hashable, Any]:

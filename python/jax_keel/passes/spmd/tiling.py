@@ -65,7 +65,7 @@ class Meshes:
         self.devices = devices
         declarations = [op.attributes for op in module.body if op.operation.name == "sdy.mesh"]
         self._declared = {found["sym_name"].value: sdy.MeshAttr(found["mesh"]) for found in declarations}
-        self._evened: dict[tuple[Any, Any], Any] = {}
+        self._counts: dict[Any, tuple[int, ...]] = {}
         self.are_declared = bool(declarations)
         # Those without axes only name a device.
         self.count = sum(bool(mesh.axes) for mesh in self._declared.values())
@@ -86,23 +86,26 @@ class Meshes:
             counts.append(count)
         return Tiling(tuple(counts[:-1]), counts[-1], tuple(held.tolist()))
 
-    def sharding(self, dimensions: Sequence[Any]) -> Any:
+    def sharding(self, dimensions: Sequence[Any], unreduced: Sequence[Any] = ()) -> Any:
         """None stands for a dimension that is whole. There must be one mesh with axes."""
         name = max(self._declared, key=lambda name: len(self._declared[name].axes))
         whole = sdy.DimensionShardingAttr.get([], is_closed=True)
-        return sdy.TensorShardingAttr.get(name, [whole if cut is None else cut for cut in dimensions])
+        return sdy.TensorShardingAttr.get(name, [whole if cut is None else cut for cut in dimensions], [], unreduced)
+
+    def counts(self, sharding: Any) -> tuple[int, ...]:
+        """The tiles along each dimension."""
+        if sharding not in self._counts:
+            self._counts[sharding] = self.tiling(sharding, None).counts
+        return self._counts[sharding]
 
     def evened(self, sharding: Any, type: Any) -> Any:
-        """The sharding without the dimensions' axes that do not divide them."""
-        if (sharding, type) not in self._evened:
-            counts, known = self.tiling(sharding, type).counts, sdy.TensorShardingAttr(sharding)
-            uneven = [bool(n % count) for n, count in zip(type.shape, counts)] if counts else []
-            whole = sdy.DimensionShardingAttr.get([], is_closed=True)
-            dimensions = [whole if drop else dimension for drop, dimension in zip(uneven, known.dimension_shardings)]
-            if any(uneven):
-                known = sdy.TensorShardingAttr.get(known.mesh_or_ref.value, dimensions, [], known.unreduced_axes)
-            self._evened[sharding, type] = known
-        return self._evened[sharding, type]
+        """The sharding, but whole along the dimensions that it does not divide."""
+        uneven = [n % count for n, count in zip(getattr(type, "shape", ()), self.counts(sharding))]
+        if not any(uneven):
+            return sharding
+        known = sdy.TensorShardingAttr(sharding)
+        cuts = [None if rest else cut for rest, cut in zip(uneven, known.dimension_shardings, strict=True)]
+        return self.sharding(cuts, known.unreduced_axes)
 
     def sole_device(self, op: Any) -> int | None:
         """The device that alone must run this op, such as a callback."""
