@@ -8,9 +8,9 @@ import numpy as np
 from graphs import graph_of
 from jax_keel.codegen.schedule import schedule
 from jax_keel.graph.verifier import verify
-from jax_keel.passes.contract import contract
 from jax_keel.passes.fuse import fuse
 from jax_keel.passes.fuse_tiny import fuse_tiny
+from jax_keel.passes.multiply_adds import join_multiply_adds
 from jax_keel.passes.scan_outputs import blank_scan_outputs
 from jax_keel.passes.select import select
 from jax_keel.target import host_target
@@ -22,7 +22,10 @@ WIDE = dataclasses.replace(host_target(), vector_bytes=64, vector_registers=32, 
 
 def fused(function, *arguments, generic=False, target=None, tiny=False):
     graph, target = graph_of(function, *arguments), target or host_target()
-    graph = fuse(select(fuse_tiny(contract(blank_scan_outputs(graph), target)) if tiny else graph, target), generic=generic)
+    graph = fuse(
+        select(fuse_tiny(join_multiply_adds(blank_scan_outputs(graph), target)) if tiny else graph, target),
+        generic=generic,
+    )
     verify(graph, "fuse")
     return graph
 

@@ -14,11 +14,11 @@ from jax_keel.graph import mlir
 from jax_keel.graph.ir import Graph
 from jax_keel.graph.reader import Module, module_attributes, read, source_table
 from jax_keel.loading import Origin, bind, load
-from jax_keel.passes.contract import contract
 from jax_keel.passes.double_buffer import double_buffer
 from jax_keel.passes.fuse import fuse
 from jax_keel.passes.fuse_tiny import fuse_tiny
 from jax_keel.passes.loop_dots import defer_loop_dots
+from jax_keel.passes.multiply_adds import join_multiply_adds
 from jax_keel.passes.narrow_dots import narrow_dots
 from jax_keel.passes.partition import partition
 from jax_keel.passes.scan_outputs import blank_scan_outputs
@@ -84,22 +84,26 @@ def _buckets(graph: Graph, session: Session) -> Graph:
 
 
 STAGES: dict[str, Stage] = {
+    # One form for each idea.
     "instrument": _instrument,
     "collectives": _collectives,
     "unify": lambda graph, s: unify(graph),
     "simplify": lambda graph, s: simplify(graph),
     "buckets": _buckets,
     "partition": lambda graph, s: partition(graph, s.request.options, handlers.is_known),
+    # Forms that run faster.
     "narrow_dots": lambda graph, s: narrow_dots(graph),
     "loop_dots": lambda graph, s: defer_loop_dots(graph, s.target),
     "scan_outputs": lambda graph, s: blank_scan_outputs(graph),
-    "contract": lambda graph, s: contract(graph, s.target),
+    "multiply_adds": lambda graph, s: join_multiply_adds(graph, s.target),
     "fuse_tiny": lambda graph, s: graph if is_small(graph) else fuse_tiny(graph),
     "tall_matrices": lambda graph, s: transpose_tall_matrices(graph),
     "slabs": lambda graph, s: slabs(graph),
+    # Kernels.
     "select": _select,
     "fuse": lambda graph, s: fuse(graph, generic=s.is_small),
     "schedule": lambda graph, s: schedule(graph, s.target, generic=s.is_small, started=s.builds.start),
+    # Preparing the memory plan.
     "sunk_loops": lambda graph, s: mark_sunk_loops(graph),
     "double_buffer": lambda graph, s: double_buffer(graph),
     "order": lambda graph, s: order(graph, s.module.donors),

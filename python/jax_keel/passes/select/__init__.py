@@ -24,7 +24,7 @@ def is_small(graph: Graph) -> bool:
 
 def select(graph: Graph, target: Target) -> Graph:
     if any(op.name == "dot_general" for body in graph.bodies() for op in body.ops):
-        from jax_keel.passes.contractions import arrange_dots
+        from jax_keel.passes.select.dots import arrange_dots
 
         arrange_dots(graph, target)
     for body in graph.bodies():

@@ -14,7 +14,7 @@ from jax_keel.graph.rewrite import remove_dead
 from jax_keel.target import Target
 
 
-def contract(graph: Graph, target: Target) -> Graph:
+def join_multiply_adds(graph: Graph, target: Target) -> Graph:
     for body in graph.bodies() if target.has_fma else ():
         _contract_body(body)
     return graph

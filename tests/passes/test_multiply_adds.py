@@ -2,7 +2,7 @@ import numpy as np
 
 from graphs import graph_of, names
 from interpreter import interpret
-from jax_keel.passes.contract import contract
+from jax_keel.passes.multiply_adds import join_multiply_adds
 from jax_keel.target import AVX2, SSE2
 
 X = np.full(100, 1 + 2.0**-12, np.float32)
@@ -14,12 +14,12 @@ def test_a_product_is_not_rounded_before_its_sum():
 
 
 def test_a_product_with_another_use_stays():
-    assert "fma" not in names(contract(graph_of(lambda x, y: (x * y + 1, x * y), X, X), AVX2))
+    assert "fma" not in names(join_multiply_adds(graph_of(lambda x, y: (x * y + 1, x * y), X, X), AVX2))
 
 
 def test_only_wide_floats_on_a_cpu_with_fma_are_contracted():
     def count(x, target):
-        return names(contract(graph_of(lambda x: x * x + x, x), target))["fma"]
+        return names(join_multiply_adds(graph_of(lambda x: x * x + x, x), target))["fma"]
 
     assert [count(X, AVX2), count(X, SSE2), count(X.astype(np.float16), AVX2), count(X.astype(int), AVX2)] == [
         1,

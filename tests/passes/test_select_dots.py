@@ -11,7 +11,7 @@ from jax import lax
 from graphs import find, graph_of, names
 from interpreter import WIDE, interpret
 from jax_keel.graph.verifier import verify
-from jax_keel.passes.contractions import arrange_dots
+from jax_keel.passes.select.dots import arrange_dots
 from jax_keel.target import host_target
 from stock import assert_same_bits
 
