@@ -156,6 +156,8 @@ void dispatch(const pjrt::LoadedExecutable_Execute& args) {
   Queue& queue = per_process<Queues>().of(submission->first_device());
   if (!runs_inline(*submission, queue)) {
     const bool is_brief = std::chrono::duration<double>(submission->loaded().seconds) < tuning::kBriefTime;
+    // Refused now, while the donated arguments are still the caller's.
+    check_fits(*submission->loaded().program);
     const bool is_next = queue.is_idle();
     if (const std::shared_ptr<Outcome> outcome = queue.push(submission, args)) {
       // A loop that ended quickly last time will likely do so again, sooner than the caller could sleep and wake.

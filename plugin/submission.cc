@@ -134,7 +134,6 @@ void Submission::run_now(const pjrt::LoadedExecutable_Execute& args) {
 }
 
 std::shared_ptr<Outcome> Submission::promise(const pjrt::LoadedExecutable_Execute& args) {
-  check_fits(program_);
   const auto outcome = std::make_shared<Outcome>();
   for_each_donor(args, [](pjrt::Buffer& buffer, const auto&) { buffer.exchange(nullptr); });
   hand_out(args, outcome);
