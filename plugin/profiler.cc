@@ -90,7 +90,7 @@ struct Use {
   List<const char> buffer;
 };
 
-// None of these fails, so the functions on errors are never called.
+// None of these fails, so the functions on errors are never called. jaxlib 0.10.2 crashes on a table of any other size.
 struct ProfilerApi {
   size_t struct_size = sizeof(ProfilerApi);
   void* unused[4] = {};
@@ -118,7 +118,6 @@ struct ProfilerApi {
     args->buffer = args->profiler->space.bytes;
     return nullptr;
   };
-  void* later[3] = {};
 };
 
 }  // namespace

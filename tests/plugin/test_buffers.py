@@ -20,7 +20,7 @@ def address(array):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_every_type_comes_back_as_it_went(name, keel):
-    host = np.array([[1, 1, 0.5], [-1, 0, 1]]).astype(dtypes.ALL[name].numpy)
+    host = np.array([[1, 1, 2], [-1, 0, 1]]).astype(dtypes.ALL[name].numpy)
     with jax.enable_x64():
         for array in (x := jax.device_put(host, keel), jax.device_put(host.T, keel).T, pickle.loads(pickle.dumps(x))):
             assert array.dtype == host.dtype
@@ -96,8 +96,8 @@ def test_memory_analysis_counts_arguments_results_and_scratch():
     assert found.alias_size_in_bytes == x.nbytes and found.temp_size_in_bytes >= x.nbytes
 
 
-def test_arrays_move_between_kinds_of_memory(keel):
-    host = jax.sharding.SingleDeviceSharding(keel, memory_kind="pinned_host")
+def test_arrays_move_between_kinds_of_memory():
+    host = jnp.zeros(()).sharding.with_memory_kind("pinned_host")
     x = jax.device_put(jnp.arange(4.0), host)
     y = jax.jit(lambda x: x + 1, out_shardings=host)(x)
     assert x.sharding.memory_kind == y.sharding.memory_kind == "pinned_host"

@@ -29,10 +29,13 @@ def install() -> None:
     backends.keep_cpu_backend()
 
 
+def is_tested() -> bool:
+    return bool(jax.__version_info__ >= _OLDEST and jax.__version_info__[:2] <= _NEWEST)
+
+
 def warn_if_untested() -> None:
     """For when Keel is about to be used: having it installed prints nothing."""
-    version = jax.__version_info__
-    if version < _OLDEST or version[:2] > _NEWEST:
+    if not is_tested():
         warnings.warn(f"Keel is tested with jax {_supported()}, but this is jax {jax.__version__}.", stacklevel=2)
 
 

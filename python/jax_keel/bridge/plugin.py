@@ -6,6 +6,7 @@ from typing import Any
 from jax._src import distributed, xla_bridge
 from jax._src.lib import _profiler, xla_client
 
+from jax_keel.bridge import is_tested
 from jax_keel.bridge.backends import PLATFORM
 
 # Below the stock CPU's, so that installing Keel changes no default.
@@ -20,7 +21,9 @@ def register(factory: Callable[[], Any]) -> None:
 def make_client(api: object, options: dict[str, int]) -> Any:
     if not xla_client.pjrt_plugin_loaded(PLATFORM):
         xla_client.load_pjrt_plugin_with_c_api(PLATFORM, api)
-        _profiler.register_plugin_profiler(api)
+        # A jaxlib that dislikes our profiler's table crashes in every trace, those of stock programs too.
+        if is_tested():
+            _profiler.register_plugin_profiler(api)
     return xla_bridge.make_pjrt_c_api_client(PLATFORM, options)
 
 
