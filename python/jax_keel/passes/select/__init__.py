@@ -5,14 +5,14 @@ from __future__ import annotations
 from jax_keel.graph.ir import Graph
 from jax_keel.graph.rewrite import rewrite
 from jax_keel.graph.vocabulary import CONTROL
-from jax_keel.passes.select import assembly, folds, residuals
+from jax_keel.passes.select import assembly, folds, histograms, residuals
 from jax_keel.target import Target
 
 # A program within both is compiled for any shape, since it would wait for LLVM far longer than it runs.
 SMALL_OPS = 48
 SMALL_ELEMENTS = 1 << 16
 
-_RULES = folds.RULES + assembly.RULES
+_RULES = folds.RULES + assembly.RULES + histograms.RULES
 
 
 def is_small(graph: Graph) -> bool:

@@ -1,0 +1,52 @@
+"""A scatter of many updates into a small array, such as a histogram or a segment sum, as one that threads can share."""
+
+from __future__ import annotations
+
+from jax_keel.graph import ops
+from jax_keel.graph.ir import Op, Value, clone
+from jax_keel.graph.rewrite import rule, rules_in
+
+# With fewer elements than this, a scatter is over before the further kernels have paid for themselves.
+_LEAST_UPDATES = 1 << 18
+_BLOCKS = 8
+# The blocks' own arrays, together, are at most this share of the updates.
+_SHARE = 1 / 8
+# Two blocks' arrays lie this far apart, so that their threads never write one pair of cache lines.
+_GAP_BYTES = 128
+
+
+@rule("scatter")
+def scatter_in_blocks(op: Op) -> Value | None:
+    """Each block of updates goes into an array of its own, and these are then combined. The shapes alone decide."""
+    if op.combiner in (None, "assign") or op.input_batching_dims or 0 in (*op.update_window_dims, op.index_vector_dim):
+        return None
+    x, indices, updates = op.operands
+    if updates.size < _LEAST_UPDATES or _BLOCKS * x.size > _SHARE * updates.size or updates.shape[0] < _BLOCKS**2:
+        return None
+    length, rest = divmod(updates.shape[0], _BLOCKS)
+
+    def in_blocks(array: Value) -> Value:
+        return ops.reshape(ops.slice_axis(array, 0, 0, _BLOCKS * length), (_BLOCKS, length, *array.shape[1:]))
+
+    # Only the first copy in each block is used. Next to a large array, the gap does not matter.
+    copies = 1 if x.nbytes > 32 * _GAP_BYTES else 1 + -(-_GAP_BYTES // x.nbytes)
+    parts = ops.scatter(
+        ops.splat(ops.identity(op.combiner, x.dtype), x.dtype, (_BLOCKS, copies, *x.shape)),
+        in_blocks(indices),
+        in_blocks(updates),
+        op.combiner,
+        update_window_dims=[axis + 1 for axis in op.update_window_dims],
+        inserted_window_dims=[1, *[axis + 2 for axis in op.inserted_window_dims]],
+        scatter_dims_to_operand_dims=[axis + 2 for axis in op.scatter_dims_to_operand_dims],
+        index_vector_dim=op.index_vector_dim + 1,
+        input_batching_dims=(0,),
+        scatter_indices_batching_dims=(0,),
+    )
+    total = ops.map(op.combiner, x, ops.reduce(ops.slice_axis(parts, 1, 0, 1), (0, 1), op.combiner))
+    if not rest:
+        return total
+    last = [ops.slice_axis(array, 0, _BLOCKS * length, array.shape[0]) for array in (indices, updates)]
+    return clone(op, [total, *last]).result
+
+
+RULES = rules_in(globals())
