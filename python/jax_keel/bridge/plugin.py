@@ -1,16 +1,21 @@
 """Registers the PJRT plugin with JAX."""
 
+import os
+import re
 from collections.abc import Callable
 from typing import Any
 
-from jax._src import distributed, xla_bridge
+import jax
+from jax._src import compiler, distributed, xla_bridge
 from jax._src.lib import _profiler, xla_client
 
 from jax_keel.bridge import is_tested
 from jax_keel.bridge.backends import PLATFORM
+from jax_keel.errors import KeelError
 
 # Below the stock CPU's, so that installing Keel changes no default.
 _PRIORITY = -100
+_COMPILES_ON_CALLER_SINCE = (0, 12)
 
 
 def register(factory: Callable[[], Any]) -> None:
@@ -24,7 +29,31 @@ def make_client(api: object, options: dict[str, int]) -> Any:
         # A jaxlib that dislikes our profiler's table crashes in every trace, those of stock programs too.
         if is_tested():
             _profiler.register_plugin_profiler(api)
+        if jax.__version_info__ < _COMPILES_ON_CALLER_SINCE:
+            os.register_at_fork(after_in_child=_refuse_to_compile)
     return xla_bridge.make_pjrt_c_api_client(PLATFORM, options)
+
+
+def _refuse_to_compile() -> None:
+    """A compilation would wait for ever for threads of jaxlib's that the child does not have."""
+    stock = compiler.backend_compile_and_load
+
+    def compile_and_load(backend: Any, *arguments: Any, **keywords: Any) -> Any:
+        if backend.platform == PLATFORM:
+            raise KeelError(
+                f"jax {jax.__version__} cannot compile in a forked process. Call the function once before forking, "
+                "start processes with the 'spawn' method, or upgrade to jax 0.12."
+            )
+        return stock(backend, *arguments, **keywords)
+
+    compiler.backend_compile_and_load = compile_and_load
+
+
+def wanted_cpu_devices() -> int:
+    """How many devices the program has asked the stock CPU for, by either of JAX's ways."""
+    count = getattr(jax.config, "jax_num_cpu_devices", -1)
+    flags = re.findall(r"--xla_force_host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
+    return count if count > 0 else max(int(flags[-1]), 1) if flags else 1
 
 
 def process_count() -> int:
