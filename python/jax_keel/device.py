@@ -91,7 +91,8 @@ def _make_client() -> Any:
             "platform and call jax_keel.jit inside shard_map: Keel then computes, and Gloo carries the collectives."
         )
     version = [int(part) for part in stablehlo.get_current_version().split(".")]
-    return plugin.make_client(_native.connect(_compile, _deserialize, version), {"devices": settings.devices})
+    devices = settings.devices or plugin.wanted_cpu_devices()
+    return plugin.make_client(_native.connect(_compile, _deserialize, version), {"devices": devices})
 
 
 @functools.lru_cache(maxsize=64)

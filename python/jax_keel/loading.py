@@ -43,7 +43,8 @@ class _Sites(Sequence[str]):
 
     def __getitem__(self, site: Any) -> Any:
         label, number = self._sites[site]
-        return f"{label} at {Source() if number is None else self._sources[number]}"
+        source = Source() if number is None else self._sources[number]
+        return f"{label} at {source} ({source.scope})" if source.scope else f"{label} at {source}"
 
 
 def bind(product: Compiled, request: Request, sources: SourceTable) -> _native.Program:

@@ -116,7 +116,7 @@ def test_eight_threads_compile_run_donate_and_delete_at_once(keel):
 
 
 def test_the_profiler_shows_kernels_by_stream(tmp_path):
-    function, x = jax.jit(lambda x: jnp.tanh(x @ x)), jnp.ones((64, 64))
+    function, x = jax.jit(jax.named_scope("layer")(lambda x: jnp.tanh(x @ x))), jnp.ones((64, 64))
     function(x)
     with jax.profiler.trace(tmp_path):
         for _ in range(3):
@@ -125,3 +125,4 @@ def test_the_profiler_shows_kernels_by_stream(tmp_path):
     (line,) = jax.profiler.ProfileData.from_file(str(path)).find_plane_with_name("/device:CUSTOM:Keel 0").lines
     dots = [event for event in line.events if event.name.startswith("dot_general at test_dispatch.py:")]
     assert line.name == "Keel stream 0" and len(dots) == 3 and all(event.duration_ns > 0 for event in dots)
+    assert all(event.name.endswith("(layer)") for event in dots)
