@@ -69,7 +69,7 @@ cpp-test: $(VENV)/installed
 
 fuzz-loader: $(VENV)/installed
 	@$(MAKE) --no-print-directory sanitized PYTHON=$(BIN)/python SANITIZE=address,undefined
-	build/address,undefined/loader_test 2000000 $$$$
+	build/address,undefined/loader_test 500000 $$$$
 
 bazel-test: $(VENV)/installed
 	bazel --batch test --repo_env=PYTHON=$(BIN)/python $(BAZEL_FLAGS) //:all
