@@ -197,7 +197,9 @@ def test_bfloat16_is_taken_in_pairs_where_the_cpu_can(axes, depth, monkeypatch):
     code = contraction.schedule(fusion_of(function, arrays), targets.AVX512_BF16).code
     assert ("vdpbf16ps" in jit.assembly([code], targets.AVX512_BF16)) == (depth % 2 == 0)
     monkeypatch.setattr(micro, "add_pair_products", emulated_pair_products)
-    check(function, arrays, x @ y, target=dataclasses.replace(WIDE, has_bf16_dot=True), exhaustive=depth == 70)
+    # Tile functions are cached by target, so this one must equal no real CPU.
+    emulated = dataclasses.replace(WIDE, name="emulated", has_bf16_dot=True)
+    check(function, arrays, x @ y, target=emulated, exhaustive=depth == 70)
 
 
 def test_gathered_narrow_floats_are_packed():
@@ -221,9 +223,10 @@ def test_shapes_share_their_tile_functions():
     assert [code.name for code in kernels[0].code.callees] == [code.name for code in kernels[1].code.callees]
 
 
-def test_a_large_product_has_work_for_many_threads():
+@pytest.mark.parametrize("target", targets.TARGETS.values(), ids=targets.TARGETS)
+def test_a_large_product_has_work_for_many_threads(target):
     square = np.empty((2048, 2048), np.float32)
-    assert contraction.schedule(fusion_of(matmul, [square, square]), HOST).chunks >= 64
+    assert contraction.schedule(fusion_of(matmul, [square, square]), target).chunks >= 64
 
 
 @pytest.mark.parametrize("target", targets.TARGETS.values(), ids=targets.TARGETS)

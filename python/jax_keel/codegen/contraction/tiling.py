@@ -42,6 +42,8 @@ STREAMED_COLUMNS = (256, 512, 1024)
 THREAD_WEIGHTS = {2: 0.9, 8: 0.09, 64: 0.01}
 # A thread is not worth less work than this.
 THREAD_CYCLES = 30_000
+# A product of this many cycles pays up to this part more to have a chunk for each of the most threads.
+LONG_CYCLES, WIDE_SPLIT_COST = 100_000_000, 0.03
 # A way of posing the problem whose cycles come this close to the arithmetic's ends the search.
 GOOD_ENOUGH = 1.25
 
@@ -168,7 +170,7 @@ def score(chunks: int, cycles: float, once: float) -> float:
         used = min(threads, max(int(cycles / THREAD_CYCLES), 2))
         rounds = max(-(-chunks // used), chunks / used + 0.3)
         total += weight * min(used * (rounds * cycles / chunks + once), 6 * cycles + once)
-    return total
+    return total * (1 + WIDE_SPLIT_COST * (cycles > LONG_CYCLES and chunks < max(THREAD_WEIGHTS)))
 
 
 class _Model:
