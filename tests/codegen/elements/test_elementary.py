@@ -71,8 +71,9 @@ def test_unary_functions_are_within_four_ulp(name, dtype, setting):
 @pytest.mark.parametrize("dtype", HIGHER)
 def test_base_two_is_exact_for_powers_of_two(dtype):
     exponents = np.arange(np.finfo(dtype).minexp, np.finfo(dtype).maxexp).astype(dtype)
-    assert_identical(run_map("exp2", exponents), np.exp2(exponents))
-    assert_identical(run_map("log2", np.exp2(exponents)), exponents)
+    powers = np.ldexp(dtype(1), exponents.astype(int))
+    assert_identical(run_map("exp2", exponents), powers)
+    assert_identical(run_map("log2", powers), exponents)
 
 
 @pytest.mark.parametrize("setting", SETTINGS)
