@@ -12,7 +12,7 @@ MODULES = sorted(PACKAGE.rglob("*.py"))
 
 # A part may import itself and the parts on earlier rows.
 LAYERS = [
-    {"errors", "config", "_native", "collector"},
+    {"errors", "config", "_native", "collector", "placement"},
     {"target", "disk_cache", "serialized"},
     {"graph", "bridge"},
     {"codegen"},

@@ -7,30 +7,17 @@ from __future__ import annotations
 
 import functools
 import json
-import re
 from dataclasses import astuple, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-from jaxlib import xla_client
-
 from jax_keel import bridge, collector, config
 from jax_keel.errors import KeelError
+from jax_keel.placement import Placement, read_placement
 
 if TYPE_CHECKING:
     from jax_keel.plan.executable import Executable
 
 _MEMORY_KIND = "mhlo.memory_kind"
-
-
-@dataclass(frozen=True)
-class Placement:
-    """Which devices run a program: `replicas` rows of them. The rest is the same in XLA's own encodings."""
-
-    devices: list[int]
-    replicas: int
-    assignment: bytes
-    options: bytes
 
 
 @dataclass(frozen=True)
@@ -95,23 +82,6 @@ def _make_client() -> Any:
     return plugin.make_client(_native.connect(_compile, _deserialize, version), {"devices": devices})
 
 
-@functools.lru_cache(maxsize=64)
-def _placement(options: bytes) -> Placement:
-    assignment = xla_client.CompileOptions.ParseFromString(options).device_assignment
-    if assignment is None:
-        assignment = xla_client.DeviceAssignment.create(np.zeros((1, 1), np.int32))
-    encoded, replicas = assignment.serialize(), assignment.replica_count()
-    # jaxlib shows the devices only in this form: two tagged counts, then for each partition two tags with their lengths
-    # and one device for each replica.
-    columns = np.reshape(_varints(encoded)[4:], (-1, 4 + replicas))
-    return Placement(columns[:, 4:].T.ravel().tolist(), replicas, encoded, options)
-
-
-def _varints(encoded: bytes) -> list[int]:
-    groups = re.findall(rb"[\x80-\xff]*[\x00-\x7f]", encoded)
-    return [sum((byte & 0x7F) << 7 * place for place, byte in enumerate(group)) for group in groups]
-
-
 # The first call also imports the compiler.
 @collector.paused()
 def _compile(code: bytes, options: bytes) -> Loaded:
@@ -120,7 +90,7 @@ def _compile(code: bytes, options: bytes) -> Loaded:
 
     bridge.warn_if_untested()
     lowering.discount_context_use(len(code))
-    placement = _placement(options)
+    placement = read_placement(options)
     signature = _memories(code)
     if (partitions := len(placement.devices) // placement.replicas) > 1:
         from jax_keel.passes.spmd import partition_module
@@ -156,4 +126,4 @@ def _deserialize(data: bytes, options: bytes) -> Loaded:
         raise KeelError("The serialised executable does not say which devices it is for. Compile the function again.")
     memories, shardings = json.loads(parts[1])
     signature = Signature(*memories, *[[*map(bytes.fromhex, side)] for side in shardings])
-    return Loaded(executable, _placement(options or parts[0]), signature)
+    return Loaded(executable, read_placement(options or parts[0]), signature)
