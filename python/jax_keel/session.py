@@ -149,7 +149,7 @@ def compile_module(code: bytes, serialized_product: Sequence[bytes] = ()) -> Exe
         origin = Origin(code, attributes.get("sym_name", "main"), asked, sources, key)
         if key and (product := compiled.find(key, serialized_product, target)):
             return load(product, origin)
-        session = Session(read(parsed, sources), asked, target)
+        session = Session(read(parsed, sources, attributes), asked, target)
     product = compiled.assemble(plan(session), session.builds)
     if key:
         compiled.store(key, product)

@@ -1,5 +1,7 @@
 """The general schedule gives stock JAX's results, at awkward sizes, without touching a byte outside its buffers."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,8 +10,9 @@ from jax import lax
 
 from interpreter import WIDE, fused, interpret
 from jax_keel.codegen import jit
+from jax_keel.codegen.nest import templates
 from jax_keel.codegen.schedule import schedule
-from jax_keel.target import AVX512, NEON, host_target
+from jax_keel.target import AVX2, AVX512, NEON, host_target
 
 
 def normalize(x, axis):
@@ -112,6 +115,46 @@ def test_generic_code_serves_many_shapes(function):
         for shape in [(20, 17), (21, 17), (45, 19), (130, 23)]
     ]
     assert names[1:] == names[:-1]
+
+
+TEMPLATED = {
+    "map": lambda x: jnp.tanh(x) * 2,
+    "row sums": lambda x: x.sum(1),
+    "column maxima": lambda x: x.max(0),
+    "argmax": lambda x: x.argmax(1),
+    "whole sum": jnp.sum,
+    "transpose": jnp.transpose,
+    "slices": lambda x: x[1:, 2:] + x[:-1, :-2],
+    "reverse": lambda x: x[::-1, ::-1],
+    "strides": lambda x: x[::2, ::3],
+    "broadcasts": lambda x: x * x[0] + x[:, :1],
+    "iota": lambda x: x + jnp.arange(x.shape[1]) * (jnp.arange(x.shape[0])[:, None] > 3),
+    "complex": lambda x: lax.complex(x, x).T[1:],
+    "softmax": jax.nn.softmax,
+}
+
+
+@pytest.mark.parametrize("target", [AVX2, AVX512], ids=lambda target: target.name)
+@pytest.mark.parametrize("name", TEMPLATED)
+def test_a_remembered_kernel_is_the_one_that_would_be_written(name, target, monkeypatch):
+    def described(shape):
+        kernels = kernels_of(TEMPLATED[name], arguments_of([shape]), target, generic=True)
+        return [dataclasses.replace(kernel, code=kernel.code.name).__dict__ for kernel in kernels]
+
+    # Numbers that coincide in one shape, or are each other's doubles, differ in the next.
+    shapes = [(6, 12), (6, 13), (12, 6), (12, 12), (13, 13), (2, 4), (3, 3), (5, 16), (16, 5), (2, 33), (200, 300)]
+    monkeypatch.setattr(templates, "_templates", {})
+    remembered = [described(shape) for shape in shapes]
+    for shape, kernels in zip(shapes, remembered, strict=True):
+        templates._templates.clear()
+        assert described(shape) == kernels
+
+
+def test_a_new_shape_needs_no_code_written(monkeypatch):
+    (first,) = kernels_of(jnp.sin, arguments_of([(20, 17)]), AVX2, generic=True)
+    monkeypatch.delattr(templates, "emit")
+    (second,) = kernels_of(jnp.sin, arguments_of([(45, 19)]), AVX2, generic=True)
+    assert (second.code, second.extents) == (first.code, (45 * 19,))
 
 
 def test_a_result_may_take_the_memory_of_an_operand_that_it_reads_in_step():

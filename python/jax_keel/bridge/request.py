@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import os
 import weakref
@@ -58,13 +59,23 @@ class Request:
 
     def encode(self) -> str:
         """The options and the modes."""
-        return json.dumps([list(vars(self.options).values()), sorted(self.modes)])
+        return _encode(self.options, self.modes)
+
+
+@functools.lru_cache(maxsize=16)
+def _encode(options: config.Options, modes: frozenset[str]) -> str:
+    return json.dumps([list(vars(options).values()), sorted(modes)])
+
+
+@functools.lru_cache(maxsize=16)
+def _decode(text: str) -> tuple[config.Options, frozenset[str]]:
+    options, modes = json.loads(text)
+    return config.Options(*options), frozenset(modes)
 
 
 def request(attributes: Mapping[str, Any]) -> Request:
     """From a module's attributes. One that Keel did not lower gets the options that the variables give."""
     if REQUEST_ATTRIBUTE not in attributes:
         return Request(config.resolve_options({}))
-    options, modes = json.loads(attributes[REQUEST_ATTRIBUTE])
     callbacks = _tables.get(attributes.get(CALLBACKS_ATTRIBUTE, ""), ())
-    return Request(config.Options(*options), frozenset(modes), callbacks)
+    return Request(*_decode(attributes[REQUEST_ATTRIBUTE]), callbacks)

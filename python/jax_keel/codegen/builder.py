@@ -12,15 +12,14 @@ This file and `instructions.py` are the only ones that write LLVM instructions.
 from __future__ import annotations
 
 import contextlib
-import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from jax_keel.codegen.instructions import Block, Instructions, Reg, digest, spell
-from jax_keel.codegen.kernel import Code, Kernel
+from jax_keel.codegen.kernel import Code, Kernel, grain
 from jax_keel.codegen.machine import I8, I64, POINTER, Type
-from jax_keel.target import GRAIN_SECONDS, PARALLEL_SECONDS, Target
+from jax_keel.target import Target
 
 # LLVM 22.1 aborts on a VPBLENDW whose top bit is set, unless a pass that `optnone` skips has seen it first. These are
 # the ways to one: narrow lanes, masks (which have 16-bit lanes on AVX2), and arithmetic that clears half a lane.
@@ -270,12 +269,11 @@ class KernelBuilder(Builder):
         updates: Sequence[tuple[int, int]] = (),
         reuses: Sequence[tuple[int, int]] = (),
     ) -> Kernel:
-        grain = chunks if seconds < PARALLEL_SECONDS else max(math.ceil(chunks * GRAIN_SECONDS / seconds), 1)
         return Kernel(
             self.function(),
             tuple(self._extents),
             chunks,
-            grain,
+            grain(chunks, seconds),
             self._scratch_bytes,
             tuple(updates),
             tuple(reuses),

@@ -7,6 +7,7 @@ what is the same in all lanes is computed once. LLVM's own IR passes are never r
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import struct
 from collections.abc import Sequence
@@ -172,6 +173,20 @@ def _suffix(type_: Type, lanes: int) -> str:
     return type_.suffix if lanes == 1 else f"v{lanes}{type_.suffix}"
 
 
+@functools.lru_cache(maxsize=4096)
+def _literal(type_: Type, spelling: str, value: float) -> tuple[float, str]:
+    """The value in that type, and LLVM's text for it. The spelling keeps the two zeros apart in the cache."""
+    value = type_.wrap(value)
+    return value, type_.literal(value)
+
+
+@functools.lru_cache(maxsize=1024)
+def _vector_literal(type_: Type, spelling: str, values: tuple[float, ...]) -> str | None:
+    """None if all lanes are alike."""
+    literals = [type_.literal(type_.wrap(value)) for value in values]
+    return f"<{', '.join(f'{type_.llvm} {x}' for x in literals)}>" if len(set(literals)) > 1 else None
+
+
 def _are_constants(left: Reg, right: Operand) -> bool:
     return left.constant is not None and (not isinstance(right, Reg) or right.constant is not None)
 
@@ -218,16 +233,15 @@ class Instructions:
     def constant(self, type_: Type, value: float) -> Reg:
         key = type_, repr(value)
         if key not in self._constants:
-            value = type_.wrap(value)
-            self._constants[key] = Reg(self, type_.literal(value), type_, 1, self.entry, value)
+            value, literal = _literal(*key, value)
+            self._constants[key] = Reg(self, literal, type_, 1, self.entry, value)
         return self._constants[key]
 
     def vector(self, type_: Type, values: Sequence[float]) -> Reg:
         """A constant with a value for each lane."""
-        literals = [type_.literal(type_.wrap(value)) for value in values]
-        if len(set(literals)) == 1:
+        if (literal := _vector_literal(type_, repr(listed := tuple(values)), listed)) is None:
             return self.splat(self.constant(type_, values[0]), len(values))
-        return Reg(self, f"<{', '.join(f'{type_.llvm} {x}' for x in literals)}>", type_, len(values), self.entry)
+        return Reg(self, literal, type_, len(values), self.entry)
 
     def splat(self, value: Reg, lanes: int) -> Reg:
         if value.lanes == lanes:

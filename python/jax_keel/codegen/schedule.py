@@ -35,7 +35,7 @@ def schedule(
     threshold = HOT_SHARE * sum(works)
     for fusions, work in zip(twins.values(), works, strict=True):
         if fusions[0].family == "nest":
-            is_hot, repeats = work >= threshold and not generic, max([runs[fusion] for fusion in fusions])
+            is_hot, repeats = work >= threshold, max([runs[fusion] for fusion in fusions])
             kernel = nest.schedule(fusions[0], target, generic=generic, is_hot=is_hot, repeats=repeats)
         elif fusions[0].family == "cumulative":
             from jax_keel.codegen import cumulative

@@ -164,10 +164,15 @@ def _string(attribute: Any) -> str | bytes:
         return bytes(attribute.value_bytes)
 
 
+def items(sequence: Any) -> list[Any]:
+    """Of one of the bindings' lists. Iterating would end with a C++ exception, which is slow."""
+    return [sequence[position] for position in range(len(sequence))]
+
+
 def plain(attribute: Any) -> Any:
     """An op's attribute as ints, bools, strings, tuples and dicts. A struct is a dict; what is unknown, its text."""
     if isinstance(attribute, ir.DenseI64ArrayAttr | ir.DenseBoolArrayAttr):
-        return tuple(attribute)
+        return tuple(items(attribute))
     if isinstance(attribute, ir.BoolAttr | ir.IntegerAttr | ir.FloatAttr | ir.FlatSymbolRefAttr):
         return attribute.value
     if isinstance(attribute, ir.StringAttr):
@@ -175,7 +180,7 @@ def plain(attribute: Any) -> Any:
     if isinstance(attribute, ir.DenseElementsAttr):
         return _tuples(_full_array(attribute).tolist())
     if isinstance(attribute, ir.ArrayAttr):
-        return tuple([plain(item) for item in attribute])
+        return tuple([plain(item) for item in items(attribute)])
     if isinstance(attribute, ir.DictAttr):
         return {item.name: plain(item.attr) for item in attribute}
     return _dialect_attribute(str(attribute))

@@ -41,14 +41,17 @@ class Module:
         return int(self.attributes.get("mhlo.num_partitions", 1) * self.attributes.get("mhlo.num_replicas", 1))
 
 
-def read(code: mlir.Code, sources: SourceTable | None = None) -> Module:
-    """An `ir.Module` must stay unchanged for as long as the ops' sources may be asked for."""
+def read(code: mlir.Code, sources: SourceTable | None = None, known: dict[str, Any] | None = None) -> Module:
+    """An `ir.Module` must stay unchanged for as long as the ops' sources may be asked for.
+
+    `known` is the module's attributes, if the caller has read them.
+    """
     sources = sources or source_table(code)
     with mlir.opened(code) as module:
-        reader = _Reader(module, sources)
+        reader = _Reader(module, sources, known or module_attributes(module))
         result = Module(reader.attributes.get("sym_name", "main"), reader.read(), sources, attributes=reader.attributes)
         main = reader.functions[reader.main].attributes
-        for position, attributes in enumerate(main["arg_attrs"] if "arg_attrs" in main else ()):
+        for position, attributes in enumerate(mlir.items(main["arg_attrs"]) if "arg_attrs" in main else ()):
             if "tf.aliasing_output" in attributes:
                 result.donors[attributes["tf.aliasing_output"].value] = position
             elif "jax.buffer_donor" in attributes and attributes["jax.buffer_donor"].value:
@@ -57,9 +60,7 @@ def read(code: mlir.Code, sources: SourceTable | None = None) -> Module:
 
 
 def module_attributes(module: ir.Module) -> dict[str, Any]:
-    attributes = module.operation.attributes
-    # By position, because iterating ends with a C++ exception, which is slow.
-    return {item.name: mlir.plain(item.attr) for item in map(attributes.__getitem__, range(len(attributes)))}
+    return {item.name: mlir.plain(item.attr) for item in mlir.items(module.operation.attributes)}
 
 
 def source_table(code: mlir.Code) -> SourceTable:
@@ -67,7 +68,7 @@ def source_table(code: mlir.Code) -> SourceTable:
 
     def find() -> list[Source]:
         with mlir.opened(code) as module:
-            reader = _Reader(module, None)
+            reader = _Reader(module, None, module_attributes(module))
             reader.read()
             return reader.located
 
@@ -104,12 +105,12 @@ def _nest(types: list[Any], leaves: Iterator[Value]) -> list[Any]:
 
 
 class _Reader:
-    def __init__(self, module: ir.Module, table: SourceTable | None) -> None:
+    def __init__(self, module: ir.Module, table: SourceTable | None, attributes: dict[str, Any]) -> None:
         """Without a table it reads locations, into `located`."""
         self.table = table
         self.located: list[Source] = []
         self.numbers = itertools.count()
-        self.attributes = module_attributes(module)
+        self.attributes = attributes
         self.one_device = (
             self.attributes.get("mhlo.num_partitions", 1) == self.attributes.get("mhlo.num_replicas", 1) == 1
         )
@@ -142,9 +143,7 @@ class _Reader:
 
     def define(self, values: Any, slots: dict[Any, int]) -> list[Any]:
         types = []
-        # Iterating over one of the bindings' lists ends with a C++ exception, which is slow.
-        for position in range(len(values)):
-            value = values[position]
+        for value in mlir.items(values):
             slots[value] = len(slots)
             mlir_type = value.type
             types.append(self.types.get(mlir_type) or self.type(mlir_type))

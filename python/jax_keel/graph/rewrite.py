@@ -120,7 +120,7 @@ def _find_twin(op: Op, seen: dict[Hashable, Op]) -> Op:
 class _Sweep:
     def __init__(self, rules: Rules, merge: bool, scalar_regions: bool) -> None:
         self.general = rules.functions.get("*", ())
-        self.functions = {name: self.general + functions for name, functions in rules.functions.items()}
+        self.functions = rules.functions
         self.merge = merge
         self.scalar_regions = scalar_regions
         # A rule that wants a region swept again hands over a new Graph object.
@@ -152,7 +152,7 @@ class _Sweep:
             if merge and (twin := _find_twin(op, seen)) is not op:
                 pending.append((op, twin.results))
                 continue
-            for function in functions.get(op.name, general):
+            for function in general + functions.get(op.name, ()):
                 replacement = function(op)
                 if replacement is not None:
                     values = (replacement,) if isinstance(replacement, Value) else replacement

@@ -6,12 +6,14 @@
             the maps on the folds' results
 
 `body` says what is computed, `loops` chooses the axes and the one that is vectorised, and `emit` writes the code.
+`templates` remembers generic code, so that a new shape needs none written.
 """
 
 from jax_keel.codegen.kernel import Kernel
 from jax_keel.codegen.nest.body import Body
 from jax_keel.codegen.nest.emit import emit
 from jax_keel.codegen.nest.loops import choose_loops
+from jax_keel.codegen.nest.templates import emit_generic
 from jax_keel.codegen.nest.transposing import emit_transposing, find_crossing
 from jax_keel.graph.ir import Op
 from jax_keel.target import Target
@@ -21,6 +23,8 @@ def schedule(fusion: Op, target: Target, *, generic: bool = False, is_hot: bool 
     """`is_hot` decides how hard LLVM works, and never what is computed."""
     body = Body(fusion)
     loops = choose_loops(body, target, generic, repeats)
-    if not generic and (crossing := find_crossing(body, loops, target)):
+    if generic:
+        return emit_generic(body, loops, target)
+    if crossing := find_crossing(body, loops, target):
         return emit_transposing(body, loops, crossing, target)
-    return emit(body, loops, target, generic, is_hot)
+    return emit(body, loops, target, generic=False, is_hot=is_hot)
