@@ -40,7 +40,9 @@ bench: develop
 	$(BIN)/python benchmarks/speed.py --warm
 	$(BIN)/python benchmarks/latency.py
 	$(BIN)/python benchmarks/nuts.py
-	$(BIN)/python benchmarks/compile_cost.py
+	$(BIN)/python benchmarks/sink.py
+	$(BIN)/python benchmarks/ffi_call.py
+	$(BIN)/python benchmarks/compile_cost.py installed memory growth
 
 develop: $(VENV)/installed
 	@$(MAKE) --no-print-directory native PYTHON=$(BIN)/python
