@@ -78,6 +78,41 @@ def test_narrow_integer_sums_wrap_and_boolean_ones_saturate(dtype):
     check(jnp.dot, x.astype(dtype), y.astype(dtype))
 
 
+@pytest.mark.parametrize("result", [np.int32, np.uint32, np.int8])
+@pytest.mark.parametrize(
+    ("left", "right", "depth", "in_floats"),
+    [
+        (np.int8, np.int8, 1024, True),
+        (np.int8, np.int8, 3001, True),
+        (np.uint8, np.uint8, 700, True),
+        (np.uint8, np.int8, 1500, True),
+        (np.uint8, np.uint8, 5000, False),
+        (np.int16, np.int8, 300, False),
+    ],
+)
+def test_small_integers_are_summed_exactly_in_floats(left, right, depth, in_floats, result):
+    def extreme(dtype, shape):
+        """Near the largest magnitude, and often odd, so that a sum which is too long would be rounded."""
+        limits, steps = np.iinfo(dtype), np.random.default_rng(0).integers(2, size=shape)
+        return (limits.min + steps if limits.min else limits.max - steps).astype(dtype)
+
+    def function(x, y):
+        return (x.astype(np.int32) @ y.astype(np.int32)).astype(result)
+
+    x, y = extreme(left, (13, depth)), extreme(right, (depth, 19))
+    assert {op.result.dtype.is_float for op in find(arranged(function, x, y), "dot_general")} == {in_floats}
+    check(function, x, y)
+
+
+def test_a_large_convolution_of_small_integers_is_exact():
+    def function(x, w):
+        layouts = "NHWC", "HWIO", "NHWC"
+        return lax.conv_general_dilated(x, w, (1, 1), "SAME", None, None, layouts, preferred_element_type=np.int32)
+
+    rng = np.random.default_rng(0)
+    check(function, rng.integers(100, 128, (2, 24, 24, 128), np.int8), rng.integers(100, 128, (3, 3, 128, 64), np.int8))
+
+
 def test_neighbouring_summed_axes_are_split_as_one():
     function, arguments = partial(jnp.einsum, "tsbm,btsn->bmn"), (integers(79, 26, 2, 20), integers(2, 79, 26, 9))
     assert [len(op.lhs_contracting_dimensions) for op in find(arranged(function, *arguments), "dot_general")][0] == 1

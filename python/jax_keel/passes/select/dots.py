@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -20,6 +22,8 @@ BLOCK_ROWS, BLOCK_COLUMNS = 192, 128
 # trip through memory, and the larger they are the further it is.
 LEAST_STEPS = 256
 RESULTS_PER_STEP = 32
+# float32 holds every integer up to this. A sum that could pass it is cut into at most so many dots.
+EXACT_FLOAT, MOST_EXACT_PARTS = 1 << 24, 16
 
 
 def arrange_dots(graph: Graph, target: Target) -> Graph:
@@ -33,8 +37,11 @@ def arrange_dots(graph: Graph, target: Target) -> Graph:
         _order_depth(op)
         if product := _by_parts(op, target) if op.result.dtype.is_complex else _widened(op, target):
             return product
-        op.attributes["family"] = "contraction" if contraction.accepts(op, target) else "nest"
-        return _split_depth(op) if op.family == "contraction" else None
+        is_tiled = contraction.accepts(op, target)
+        if is_tiled and op.result.dtype.is_integer and (product := _in_floats(op)):
+            return product
+        op.attributes["family"] = "contraction" if is_tiled else "nest"
+        return _split_depth(op) if is_tiled else None
 
     return rewrite(graph, choose_family)
 
@@ -84,6 +91,34 @@ def _widened(dot: Op, target: Target) -> Value | None:
     operands = [x if x.dtype.is_integer else ops.convert(x, dtypes.U8) for x in dot.operands]
     wide = ops.make(dot.name, operands, dtypes.I32, dot.result.shape, **dot.attributes)
     return ops.convert(wide, dtype) if contraction.accepts(wide.producer, target) else None
+
+
+def _in_floats(dot: Op) -> Value | None:
+    """Sums small integers in float32, which multiplies twice as fast, in parts so short that nothing is rounded."""
+    operands = list(map(_before_widening, dot.operands))
+    largest = math.prod([2 ** (x.dtype.bits - (x.dtype.kind is dtypes.Kind.SIGNED)) for x in operands])
+    pairs = zip(dot.lhs_contracting_dimensions, dot.rhs_contracting_dimensions, strict=True)
+    axes = max(pairs, key=lambda pair: operands[0].shape[pair[0]])
+    extent = operands[0].shape[axes[0]]
+    longest = EXACT_FLOAT // largest * extent // contraction.sizes(dot).depth
+    if EXACT_FLOAT // largest < LEAST_STEPS or longest * MOST_EXACT_PARTS < extent:
+        return None
+    parts, attributes = -(-extent // longest), dot.attributes | {"is_precise": True}
+    sums = []
+    for start, stop in itertools.pairwise([extent * part // parts for part in range(parts + 1)]):
+        pieces = [ops.slice_axis(x, axis, start, stop) for x, axis in zip(operands, axes, strict=True)]
+        factors = [ops.convert(piece, dtypes.F32) for piece in pieces]
+        sums.append(ops.convert(ops.make(dot.name, factors, dtypes.F32, dot.result.shape, **attributes), dtypes.I32))
+    return ops.convert(functools.reduce(functools.partial(ops.map, "add"), sums), dot.result.dtype)
+
+
+def _before_widening(x: Value) -> Value:
+    """An integer with the same low 32 bits, which are all that the sum depends on."""
+    if x.dtype.bits == 32 and x.producer.name == "convert":
+        (source,) = x.producer.operands
+        if source.dtype.is_integer or source.dtype is dtypes.BOOL:
+            return source
+    return x
 
 
 def _dot_like(dot: Op, operands: Sequence[Value], split: int | None = None) -> Value:
