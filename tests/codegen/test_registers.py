@@ -136,6 +136,21 @@ def test_lanes_look_up_a_shared_table():
     check(jax.vmap(walk, (None, 0)), integers(0, 50, 100, 2), integers(0, 100, 77), batched=True)
 
 
+@pytest.mark.parametrize("size", [16, 17, 64])
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_lanes_search_a_small_table(size, is_shared):
+    table = np.sort(normal(size) if is_shared else normal(203, size))
+    check(jax.vmap(jnp.searchsorted, (None if is_shared else 0, 0)), table, normal(203), batched=True)
+
+
+def test_a_lookup_in_a_small_table_does_not_select_from_every_entry():
+    def length(size):
+        (kernel,) = register_kernels(fused(jnp.searchsorted, np.sort(normal(size)), normal(1000), tiny=True))
+        return len(jit.assembly([registers.schedule(kernel, AVX512).code], AVX512))
+
+    assert length(64) < 1.5 * length(65)
+
+
 def test_an_array_that_is_read_after_its_update_is_not_fused():
     def step(i, state):
         changed = state[0].at[i].set(state[1])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -23,6 +24,8 @@ Start = Reg | int
 
 # With more places than this for a window to be, a trip through the stack is cheaper than a select for each.
 _SELECTED_PLACES = 4
+# Likewise for a gather from memory, where each lane has a place of its own.
+_SELECTED_LANE_PLACES = 16
 
 
 def in_registers(held: Held) -> Array:
@@ -61,10 +64,11 @@ def choose(bank: Bank, dtype: DType, condition: Array, then: Array, otherwise: A
 def read(bank: Bank, source: Held, dtype: DType, starts: Sequence[Start], sizes: Shape) -> Array:
     """A window. The starts keep it in bounds."""
     moving = [(axis, start) for axis, start in enumerate(starts) if isinstance(start, Reg)]
-    if isinstance(source, Stored) and (source.loaded is None or (moving and all(x.lanes == 1 for _, x in moving))):
+    places = math.prod([source.shape[axis] - sizes[axis] + 1 for axis, _ in moving])
+    is_addressed = places > _SELECTED_LANE_PLACES or (moving and all(x.lanes == 1 for _, x in moving))
+    if isinstance(source, Stored) and (source.loaded is None or is_addressed):
         return memory.load(bank, _advance(source, starts), sizes)
     array = in_registers(source)
-    places = np.prod([array.shape[axis] - sizes[axis] + 1 for axis, _ in moving])
     if places > _SELECTED_PLACES and bank.batch_lanes == 1:
         return memory.load(bank, _advance(memory.spill(bank, array, dtype), starts), sizes)
     known = [slice(None) if isinstance(x, Reg) else slice(x, x + n) for x, n in zip(starts, sizes, strict=True)]
