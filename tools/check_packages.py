@@ -47,7 +47,9 @@ def inspect(wheel):
 def run_demo(requirement, source, folder):
     venv.create(folder, with_pip=True)
     python = folder / "bin" / "python"
-    run(python, "-m", "pip", "install", "-q", f"jax-keel[examples] @ {requirement}")
+    run(python, "-m", "pip", "install", "-q", requirement)
+    # Older pips refuse `name[extra] @ git+file:///path`. This keeps the installed Keel and adds the demo's libraries.
+    run(python, "-m", "pip", "install", "-q", "jax-keel[examples]")
     variables = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "JAX_"))}
     variables.update(JAX_KEEL_FALLBACK="error", JAX_KEEL_CACHE_DIR=str(folder / "cache"), TQDM_DISABLE="1")
     output = run(python, source / "examples" / "train_digits.py", env=variables, cwd=folder, stdout=subprocess.PIPE)
