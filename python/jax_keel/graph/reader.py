@@ -157,7 +157,7 @@ class _Reader:
             full_name = op.name
             name = full_name.removeprefix("stablehlo.").removeprefix("func.")
             values = op.operands
-            operands = [slots[values[position]] for position in range(len(values))]
+            operands = [slots[value] for value in mlir.items(values)]
             if name == "return" or name == "sdy.return":
                 found.results.extend(operands)
                 break
@@ -172,7 +172,7 @@ class _Reader:
                 if name not in _FAMILIAR:
                     attributes["mlir"] = full_name, tuple((key, str(op.attributes[key])) for key in op.attributes)
             regions = [] if name in MAPS or name in VIEWS else op.regions
-            blocks = [self.block(regions[position], slots) for position in range(len(regions))]
+            blocks = [self.block(region, slots) for region in mlir.items(regions)]
             location = None if self.table else op.location
             found.records.append(_Record(name, operands, first_slot, types, attributes, blocks, location))
         return found
