@@ -66,5 +66,7 @@ def checked_graph(function, *arguments):
             assert_same_bits(actual, jax.jit(function)(*arguments))
         except AssertionError:
             # jaxlib 0.10.2 miscompiles some whole programs with branches and loops, and then differs from itself.
+            if jax.__version__ != "0.10.2":
+                raise
             assert_same_bits(actual, function(*jax.tree.map(jax.numpy.asarray, arguments)))
     return graph
