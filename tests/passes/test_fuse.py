@@ -3,9 +3,11 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax import lax
 
 from interpreter import fused
+from stock import on_keel
 
 
 def array(*shape):
@@ -100,3 +102,31 @@ def test_a_long_chain_is_cut_into_kernels_of_bounded_size():
     sizes = [sum(op.name != "constant" for op in kernel.regions[0].ops) for kernel in kernels(chain, array(1000))]
     assert sum(sizes) >= 1199
     assert max(sizes) <= 250
+
+
+@pytest.mark.parametrize("size", [7, 1000, 100_000])
+def test_an_array_is_scattered_into_itself(size):
+    rng = np.random.default_rng(0)
+    x, order = rng.standard_normal(size, np.float32), rng.permutation(size).astype(np.int32)
+    expected = np.empty_like(x)
+    expected[order] = x
+    np.testing.assert_array_equal(on_keel(lambda x, order: x.at[order].set(x), x, order), expected)
+
+
+def test_a_permutation_is_inverted_into_itself():
+    order = np.random.default_rng(0).permutation(1000).astype(np.int32)
+    numbers = lax.ScatterDimensionNumbers((), (0,), (0,))
+    invert = lambda order: lax.scatter(order, order[:, None], jnp.arange(1000), numbers)
+    np.testing.assert_array_equal(on_keel(invert, order), np.argsort(order))
+
+
+@pytest.mark.parametrize("length", [3, 70, 200])
+def test_an_update_reads_the_old_array_beside_a_formula_of_any_length(length):
+    def formula(y):
+        for k in range(length):
+            y = y * (2 * k + 3) + k
+        return y
+
+    x, y = np.arange(1000, dtype=np.int32), np.arange(500, dtype=np.int32)
+    expected = np.concatenate([x[:1], x[:500] + formula(y), x[501:]])
+    np.testing.assert_array_equal(on_keel(lambda x, y: x.at[1:501].set(x[:500] + formula(y)), x, y), expected)

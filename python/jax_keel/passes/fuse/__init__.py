@@ -12,7 +12,7 @@ import numpy as np
 from jax_keel.graph.ir import Graph, Op, Value, clone
 from jax_keel.graph.rewrite import remove_dead
 from jax_keel.passes.fuse.groups import Group, form_groups
-from jax_keel.passes.fuse.roots import Roots, is_literal, whole_operands
+from jax_keel.passes.fuse.roots import Roots, is_literal, updated_operands, whole_operands
 
 # In generic code other constants are operands, because they often follow from a shape, as a mean's divisor does.
 _COMMON_CONSTANTS = (0, 1, -1, 2, 0.5)
@@ -91,13 +91,16 @@ def _write_fusion(group: Group, roots: Roots, wanted: set[Value], replaced: dict
         inner.update(zip(op.results, twin.results, strict=True))
 
     for op in sorted({op for member in members for op in roots.kernels[member].cone}, key=position):
-        for operand in op.operands:
+        # An array that is updated in place has a parameter to itself. If the kernel also reads that array, it takes
+        # it twice, and the memory plan then updates a copy.
+        updated = [parameter(array) for array in updated_operands(op)]
+        for operand in op.operands[len(updated) :]:
             if operand not in inner:
                 if is_literal(operand.producer) and (not generic or _is_common(operand.producer)):
                     copy(operand.producer, [])
                 else:
                     inner[operand] = parameter(operand)
-        copy(op, [inner[operand] for operand in op.operands])
+        copy(op, updated + [inner[operand] for operand in op.operands[len(updated) :]])
 
     outputs = [result for member in members for result in member.results]
     if group.family in ("nest", "contraction"):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
 from jax_keel.codegen import elements
@@ -138,7 +138,7 @@ class Roots:
             self._record_reads(parameter)
 
     def _protect_update(self, update: Op, updated: list[Value]) -> None:
-        """An update is only in place if every read of the old array can finish before it starts."""
+        """Lets reads of the old array finish before the update starts, which spares a copy of it."""
         for array in updated:
             self._stored.add(array.producer)
             for reader in self._users[array]:
@@ -150,6 +150,7 @@ class Roots:
                 self._stored.add(operand.producer)
 
     def _may_read(self, value: Value, arrays: list[Value]) -> bool:
+        """Whether recomputing the value may read one of the arrays. A search that gives up says that it may."""
         earliest = min([self.position.get(array.producer, -1) for array in arrays])
         pending, seen = [value], {value}
         while pending and len(seen) < MAX_OPS:
@@ -160,7 +161,7 @@ class Roots:
             if self._can_inline(op) and op not in self._pinned and self.position[op] > earliest:
                 pending.extend([operand for operand in op.operands if operand not in seen])
                 seen.update(op.operands)
-        return False
+        return bool(pending)
 
     def _can_inline(self, op: Op) -> bool:
         if op.name in _FOLDS:
@@ -300,7 +301,9 @@ class Roots:
         if value.producer is PARAMETER or not is_literal(value.producer):
             reads = self._reads.setdefault(value, {})
             known = reads.get(key)
-            if known is None or known.depth < read.depth:
+            if known is not None and known.relation != read.relation:
+                reads[key] = replace(max(known, read, key=lambda either: either.depth), relation=None)
+            elif known is None or known.depth < read.depth:
                 reads[key] = read
 
     def _start(self, root: Op, family: str) -> None:
