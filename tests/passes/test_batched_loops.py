@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 import scipy.special
 from jax import lax
 
@@ -29,3 +30,16 @@ def test_the_active_members_are_found_once_a_trip():
 def test_a_loop_that_freezes_nothing_is_left_alone():
     (loop,) = find(graph_of(lambda x: lax.while_loop(lambda x: (x < 9).any(), lambda x: x + 1, x), A), "while")
     assert "is_lane_wise" not in loop.attributes
+
+
+@pytest.mark.parametrize("side", [4, 32])
+def test_an_element_that_has_stopped_starts_again_when_its_neighbour_changes(side):
+    def front(wet):
+        return (jnp.roll(wet, 1, 0) | jnp.roll(wet, -1, 0) | jnp.roll(wet, 1, 1) | jnp.roll(wet, -1, 1)) > wet
+
+    def flood(wet):
+        return lax.while_loop(lambda wet: front(wet).any(), lambda wet: jnp.where(front(wet), 1, wet), wet)
+
+    wet = np.zeros((side, side), np.int32)
+    wet[1, 1] = 1
+    assert on_keel(flood, wet).all()

@@ -35,6 +35,10 @@ def _mask(result: Value, carry: Value) -> Value | None:
 
 @rule("while")
 def carry_the_active_mask(op: Op) -> Replacement:
+    """while any(m(x)): x = where(m(x), f(x), x)   =   a = m(x); while any(a): x = where(a, f(x), x); a = m(x)
+
+    Nothing here shows that the elements are independent, so one that has stopped may start again.
+    """
     (condition, body), count = op.regions, len(op.results)
     test = condition.results[0].producer
     if test.name != "reduce" or test.combiner != "or" or op.has_effect or "is_lane_wise" in op.attributes:
@@ -57,10 +61,9 @@ def carry_the_active_mask(op: Op) -> Replacement:
     for inner in body.ops:
         inner.operands = [active if numbers[x] == wanted else x for x in inner.operands]
     (still,) = is_active.copy_into(body.ops, [*body.results, *body.parameters[count:]])
-    body.ops.append(ops.map("and", active, still).producer)
     regions = [
         ops.build([x.type for x in (active, *op.operands)], lambda x, *_: ops.reduce(x, range(x.rank), "or")),
-        Graph([active, *body.parameters], body.ops, [body.ops[-1].result, *body.results]),
+        Graph([active, *body.parameters], body.ops, [still, *body.results]),
     ]
     operands = [*is_active.copy_into([], op.operands), *op.operands]
     return ops.control("while", operands, regions, is_lane_wise=True, **op.attributes)[1:]
