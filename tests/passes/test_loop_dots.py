@@ -11,7 +11,7 @@ from jax_keel.graph.verifier import verify
 from jax_keel.passes.loop_dots import defer_loop_dots
 from jax_keel.passes.narrow_dots import narrow_dots
 from jax_keel.target import host_target
-from stock import assert_close, assert_same_bits
+from stock import assert_close, assert_same_bits, on_keel
 
 
 def integers(*shape):
@@ -102,3 +102,17 @@ def test_a_dot_computes_only_the_slice_that_is_read():
 def test_a_dot_with_several_readers_stays_whole():
     graph = narrow_dots(graph_of(lambda x: jnp.split(x @ x, 2), integers(20, 20)))
     assert [op.result.shape for op in find(graph, "dot_general")] == [(20, 20)]
+
+
+@pytest.mark.parametrize("dtype, trips", [(np.uint8, 256), (np.uint8, 300), (np.uint16, 300)])
+def test_a_counter_that_wraps_does_not_visit_each_row_once(dtype, trips):
+    def total(x, y):
+        def step(carry, _):
+            i, total = carry
+            left, right = (lax.dynamic_index_in_dim(z, i, keepdims=False) for z in (x, y))
+            return (i + 1, total + left.T @ right), None
+
+        return lax.scan(step, (dtype(0), jnp.zeros((64, 64))), length=trips)[0][1]
+
+    (x, y), rows = integers(2, trips, 4, 64), np.arange(trips).astype(dtype)
+    np.testing.assert_array_equal(on_keel(total, x, y), np.einsum("tbi,tbj->ij", x[rows], y[rows]))

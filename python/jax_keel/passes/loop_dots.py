@@ -140,7 +140,7 @@ def _defer(loop: Op, terms: list[_Term]) -> Replacement:
     (condition, body), count, trips = loop.regions, len(loop.results), loop.trip_count
     operands = dict.fromkeys(operand for term in terms for operand in term.dot.operands)
     rows = {operand: found for operand in operands if (found := _row_of_stack(loop, operand))}
-    counters = [x for x in body.parameters[:count] if x.dtype.bits >= 32 and progression(loop, x) == (0, 1)]
+    counters = [x for x in body.parameters[:count] if progression(loop, x) == (0, 1)]
     row = next(iter([number for _, number in rows.values()] + counters), None)
     if row is None:
         return None

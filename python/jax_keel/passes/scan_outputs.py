@@ -44,13 +44,22 @@ def _overwritten_carries(loop: Op) -> list[int]:
         height = update.operands[1].shape[partial[0]]
         rows = (0, height), (carry.shape[partial[0]] - height, -height)
         start = update.operands[2 + partial[0]]
-        if height * trips == carry.shape[partial[0]] <= limits(start.dtype)[1] and progression(loop, start) in rows:
+        if height * trips == carry.shape[partial[0]] and progression(loop, start) in rows:
             found.append(slot)
     return found
 
 
-def progression(loop: Op, index: Value, depth: int = 4) -> tuple[int, int] | None:
-    """The first value and the step of an index that is linear in a counter."""
+def progression(loop: Op, index: Value) -> tuple[int, int] | None:
+    """The first value and the step of an index that is linear in a counter, and wraps on no trip of a counted loop."""
+    found = _linear_form(loop, index, 4) if index.dtype.is_integer else None
+    if found is None:
+        return None
+    (first, step), (low, high) = found, limits(index.dtype)
+    return found if low <= first <= high and low <= first + step * (loop.trip_count - 1) <= high else None
+
+
+def _linear_form(loop: Op, index: Value, depth: int) -> tuple[int, int] | None:
+    """Holds modulo the range of the index's type."""
     body, op = loop.regions[1], index.producer
     if (known := number(index)) is not None:
         return known, 0
@@ -61,7 +70,7 @@ def progression(loop: Op, index: Value, depth: int = 4) -> tuple[int, int] | Non
         return None if step is None or first is None else (first, step)
     if op.name not in ("add", "subtract", "multiply") or not depth:
         return None
-    left, right = (progression(loop, operand, depth - 1) for operand in op.operands)
+    left, right = (_linear_form(loop, operand, depth - 1) for operand in op.operands)
     if left is None or right is None or (left[1] and right[1]):
         return None
     (a, da), (b, db) = left, right
