@@ -63,3 +63,13 @@ def test_small_values_from_within_the_chain_come_out_whole():
 )
 def test_a_product_that_is_needed_whole_stays(function):
     assert "while" not in names(cut(lambda x, y: function(x @ y.T), (96, 4), (64, 4)))
+
+
+def test_a_chain_reads_a_view_that_an_earlier_chain_has_made():
+    def function(q, k, v):
+        scores = jnp.einsum("bqd,bkd->bqk", q, k)
+        heads = jnp.einsum("bqk,bkd->bqd", jnp.tanh(scores), v).reshape(4, 32, 2, 2)
+        other = jnp.einsum("bqk,bkd->bqd", jnp.sin(scores), v)
+        return other, jnp.tanh(jnp.einsum("bqhd,bkhd->bqk", heads, heads)).sum(-1)
+
+    assert names(cut(function, *[(4, 32, 4)] * 3))["while"] == 2

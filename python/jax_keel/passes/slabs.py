@@ -57,7 +57,6 @@ def _cut_chains(graph: Graph) -> list[Graph]:
     """Gives the bodies of the new loops, which may be cut again along another axis."""
     users, results = graph.users(), set(graph.results)
     order, bodies = graph.ops, []
-    replaced: dict[Value, Value] = {}
     graph.ops = []
     position = 0
     while position < len(order):
@@ -72,13 +71,14 @@ def _cut_chains(graph: Graph) -> list[Graph]:
         graph.ops += [other for other in order[position : chain.end] if other not in skipped]
         outputs = [x for x in chain.axes if x in results or any(user not in chain.cuts for user in users[x])]
         created = _loop(chain, count, outputs)
-        replaced.update(zip(outputs, created[-1].results[1:], strict=True))
+        # At once, since a later chain looks through views, and must not find what has moved into this loop.
+        replaced = dict(zip(outputs, created[-1].results[1:], strict=True))
+        for reader in {user for output in outputs for user in users[output]}:
+            reader.operands = [replaced.get(operand, operand) for operand in reader.operands]
+        graph.results = [replaced.get(result, result) for result in graph.results]
         graph.ops += [*created, *chain.after]
         bodies.append(created[-1].regions[1])
         position = chain.end
-    for op in graph.ops:
-        op.operands = [replaced.get(operand, operand) for operand in op.operands]
-    graph.results = [replaced.get(result, result) for result in graph.results]
     remove_dead(graph)
     return bodies
 
