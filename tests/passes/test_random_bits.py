@@ -26,3 +26,11 @@ def test_the_stateful_generator_is_uniform_and_draws_afresh():
     assert first.min() >= 2 and first.max() < 4 and abs(first.mean() - 3) < 0.06
     assert (first != second).mean() > 0.99
     assert set(on_keel(draw, np.int32(-2), np.int32(3))) == {-2, -1, 0, 1, 2}
+
+
+def test_random_numbers_in_a_nested_loop_are_drawn_on_each_trip():
+    def draws(count):
+        draw = lambda: lax.fori_loop(0, count, lambda _, x: x + lax.rng_uniform(0.0, 1.0, ()), 0.0)
+        return lax.scan(lambda *_: (None, draw()), None, length=8)[1]
+
+    assert len(set(on_keel(draws, 3).tolist())) == 8

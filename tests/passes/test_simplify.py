@@ -61,7 +61,6 @@ def test_equal_ops_are_merged_but_not_across_a_checkpoint():
     assert names(graph_of(lambda x: jnp.sin(x) * jnp.sin(x), X))["sine"] == 1
     graph = graph_of(jax.value_and_grad(lambda x: jax.checkpoint(lambda y: jnp.sin(jnp.sin(y)))(x).sum()), X)
     assert names(graph)["sine"] == 3
-    assert "optimization_barrier" not in names(graph)
 
 
 def test_maps_run_before_broadcasts():

@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from jax_keel.graph.ir import PARAMETER, Graph, Op, Source, Value, new_ops
-from jax_keel.graph.vocabulary import CONTROL
+from jax_keel.graph.vocabulary import BARRIER, CONTROL
 
 Replacement = Value | Sequence[Value] | None
 RuleFunction = Callable[[Op], Replacement]
@@ -101,7 +101,7 @@ def structure(graph: Graph) -> Hashable:
 def _find_twin(op: Op, seen: dict[Hashable, Op]) -> Op:
     """An earlier op that computes the same, or else `op`, which is then remembered."""
     attributes = op.attributes
-    if not op.results or attributes.get("has_side_effect") or op.name in CONTROL:
+    if not op.results or attributes.get("has_side_effect") or op.name in CONTROL or op.name == BARRIER:
         return op
     first = op.results[0]
     key: tuple = (op.name, first.dtype, first.shape, *op.operands)
@@ -149,6 +149,9 @@ class _Sweep:
                 for region in op.regions:
                     if region not in self.swept:
                         self.run(region, op.source)
+                        # A rule may have made the first effect in it.
+                        if any(inner.has_effect for inner in region.ops):
+                            op.attributes["has_side_effect"] = True
             if merge and (twin := _find_twin(op, seen)) is not op:
                 pending.append((op, twin.results))
                 continue

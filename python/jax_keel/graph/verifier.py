@@ -119,6 +119,7 @@ _CHECKS: dict[str, Callable[[Op], bool]] = {
     "cumulative": lambda op: _types(op.operands) == _types(op.results) and op.dimension < op.result.rank,
     "scatter": lambda op: _types(op.operands[: len(op.results)]) == _types(op.results) and "combiner" in op.attributes,
     "sort": lambda op: _types(op.operands) == _types(op.results),
+    "optimization_barrier": lambda op: _types(op.operands) == _types(op.results),
     "dot_general": _is_dot,
     "while": _is_while,
     "case": lambda op: op.operands[0].type == (I32, ()) and _calls(op, op.operands[1:]),

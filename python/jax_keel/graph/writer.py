@@ -15,7 +15,9 @@ from jax_keel.graph.vocabulary import CONTROL, MAPS, SOURCES, STRUCTURED, VIEWS
 
 _CHLO = ("digamma", "erf", "erf_inv", "lgamma")
 _OWN = frozenset((*_CHLO, "fma", "threefry2x32", "windows", "cumulative"))
-_STABLEHLO = (MAPS | VIEWS | SOURCES | STRUCTURED | CONTROL | {"convolution", "reduce_window"}) - _OWN
+_STABLEHLO = (
+    MAPS | VIEWS | SOURCES | STRUCTURED | CONTROL | {"convolution", "reduce_window", "optimization_barrier"}
+) - _OWN
 _ENUMERATIONS = {"comparison_direction": "comparison_direction", "compare_type": "comparison_type"}
 _NARROW_INTEGERS = ("exponent_bits", "mantissa_bits")
 _UNWRITTEN = ("combiner", "trip_count", "is_lane_wise", "has_side_effect", "mlir", "algorithm", "is_precise")

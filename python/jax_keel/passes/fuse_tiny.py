@@ -15,7 +15,7 @@ from jax_keel.codegen.registers.survey import Survey
 from jax_keel.codegen.registers.views import STATIC_VIEWS
 from jax_keel.graph.ir import PARAMETER, Graph, Op, Value
 from jax_keel.graph.rewrite import remove_dead
-from jax_keel.graph.vocabulary import CONTROL
+from jax_keel.graph.vocabulary import BARRIER, CONTROL
 
 # LLVM's time grows faster than a function's size. Loops are worth more of it, since they run many times.
 MAX_LOOP_INSTRUCTIONS = 4000
@@ -93,7 +93,8 @@ class _Fuser:
         return (self.in_loop or op.name != "custom_call") and self._admits(op, plain)
 
     def _admits(self, op: Op, batch: Batch) -> bool:
-        if op in self.colours:
+        # Only a whole loop or branch holds a barrier. It runs in order, and its roundings are already decided.
+        if op in self.colours or op.name == BARRIER:
             return False
         survey = Survey(batch)
         weight = survey.weigh(op)

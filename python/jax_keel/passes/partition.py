@@ -11,14 +11,14 @@ from jax_keel.graph import regions
 from jax_keel.graph.dtypes import TOKEN
 from jax_keel.graph.ir import Graph, Op, Source, Value
 from jax_keel.graph.rewrite import remove_dead
-from jax_keel.graph.vocabulary import COLLECTIVES, CONTROL, MAPS, SOURCES, STRUCTURED, VIEWS
+from jax_keel.graph.vocabulary import BARRIER, COLLECTIVES, CONTROL, MAPS, SOURCES, STRUCTURED, VIEWS
 from jax_keel.passes.simplify.control import needed_for, rebind, receive
 
 # A handler's name is one of these prefixes and its details, or else an FFI target.
 CALLBACK = "callback:"  # The callback's index.
 FALLBACK = "fallback:"  # The kinds of its ops on one line, then a StableHLO module.
 
-_NATIVE = MAPS | VIEWS | SOURCES | STRUCTURED | CONTROL
+_NATIVE = MAPS | VIEWS | SOURCES | STRUCTURED | CONTROL | {BARRIER}
 _PYTHON_CALLBACKS = ("xla_ffi_python_cpu_callback", "xla_ffi_partitioned_python_cpu_callback")
 # These read XLA's own execution context, which only stock XLA provides.
 _STOCK_ONLY = ("xla_buffer_python_cpu_callback",)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 from jax_keel.graph.ir import PARAMETER, Graph, Op, Value
+from jax_keel.graph.vocabulary import BARRIER
 
 Pairs = Sequence[tuple[int, int]]
 
@@ -26,8 +27,8 @@ def reuses(op: Op) -> Pairs:
 
 def base(value: Value) -> Value:
     """The value whose bytes `value` is a view of, or else itself."""
-    while value.producer.name == "view":
-        value = value.producer.operands[0]
+    while value.producer.name in ("view", BARRIER):
+        value = value.producer.operands[value.index]
     return value
 
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from jax_keel.graph.ir import PARAMETER, Graph, Op, Value
+from jax_keel.graph.vocabulary import BARRIER
 from jax_keel.plan import aliases
 
 
 class Dependencies:
-    """Nodes are the ops that become tasks. Values are numbered too, and a view has the number of what it views."""
+    """Nodes are barriers and the ops that become tasks. Values are numbered too, and a view has the number of what it views."""
 
     def __init__(self, graph: Graph, overwritten: Mapping[int, int], lineage: aliases.Lineage, *, atomic: bool) -> None:
         """`overwritten` maps a result to the parameter whose memory it is to end up in."""
@@ -53,13 +54,22 @@ class Dependencies:
     def _link(self, graph: Graph) -> None:
         numbers, producers = self._numbers, self._producers
         last_effect = -1
+        # The barrier that a value has last come through. Its bytes are older, but it cannot be read before.
+        gates: dict[Value, int] = {}
+
+        def ready_after(value: Value) -> int:
+            return gates.get(value, producers[numbers[value]])
+
         for op in graph.ops:
             if op.name == "view":
-                number = numbers[op.results[0]] = numbers[op.operands[0]]
-                self._followers.setdefault(producers[number], []).append(op)
+                numbers[op.result], gates[op.result] = numbers[op.operands[0]], ready_after(op.operands[0])
+                self._followers.setdefault(gates[op.result], []).append(op)
                 continue
             node = -1 if op.name == "constant" else len(self.ops)
-            for result in op.results:
+            if op.name == BARRIER:
+                numbers.update(zip(op.results, [numbers[operand] for operand in op.operands], strict=True))
+                gates.update(dict.fromkeys(op.results, node))
+            for result in () if op.name == BARRIER else op.results:
                 numbers[result] = len(producers)
                 producers.append(node)
                 self.full_sizes.append(result.nbytes)
@@ -68,8 +78,8 @@ class Dependencies:
             if node < 0:
                 self._followers.setdefault(-1, []).append(op)
                 continue
-            reads = list({numbers[operand]: None for operand in op.operands})
-            before = {producers[value]: None for value in reads}
+            reads = [] if op.name == BARRIER else list({numbers[operand]: None for operand in op.operands})
+            before = {ready_after(operand): None for operand in op.operands}
             if op.attributes.get("has_side_effect"):
                 before[last_effect] = None
                 last_effect = node
@@ -89,7 +99,7 @@ class Dependencies:
         for result in graph.results:
             sizes[numbers[result]] = 0
         for op in self.ops:
-            made = [numbers[result] for result in op.results]
+            made = [] if op.name == BARRIER else [numbers[result] for result in op.results]
             sharing = {result for result, _ in aliases.reuses(op)}.union(lineage.continued(op))
             self.allocated.append(sum([sizes[value] for value in made]))
             self.reusable.append(sum([sizes[made[result]] for result in sharing]))

@@ -11,7 +11,8 @@ from __future__ import annotations
 import heapq
 from collections.abc import Mapping, Sequence
 
-from jax_keel.graph.ir import Graph, Op
+from jax_keel.graph.ir import Graph, Op, Value
+from jax_keel.graph.vocabulary import BARRIER
 from jax_keel.plan.aliases import Lineage
 from jax_keel.plan.dependencies import Dependencies
 
@@ -35,7 +36,26 @@ def order(graph: Graph, donors: Mapping[int, int] | None = None) -> Graph:
                 pending += [(branch, continued, False) for branch in op.regions]
         if tasks > 1:
             region.ops = _best_order(Dependencies(region, overwritten, lineage, atomic=atomic))
+    for region, _, _ in pending:
+        if any(op.name == BARRIER for op in region.ops):
+            _remove_barriers(region)
     return graph
+
+
+def _remove_barriers(graph: Graph) -> None:
+    """The order now keeps what they ask for, unless streams undo it. So the task after each is marked."""
+    replaced: dict[Value, Value] = {}
+    ops, graph.ops, is_due = graph.ops, [], False
+    for op in ops:
+        op.operands = [replaced.get(operand, operand) for operand in op.operands]
+        if op.name == BARRIER:
+            replaced.update(zip(op.results, op.operands, strict=True))
+            is_due = True
+            continue
+        if is_due and op.name not in ("view", "constant"):
+            op.attributes, is_due = op.attributes | {"follows_barrier": True}, False
+        graph.ops.append(op)
+    graph.results = [replaced.get(result, result) for result in graph.results]
 
 
 def _best_order(graph: Dependencies) -> list[Op]:

@@ -118,9 +118,13 @@ def _calls_python(step: Step) -> bool:
 
 
 def _stretches(steps: Sequence[Step], costs: _Costs, atomic: bool) -> Iterator[tuple[int, int]]:
-    """Ranges that mostly leave cores idle. Effects and calls of Python stay out of them, and so in order."""
+    """Ranges that mostly leave cores idle. Effects and calls of Python stay out of them, and barriers end them."""
     start, idle = 0, 0.0
     for position, step in enumerate(steps):
+        if step.op.attributes.get("follows_barrier"):
+            if position - start > 1:
+                yield start, position
+            start, idle = position, 0.0
         work, alone = costs.of(step)
         idle += -alone if work > _BUSY_SPEEDUP * alone else alone
         if idle < 0 or step.op.has_effect or _calls_python(step) or (atomic and aliases.can_fail(step.op)):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from jax_keel.codegen.registers import linear_algebra
 from jax_keel.graph.ir import PARAMETER, Graph, Op, Shape, Value
-from jax_keel.graph.vocabulary import CONTROL, MAPS
+from jax_keel.graph.vocabulary import BARRIER, CONTROL, MAPS
 
 # For each operand and then each result, its axis that runs along the batch, or None if all of it is shared.
 Factor = Sequence[int | None]
@@ -70,9 +70,11 @@ def _cross(op: Op, value: Value, found: dict[Value, int]) -> list[Value] | None:
 
 
 def _passed(op: Op) -> Iterator[Sequence[Value]]:
-    """The sets of values that are one array on its way into, round and out of control flow."""
+    """The sets of values that are one array on its way into, round and out of control flow, or through a barrier."""
     regions = op.regions
-    if op.name == "case":
+    if op.name == BARRIER:
+        yield from zip(op.operands, op.results, strict=True)
+    elif op.name == "case":
         yield from zip(op.operands[1:], *[region.parameters for region in regions], strict=True)
         yield from zip(op.results, *[region.results for region in regions], strict=True)
     else:
@@ -89,10 +91,11 @@ def _flood(control: Op, found: dict[Value, int]) -> bool:
         for op in body.ops:
             if op.attributes.get("is_lane_wise") and op.regions[0].results[0].producer.name == "reduce":
                 exits.add(op.regions[0].results[0].producer)
-            for values in _passed(op) if op.name in CONTROL else ():
+            passes_on = op.name in CONTROL or op.name == BARRIER
+            for values in _passed(op) if passes_on else ():
                 for value in values:
                     same.setdefault(value, []).extend(values)
-            for value in () if op.name in CONTROL or op in exits else (*op.operands, *op.results):
+            for value in () if passes_on or op in exits else (*op.operands, *op.results):
                 touching.setdefault(value, []).append(op)
     pending, seen = list(found), set(found)
     for value in pending:

@@ -17,7 +17,7 @@ from jax_keel.codegen.registers.indexing import Held, in_registers
 from jax_keel.codegen.registers.views import STATIC_VIEWS
 from jax_keel.graph.dtypes import DType
 from jax_keel.graph.ir import Graph, Op, Value
-from jax_keel.graph.vocabulary import MAPS
+from jax_keel.graph.vocabulary import BARRIER, MAPS
 
 # A map of this many cycles is worth packing even two scalars for.
 _COSTLY_CYCLES = 8
@@ -149,6 +149,8 @@ class Evaluator:
             return self._while(op, operands)
         if name == "case":
             return self._case(op, operands)
+        if name == BARRIER:
+            return operands
         if not op.result.size:
             return [np.empty(shape, int) for shape in shapes]
         if name in _INDEXED:

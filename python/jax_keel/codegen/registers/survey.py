@@ -17,7 +17,7 @@ from jax_keel.codegen.registers.batch import MIN_BATCH, Batch
 from jax_keel.codegen.registers.views import STATIC_VIEWS
 from jax_keel.graph import ops
 from jax_keel.graph.ir import Graph, Op, Value
-from jax_keel.graph.vocabulary import CONTROL, MAPS
+from jax_keel.graph.vocabulary import BARRIER, CONTROL, MAPS
 
 # A rough machine, on purpose the same for every target.
 _LANES = 8
@@ -139,7 +139,7 @@ class Survey:
         if name in MAPS:
             cycles = elements.cost(op)
             return 2 * cycles * (registers if self.batch.axes or cycles < 8 else -(-op.result.size // _LANES))
-        if name in STATIC_VIEWS or name in ("constant", "iota"):
+        if name in STATIC_VIEWS or name in ("constant", "iota", BARRIER):
             return registers if in_memory or (name == "transpose" and not self.batch.axes) else 0
         if name == "dot_general":
             shape, reduced = ops.iteration_space(op)

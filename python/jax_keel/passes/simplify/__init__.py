@@ -2,18 +2,13 @@
 
 from functools import partial
 
-from jax_keel.graph.ir import Graph, Op, Value
+from jax_keel.graph.ir import Graph
 from jax_keel.graph.rewrite import rewrite, rule
 from jax_keel.passes.simplify import algebra, control, folding, hoisting, indexing, loops, views
 from jax_keel.passes.simplify.liveness import remove_dead_values
 from jax_keel.passes.simplify.ranges import Ranges
 
 _RULES = views.RULES + folding.RULES + algebra.RULES + indexing.RULES
-
-
-@rule("optimization_barrier")
-def _drop_barrier(op: Op) -> Value:
-    return op.operands[0]
 
 
 def simplify(graph: Graph) -> Graph:
@@ -27,7 +22,4 @@ def simplify(graph: Graph) -> Graph:
     )
     rewrite(graph, _RULES + (ranges.rules() + control_rules), merge=True)
     remove_dead_values(graph)
-    # The barriers have kept what `jax.checkpoint` recomputes from being merged with the original.
-    if any(op.name == "optimization_barrier" for op in graph.walk()):
-        rewrite(graph, _drop_barrier, scalar_regions=True)
     return graph

@@ -5,7 +5,7 @@ from __future__ import annotations
 from jax_keel.graph import ops
 from jax_keel.graph.ir import Graph, Op, Value, clone
 from jax_keel.graph.rewrite import Replacement, remove_dead
-from jax_keel.graph.vocabulary import CHEAP_MAPS, CONTROL, MAPS, SOURCES, STRIDED_VIEWS, VIEWS
+from jax_keel.graph.vocabulary import BARRIER, CHEAP_MAPS, CONTROL, MAPS, SOURCES, STRIDED_VIEWS, VIEWS
 
 # A result that is larger than what it is computed from is still kept if it has no more bytes than this:
 # a cheap one if it stays in the first caches, and a costly one if it is small beside any machine's memory.
@@ -61,7 +61,7 @@ def _hoist(loop: Op, region: Graph) -> dict[Value, Value]:
 
 def _may_move(op: Op, loop: Op) -> bool:
     """What may fail or never end must not run unless the loop would have run it."""
-    if op.has_effect or op.name == "optimization_barrier":
+    if op.has_effect or op.name == BARRIER:
         return False
     return bool(loop.attributes.get("trip_count")) or not (op.name in CONTROL or op.name == "custom_call")
 

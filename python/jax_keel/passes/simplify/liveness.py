@@ -1,14 +1,14 @@
-"""Dead code across control flow: carries, invariants and results that nothing needs, at any depth."""
+"""Dead code across control flow: carries, invariants, results and barriers' operands that nothing needs."""
 
 from __future__ import annotations
 
 from jax_keel.graph.ir import PARAMETER, Graph, Op, Value
-from jax_keel.graph.vocabulary import CONTROL
+from jax_keel.graph.vocabulary import BARRIER, CONTROL
 
 
 def remove_dead_values(graph: Graph) -> None:
     bodies = graph.bodies()
-    if len(bodies) == 1:
+    if len(bodies) == 1 and not any(op.name == BARRIER for op in graph.ops):
         return
     live, needed = _find_live(graph, bodies)
     for body in bodies:
@@ -16,6 +16,10 @@ def remove_dead_values(graph: Graph) -> None:
         for op in body.ops:
             if op.name in CONTROL:
                 _trim(op, live)
+            elif op.name == BARRIER:
+                kept = [result.index for result in op.results if result in live]
+                op.operands = [op.operands[position] for position in kept]
+                _keep_results(op, kept)
 
 
 def _find_live(graph: Graph, bodies: list[Graph]) -> tuple[set[Value], set[Op]]:
@@ -25,6 +29,8 @@ def _find_live(graph: Graph, bodies: list[Graph]) -> tuple[set[Value], set[Op]]:
         for op in body.ops:
             if op.name in CONTROL:
                 _link(op, implied)
+            elif op.name == BARRIER:
+                implied |= {result: [operand] for result, operand in zip(op.results, op.operands, strict=True)}
     live: set[Value] = set()
     needed = {op for body in bodies for op in body.ops if op.has_effect}
     pending = [*graph.results, *(x for op in needed for x in _always_read(op))]
@@ -40,6 +46,8 @@ def _find_live(graph: Graph, bodies: list[Graph]) -> tuple[set[Value], set[Op]]:
 
 
 def _always_read(op: Op) -> list[Value]:
+    if op.name == BARRIER:
+        return []
     return op.regions[0].results if op.name == "while" else op.operands[:1] if op.name == "case" else op.operands
 
 
@@ -63,10 +71,14 @@ def _trim(op: Op, live: set[Value]) -> None:
     inputs = sorted(read.union(results) if is_loop else read)
     first = 0 if is_loop else 1
     op.operands = op.operands[:first] + [op.operands[first + position] for position in inputs]
-    op.results = [op.results[position] for position in results]
-    for index, result in enumerate(op.results):
-        result.index = index
+    _keep_results(op, results)
     for region in op.regions:
         region.parameters = [region.parameters[position] for position in inputs]
     for region in op.regions[is_loop:]:
         region.results = [region.results[position] for position in results]
+
+
+def _keep_results(op: Op, positions: list[int]) -> None:
+    op.results = [op.results[position] for position in positions]
+    for index, result in enumerate(op.results):
+        result.index = index

@@ -1,6 +1,6 @@
 """One form for each idea: rewrites what the reader gives into the ops of `graph/vocabulary.py`.
 
-An op that no rule knows stays, for `partition`. So do optimization barriers, until `simplify` has merged equal ops.
+An op that no rule knows stays, for `partition`.
 """
 
 from jax_keel.graph.ir import Graph

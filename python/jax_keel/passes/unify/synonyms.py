@@ -7,7 +7,8 @@ import numpy as np
 from jax_keel.graph import ops, regions
 from jax_keel.graph.dtypes import BOOL, I32
 from jax_keel.graph.ir import Op, Value
-from jax_keel.graph.rewrite import Replacement, rule, rules_in
+from jax_keel.graph.rewrite import Replacement, rewrite, rule, rules_in
+from jax_keel.graph.vocabulary import BARRIER
 
 
 @rule("select", "clamp")
@@ -48,12 +49,12 @@ def keep_reversed_axes_that_matter(op: Op) -> Value | None:
     return None if wanted and wanted == op.dimensions else ops.reverse(x, wanted)
 
 
-@rule("optimization_barrier")
-def split_barrier(op: Op) -> Replacement:
-    """One barrier a value, so that those of unused values die."""
-    if len(op.operands) == 1:
-        return None
-    return [ops.make("optimization_barrier", (x,), *x.type) for x in op.operands]
+@rule("reduce", "reduce_window", "scatter", "select_and_scatter", "sort", "map")
+def drop_barriers_among_scalars(op: Op) -> None:
+    """Nothing in a combiner is merged, contracted or put in another order, so a barrier there has nothing to stop."""
+    for region in op.regions:
+        if any(inner.name == BARRIER for inner in region.ops) and not op.has_effect:
+            rewrite(region, rule(BARRIER)(lambda barrier: barrier.operands))
 
 
 @rule("if")
