@@ -4,6 +4,8 @@
 #include <utility>
 
 #include "plugin/api.h"
+#include "plugin/host.h"
+#include "plugin/layouts.h"
 #include "plugin/strided_copy.h"
 #include "xla_ffi/runtime/handler.h"
 
@@ -23,28 +25,67 @@ std::shared_ptr<Storage> allocate_storage(const pjrt::Memory& memory, size_t byt
   return storage;
 }
 
-void from_host(pjrt::Client_BufferFromHostBuffer& args) {
-  if (args.type <= 0 || args.type >= std::ssize(kTypes)) {
-    throw Error(Code::kUnimplemented, "The keel device does not know this element type.");
+Port port_of(int type, pjrt::List<const int64_t> shape) {
+  if (type <= 0 || type >= std::ssize(kTypes)) {
+    throw Error(Code::kUnimplemented, "Keel does not know this element type.");
   }
-  Port port{static_cast<XLA_FFI_DataType>(kTypes[args.type]), {args.dims.begin(), args.dims.end()}};
-  const size_t element = port.bytes = element_bytes(port.dtype);
+  Port port{static_cast<XLA_FFI_DataType>(kTypes[type]), {shape.begin(), shape.end()}};
+  port.bytes = element_bytes(port.dtype);
   for (int64_t extent : port.shape) port.bytes *= extent;
+  return port;
+}
+
+bool is_aligned(const void* data) { return reinterpret_cast<uintptr_t>(data) % kAlignment == 0; }
+
+std::shared_ptr<Storage> borrow(const void* data) {
+  auto storage = std::make_shared<Storage>();
+  storage->data = static_cast<std::byte*>(const_cast<void*>(data));
+  storage->returned = std::make_shared<Outcome>();
+  return storage;
+}
+
+void from_host(pjrt::Client_BufferFromHostBuffer& args) {
+  const Port port = port_of(args.type, args.dims);
+  const size_t element = element_bytes(port.dtype);
   pjrt::Memory* memory = args.memory ? args.memory : args.device->memories[0];
-  const auto* data = static_cast<const std::byte*>(args.data);
-  const std::span strides(args.byte_strides.data, args.byte_strides.size);
+  pjrt::Layout* layout = layout_of(args.device_layout, port.shape.size());
+  std::span<const int64_t> shape = port.shape, strides(args.byte_strides.data, args.byte_strides.size);
+  std::vector<int64_t> stored_shape, stored_strides;
+  if (layout) {
+    strides = stored_strides = strides.empty() ? in_stored_order(layout, byte_strides(nullptr, shape, element))
+                                               : in_stored_order(layout, strides);
+    shape = stored_shape = in_stored_order(layout, shape);
+  }
   std::shared_ptr<Storage> storage;
   if (args.host_buffer_semantics == pjrt::kImmutableZeroCopy && port.bytes >= kLeastBorrowedBytes &&
-      reinterpret_cast<uintptr_t>(data) % kAlignment == 0 && is_row_major(port.shape, strides, element)) {
-    storage = std::make_shared<Storage>();
-    storage->data = const_cast<std::byte*>(data);
-    storage->returned = std::make_shared<Outcome>();
+      is_aligned(args.data) && is_row_major(shape, strides, element)) {
+    storage = borrow(args.data);
   } else {
     storage = allocate_storage(*memory, port.bytes);
-    copy_strided(storage->data, data, port.shape, strides, element);
+    copy_strided(storage->data, static_cast<const std::byte*>(args.data), shape, strides, element);
   }
   args.done_with_host_buffer = make_event(storage->returned);
-  args.buffer = pjrt::create<pjrt::Buffer>(port, memory, std::move(storage));
+  args.buffer = pjrt::create<pjrt::Buffer>(port, memory, layout, std::move(storage));
+}
+
+// How DLPack's arrays come in.
+void view(pjrt::Client_CreateViewOfDeviceBuffer& args) {
+  const Port port = port_of(args.element_type, args.dims);
+  pjrt::Memory* memory = args.has(args.memory) && args.memory ? args.memory : args.device->memories[0];
+  pjrt::Layout* layout = layout_of(args.layout, port.shape.size());
+  // jaxlib answers this code with a copy, if it may make one, and JAX looks for the words "is not aligned to".
+  if (!is_aligned(args.device_buffer_ptr)) {
+    throw Error(Code::kInvalidArgument, "The data is not aligned to " + std::to_string(kAlignment) + " bytes.");
+  }
+  std::shared_ptr<Storage> storage = borrow(args.device_buffer_ptr);
+  if (const auto release = args.on_delete_callback) {
+    storage->returned->listen(
+        [release, data = args.device_buffer_ptr, owner = args.on_delete_callback_arg](const Error*) {
+          // The owner is most often a Python object.
+          if (host().is_alive) release(data, owner);
+        });
+  }
+  args.buffer = pjrt::create<pjrt::Buffer>(port, memory, layout, std::move(storage));
 }
 
 // Runs `read(bytes)` once the buffer has been written, and gives the outcome of both.
@@ -72,21 +113,11 @@ void to_host(pjrt::Buffer_ToHostBuffer& args) {
     return;
   }
   if (args.dst_size < port.bytes) throw Error(Code::kInvalidArgument, "The host buffer is too small for the array.");
-  std::vector<int64_t> shape = port.shape, strides;
-  if (args.host_layout) {
-    const pjrt::Buffer_MemoryLayout_Tiled& layout = args.host_layout->tiled;
-    if (args.host_layout->type != 0 || layout.num_tiles > 0 || layout.minor_to_major.size != shape.size()) {
-      throw Error(Code::kUnimplemented, "The keel device copies to the host only in a layout without tiles.");
-    }
-    std::vector<int64_t> own(shape.size(), element_bytes(port.dtype));
-    for (size_t axis = shape.size(); axis-- > 1;) own[axis - 1] = own[axis] * shape[axis];
-    strides.resize(shape.size());
-    for (size_t position = shape.size(); int64_t axis : layout.minor_to_major) {
-      shape[--position] = port.shape.at(axis);
-      strides[position] = own[axis];
-    }
-  }
-  const auto read = [shape, strides, to = args.dst, element = element_bytes(port.dtype)](const std::byte* from) {
+  const pjrt::Layout* wanted = args.host_layout ? layout_of(args.host_layout, port.shape.size()) : args.src->layout;
+  const size_t element = element_bytes(port.dtype);
+  const std::vector<int64_t> shape = in_stored_order(wanted, port.shape);
+  const std::vector<int64_t> strides = in_stored_order(wanted, byte_strides(args.src->layout, port.shape, element));
+  const auto read = [shape, strides, element, to = args.dst](const std::byte* from) {
     copy_strided(static_cast<std::byte*>(to), from, shape, strides, element);
   };
   args.event = make_event(when_written(*args.src, read));
@@ -96,7 +127,7 @@ pjrt::Buffer* copy_to(pjrt::Buffer& buffer, pjrt::Memory* memory) {
   const size_t bytes = buffer.port.bytes;
   std::shared_ptr<Storage> copy = allocate_storage(*memory, bytes);
   copy->written = when_written(buffer, [copy, bytes](const std::byte* from) { copy_bytes(copy->data, from, bytes); });
-  return pjrt::create<pjrt::Buffer>(buffer.port, memory, copy);
+  return pjrt::create<pjrt::Buffer>(buffer.port, memory, buffer.layout, copy);
 }
 
 void* address_of(pjrt::Buffer& buffer) {
@@ -126,6 +157,7 @@ std::shared_ptr<Storage> pjrt::Buffer::exchange(std::shared_ptr<Storage> other) 
 
 void pjrt::define_buffers(Table& table) {
   table.define([](Client_BufferFromHostBuffer& args) { from_host(args); });
+  table.define([](Client_CreateViewOfDeviceBuffer& args) { view(args); });
   table.define([](Buffer_ToHostBuffer& args) { to_host(args); });
   table.define(
       [](Buffer_CopyToDevice& args) { args.dst_buffer = copy_to(*args.buffer, args.dst_device->memories[0]); });

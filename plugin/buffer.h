@@ -32,8 +32,8 @@ struct Storage {
 };
 
 struct pjrt::Buffer {
-  Buffer(const Port& port, Memory* memory, std::shared_ptr<Storage> storage)
-      : port(port), memory(memory), storage(std::move(storage)) {}
+  Buffer(const Port& port, Memory* memory, Layout* layout, std::shared_ptr<Storage> storage)
+      : port(port), memory(memory), layout(layout), storage(std::move(storage)) {}
 
   // Throws if the buffer was deleted or donated.
   std::shared_ptr<Storage> share();
@@ -42,6 +42,8 @@ struct pjrt::Buffer {
 
   const Port port;
   Memory* const memory;
+  // Null for row-major.
+  Layout* const layout;
 
   std::mutex mutex;
   std::shared_ptr<Storage> storage;

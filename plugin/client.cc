@@ -1,14 +1,18 @@
 #include "plugin/client.h"
 
 #include <numeric>
+#include <optional>
 
 #include "plugin/api.h"
+#include "plugin/host.h"
 #include "xla_ffi/runtime/system.h"
 
 namespace keel::pjrt {
 namespace {
 
-constexpr std::string_view kPlatform = "keel", kVersion = "keel 1";
+constexpr std::string_view kVersion = "keel 1";
+// As for JAX_KEEL_DEVICES.
+constexpr int64_t kMostDevices = 4096;
 
 void define_devices(Table& table) {
   table.define([](DeviceDescription_Id& args) { args.id = args.device_description->id; });
@@ -17,7 +21,7 @@ void define_devices(Table& table) {
     args.num_attributes = 0;
     args.attributes = nullptr;
   });
-  table.define([](DeviceDescription_Kind& args) { args.device_kind = kPlatform; });
+  table.define([](DeviceDescription_Kind& args) { args.device_kind = args.device_description->kind; });
   table.define([](DeviceDescription_DebugString& args) { args.debug_string = args.device_description->short_text; });
   table.define([](DeviceDescription_ToString& args) { args.to_string = args.device_description->text; });
   table.define([](Device_GetDescription& args) { args.device_description = args.device; });
@@ -55,7 +59,7 @@ void define_devices(Table& table) {
 void define_topology(Table& table) {
   table.define([](Client_TopologyDescription& args) { args.topology = args.client; });
   table.define([](TopologyDescription_Destroy&) {});
-  table.define([](TopologyDescription_PlatformName& args) { args.platform_name = kPlatform; });
+  table.define([](TopologyDescription_PlatformName& args) { args.platform_name = args.topology->platform; });
   table.define([](TopologyDescription_PlatformVersion& args) { args.platform_version = kVersion; });
   table.define([](TopologyDescription_GetDeviceDescriptions& args) { args.descriptions = args.topology->devices; });
   table.define([](TopologyDescription_Attributes& args) { args.attributes = std::span<const NamedValue>(); });
@@ -67,13 +71,15 @@ void define_topology(Table& table) {
 
 }  // namespace
 
-Client::Client(int device_count) {
+Client::Client(int device_count, bool as_cpu) : platform(as_cpu ? "cpu" : "keel") {
+  const std::string title = as_cpu ? "Cpu" : "Keel";
   for (int id = 0; id < device_count; ++id) {
     const std::string number = std::to_string(id);
     Device* device = devices.emplace_back(
-        create<Device>(Device{id, &Allocator::of_device(id), "keel:" + number, "KeelDevice(id=" + number + ")"}));
+        create<Device>(Device{id, &Allocator::of_device(id), platform, std::string(platform) + ":" + number,
+                              title + "Device(id=" + number + ")"}));
     for (int kind = 0; kind < std::ssize(kMemoryKinds); ++kind) {
-      const std::string text = "KeelMemory(device=" + number + ", kind=" + std::string(kMemoryKinds[kind]) + ")";
+      const std::string text = title + "Memory(device=" + number + ", kind=" + std::string(kMemoryKinds[kind]) + ")";
       device->memories[kind] = create<Memory>(Memory{nullptr, device, static_cast<int>(memories.size()), kind, text});
       memories.push_back(device->memories[kind]);
     }
@@ -88,14 +94,22 @@ Device* Client::device(int id) const {
 
 void define_client(Table& table) {
   table.define([](Client_Create& args) {
-    int devices = 1;
+    std::optional<int64_t> devices;
+    bool as_cpu = false;
     for (const NamedValue& option : args.create_options) {
-      if (std::string_view(option.name) == "devices" && option.type == kInt64) devices = option.int64_value;
+      if (option.type != kInt64) continue;
+      if (std::string_view(option.name) == "devices") devices = option.int64_value;
+      if (std::string_view(option.name) == "as_cpu") as_cpu = option.int64_value;
     }
-    args.client = create<Client>(devices);
+    const int64_t count = devices.value_or(join_session());
+    if (count < 1 || count > kMostDevices) {
+      throw keel::Error(Code::kInvalidArgument, "The option devices is " + std::to_string(count) +
+                                                    ", but must be from 1 to " + std::to_string(kMostDevices) + ".");
+    }
+    args.client = create<Client>(count, as_cpu);
   });
   table.define([](Client_Destroy&) {});
-  table.define([](Client_PlatformName& args) { args.platform_name = kPlatform; });
+  table.define([](Client_PlatformName& args) { args.platform_name = args.client->platform; });
   table.define([](Client_PlatformVersion& args) { args.platform_version = kVersion; });
   table.define([](Client_ProcessIndex& args) { args.process_index = 0; });
   table.define([](Client_Devices& args) { args.devices = args.client->devices; });

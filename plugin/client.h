@@ -25,14 +25,16 @@ struct Memory {
 struct Device {
   int id;
   Allocator* allocator;
+  std::string_view kind;
   std::string short_text, text;
   std::array<Memory*, kMemoryKinds.size()> memories;
 };
 
 struct Client {
-  explicit Client(int device_count);
+  Client(int device_count, bool as_cpu);
   Device* device(int id) const;
 
+  std::string_view platform;
   std::vector<Device*> devices;
   std::vector<Memory*> memories;
 };

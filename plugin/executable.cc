@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "plugin/buffer.h"
+#include "plugin/layouts.h"
 
 namespace keel {
 namespace {
@@ -13,6 +14,14 @@ size_t total_bytes(const std::vector<Port>& ports, bool only_donated = false) {
   size_t total = 0;
   for (const Port& port : ports) total += only_donated && port.donor < 0 ? 0 : port.bytes;
   return total;
+}
+
+void lay_out(const std::vector<Port>& ports, const std::vector<std::vector<int64_t>>& orders,
+             std::vector<pjrt::Layout*>& layouts, std::vector<pjrt::Layout*>& spelled) {
+  for (size_t index = 0; index < ports.size(); ++index) {
+    layouts.push_back(index < orders.size() ? layout_of(orders[index]) : nullptr);
+    spelled.push_back(spelled_out(layouts.back(), ports[index].shape.size()));
+  }
 }
 
 pjrt::Executable* load(Compiled compiled, const pjrt::Client& client) {
@@ -59,9 +68,9 @@ Loaded::Loaded(Compiled compiled, const pjrt::Client& client)
   for (const auto& [property, value] : cost) {
     cost_values.emplace_back(pjrt::named(property, pjrt::kFloat)).float_value = value;
   }
-  for (const Port& port : program->arguments) argument_layouts.push_back(row_major(port.shape.size()));
+  lay_out(program->arguments, argument_orders, argument_layouts, spelled_argument_layouts);
+  lay_out(program->results, result_orders, result_layouts, spelled_result_layouts);
   for (const Port& port : program->results) {
-    result_layouts.push_back(row_major(port.shape.size()));
     result_types.push_back(pjrt_type(port.dtype));
     result_dimensions.insert(result_dimensions.end(), port.shape.begin(), port.shape.end());
     result_ranks.push_back(port.shape.size());

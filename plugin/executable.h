@@ -23,7 +23,8 @@ struct Loaded : Compiled {
   std::vector<int> result_types, result_kinds;
   std::vector<int64_t> result_dimensions;
   std::vector<size_t> result_ranks;
-  std::vector<pjrt::Layout*> argument_layouts, result_layouts;
+  // The first two are null for row-major.
+  std::vector<pjrt::Layout*> argument_layouts, result_layouts, spelled_argument_layouts, spelled_result_layouts;
   pjrt::TextList argument_memory_texts, result_memory_texts, argument_sharding_texts, result_sharding_texts;
   std::string fingerprint;
 
@@ -38,8 +39,5 @@ struct pjrt::Executable {
   std::shared_ptr<Loaded> loaded;
   std::atomic<bool> deleted = false;
 };
-
-// The row-major layout of that rank. It needs no freeing.
-pjrt::Layout* row_major(size_t rank);
 
 }  // namespace keel

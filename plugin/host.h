@@ -29,6 +29,8 @@ struct Compiled {
   std::string options, device_assignment;
   std::vector<std::string> argument_shardings, result_shardings;
   std::vector<std::string> argument_memories, result_memories;
+  // Each from minor to major, and empty for row-major.
+  std::vector<std::vector<int64_t>> argument_orders, result_orders;
 };
 
 struct Host {
@@ -41,6 +43,9 @@ struct Host {
 };
 
 Host& host();
+
+// Has the jax_keel package fill in `host()`, and gives the number of devices that its settings ask for.
+int join_session();
 
 // For the end of the process: cancels the queued launches, and waits for them to stop.
 void drain_launches();

@@ -47,6 +47,8 @@ Compiled to_compiled(const py::object& loaded) {
       .result_shardings = texts("result_shardings"),
       .argument_memories = texts("argument_memories"),
       .result_memories = texts("result_memories"),
+      .argument_orders = signature.attr("argument_layouts").cast<std::vector<std::vector<int64_t>>>(),
+      .result_orders = signature.attr("result_layouts").cast<std::vector<std::vector<int64_t>>>(),
   };
   for (const auto& [name, value] : executable.attr("cost").cast<py::dict>()) {
     compiled.cost.emplace_back(name.cast<std::string>(), value.cast<float>());

@@ -79,6 +79,11 @@ struct Client_BufferFromHostBuffer : Args<22> {
   int host_buffer_semantics; Device* device; Memory* memory; Buffer_MemoryLayout* device_layout;
   Event* done_with_host_buffer; Buffer* buffer;
 };
+struct Client_CreateViewOfDeviceBuffer : Args<93> {
+  Client* client; void* device_buffer_ptr; List<const int64_t> dims; int element_type; Buffer_MemoryLayout* layout;
+  Device* device; void (*on_delete_callback)(void*, void*); void* on_delete_callback_arg; intptr_t stream;
+  Buffer* buffer; Memory* memory;
+};
 struct Buffer_Destroy : Args<58> { Buffer* buffer; };
 struct Buffer_ElementType : Args<59> { Buffer* buffer; int type; };
 struct Buffer_Dimensions : Args<60> { Buffer* buffer; List<const int64_t> dims; };

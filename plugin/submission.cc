@@ -40,6 +40,10 @@ Submission::Submission(const pjrt::LoadedExecutable_Execute& args)
                                                 std::to_string(buffer.port.bytes) + " bytes, but must have " +
                                                 std::to_string(bytes) + ".");
       }
+      if (buffer.layout != loaded_->argument_layouts[index]) {
+        throw Error(Code::kInvalidArgument, "Argument " + std::to_string(index) + " of " + loaded_->name +
+                                                " has another layout than the one that it was compiled for.");
+      }
       storages_.push_back(buffer.share());
     }
     for (size_t index = 0; index < program_.results.size(); ++index) storages_.push_back(std::make_shared<Storage>());
@@ -75,7 +79,8 @@ void Submission::hand_out(const pjrt::LoadedExecutable_Execute& args, const std:
     for (size_t index = 0; index < results.size(); ++index) {
       results[index]->written = outcome;
       pjrt::Memory* memory = devices_[device]->memories[loaded_->result_kinds[index]];
-      args.output_lists[device][index] = pjrt::create<pjrt::Buffer>(program_.results[index], memory, results[index]);
+      args.output_lists[device][index] =
+          pjrt::create<pjrt::Buffer>(program_.results[index], memory, loaded_->result_layouts[index], results[index]);
     }
     if (args.device_complete_events) args.device_complete_events[device] = make_event(outcome);
   }

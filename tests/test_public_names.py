@@ -12,7 +12,7 @@ from jax_keel import config
 
 FUNCTIONS = {
     "dump": "(directory, ops=None, runs=None, tensors=False)",
-    "enable": "()",
+    "enable": "(*, as_cpu=False)",
     "explain": "(f, *args, **kwargs)",
     "extra_pass": "(function)",
     "jit": "(f, *, static_argnums=None, static_argnames=None, donate_argnums=None)",
@@ -61,7 +61,13 @@ def test_a_class_keeps_its_base_and_members(name):
 def test_options_and_variables_keep_their_names_and_defaults():
     options = {"fallback": "warn", "memory_budget": None, "check_nans": False, "save_graphs": None}
     assert dataclasses.asdict(config.Options()) == options
-    assert dataclasses.asdict(config.Settings()) == {"cache_dir": None, "threads": None, "devices": None, "cpu": None}
+    assert dataclasses.asdict(config.Settings()) == {
+        "cache_dir": None,
+        "threads": None,
+        "devices": None,
+        "cpu": None,
+        "as_cpu": False,
+    }
 
 
 def test_importing_the_package_loads_neither_jax_nor_llvm():

@@ -62,16 +62,15 @@ __all__ = [
 ]
 
 
-def enable() -> None:
-    """Makes Keel the default device, also after JAX has been used. Arrays that exist stay where they are."""
-    from jax_keel import bridge, device
+def enable(*, as_cpu: bool = False) -> None:
+    """Makes Keel the default device, also after JAX has been used. Arrays that exist stay where they are.
 
-    bridge.install()
-    from jax_keel.bridge import backends
+    With `as_cpu`, Keel becomes JAX's `cpu` platform instead, so that libraries take the branches that they take on the
+    stock CPU. That must come before the first array is made.
+    """
+    from jax_keel import device
 
-    if not backends.is_registered():
-        device.initialize()
-    backends.make_default()
+    device.enable(as_cpu)
 
 
 def __getattr__(name: str) -> Any:

@@ -28,12 +28,32 @@ def _target() -> str:
     return f"{target.name}, {8 * target.vector_bytes}-bit vectors, {_native.thread_count()} threads"
 
 
+def _library() -> str:
+    from jax_keel import _native
+
+    return _native.__file__
+
+
+def _way() -> str:
+    """What a program that does not call `enable` gets under these variables."""
+    import jax
+
+    from jax_keel.bridge import backends
+
+    if not backends.keel_is_default():
+        default = jax.default_backend()
+        return f"{default} is the default, and is not Keel. Set JAX_KEEL_AS_CPU=1 to make Keel the cpu platform"
+    return "Keel stands in as cpu" if backends.stands_in() else "keel is the default, beside the stock cpu"
+
+
 def _cache() -> str:
     return f"{disk_cache.folder()} ({disk_cache.used_bytes() >> 20} of {disk_cache.CAPACITY_BYTES >> 20} MiB)"
 
 
 def _variables() -> str:
-    names = sorted(name for name in os.environ if name.startswith((config.PREFIX, "JAX_PLATFORMS", "XLA_FLAGS")))
+    names = sorted(
+        name for name in os.environ if name.startswith((config.PREFIX, "JAX_PLATFORM", "XLA_FLAGS", "PJRT_"))
+    )
     return " ".join(f"{name}={os.environ[name]}" for name in names) or "none set"
 
 
@@ -71,8 +91,10 @@ def main() -> int:
         "versions": lambda: ", ".join(f"{x} {_version(x)}" for x in ("jax-keel", "jax", "jaxlib", "llvmlite", "numpy")),
         "python": lambda: f"{platform.python_version()} on {platform.platform()}",
         "target": _target,
+        "plugin": _library,
         "cache": _cache,
         "variables": _variables,
+        "platform": _way,
         "device": lambda: _check(_on_device),
         "jit": lambda: _check(_through_ffi),
         "sink": lambda: _check(_sunk),

@@ -17,7 +17,7 @@ from jax_keel.placement import Placement, read_placement
 if TYPE_CHECKING:
     from jax_keel.plan.executable import Executable
 
-_MEMORY_KIND = "mhlo.memory_kind"
+_MEMORY_KIND, _LAYOUT = "mhlo.memory_kind", "mhlo.layout_mode"
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,9 @@ class Signature:
     result_memories: list[str] = field(default_factory=list)
     argument_shardings: list[bytes] = field(default_factory=list)
     result_shardings: list[bytes] = field(default_factory=list)
+    # Axes from minor to major. An empty or missing one is row-major.
+    argument_layouts: list[list[int]] = field(default_factory=list)
+    result_layouts: list[list[int]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -43,43 +46,93 @@ class Loaded:
         from jax_keel import serialized
 
         sides = astuple(self.signature)
-        signature = json.dumps([sides[:2], [[sharding.hex() for sharding in side] for side in sides[2:]]])
+        signature = json.dumps([sides[:2], [[sharding.hex() for sharding in side] for side in sides[2:4]], *sides[4:]])
         return serialized.join([self.placement.options, signature.encode()]) + self.executable.serialize()
 
 
 def initialize() -> None:
-    """The `jax_plugins` entry point."""
+    """The `jax_plugins` entry point. JAX only logs what this raises, so errors are left for the factories to raise."""
     from jax_keel.bridge import plugin
 
     try:
-        bridge.install()
-    except KeelError as error:
-        plugin.register(functools.partial(_refuse, str(error)))
+        bridge.listen()
+    except KeelError:
+        # Nothing is there to hear that the platform is named later, so the reason is given now.
+        plugin.register(bridge.listen)
     else:
-        plugin.register(_make_client)
+        plugin.register(_make_client_if_named)
+    try:
+        if config.as_cpu():
+            _stand_in()
+    except ValueError:
+        plugin.register_as_cpu(config.as_cpu)
 
 
-def _refuse(reason: str) -> None:
-    raise KeelError(reason)
+def enable(as_cpu: bool) -> None:
+    config.check_variable_names()
+    as_cpu = config.settings().as_cpu or as_cpu
+    bridge.install()
+    from jax_keel.bridge import backends
+
+    if not backends.is_registered():
+        initialize()
+    if not (as_cpu or backends.stands_in()):
+        backends.make_default()
+    elif not backends.stands_in():
+        backends.retire_stock_cpu()
+        _stand_in()
+
+
+def _stand_in() -> None:
+    from jax_keel.bridge import backends, plugin
+
+    backends.stand_in()
+    plugin.register_as_cpu(_make_client)
+
+
+def _make_client_if_named() -> Any:
+    """JAX starts every backend that it knows, but this one waits until it is asked for."""
+    from jax_keel.bridge import backends
+
+    if not backends.is_named():
+        raise KeelError("Keel has not been asked for.")
+    return _make_client()
 
 
 def _make_client() -> Any:
+    from jax_keel.bridge import backends, plugin
+
+    connect()
+    return backends.running_client() or plugin.make_client(_api())
+
+
+def connect() -> int:
+    """Hands the plugin the session, and gives the number of devices. The plugin calls it for each new client."""
     config.check_variable_names()
     settings = config.settings()
-
-    from jaxlib.mlir.dialects import stablehlo
-
-    from jax_keel import _native
-    from jax_keel.bridge import plugin
+    bridge.install()
+    from jax_keel.bridge import backends, dlpack, plugin
 
     if plugin.process_count() > 1:
         raise KeelError(
             "The keel device serves one process, but jax.distributed has started several. Leave the stock CPU as the "
             "platform and call jax_keel.jit inside shard_map: Keel then computes, and Gloo carries the collectives."
         )
-    version = [int(part) for part in stablehlo.get_current_version().split(".")]
-    devices = settings.devices or plugin.wanted_cpu_devices()
-    return plugin.make_client(_native.connect(_compile, _deserialize, version), {"devices": devices})
+    if not backends.stands_in():
+        dlpack.install()
+    _api()
+    return settings.devices or plugin.wanted_cpu_devices()
+
+
+@functools.cache
+def _api() -> object:
+    from jaxlib.mlir.dialects import stablehlo
+
+    from jax_keel import _native
+    from jax_keel.bridge import plugin
+
+    plugin.guard_forks()
+    return _native.connect(_compile, _deserialize, [int(part) for part in stablehlo.get_current_version().split(".")])
 
 
 # The first call also imports the compiler.
@@ -91,7 +144,7 @@ def _compile(code: bytes, options: bytes) -> Loaded:
     bridge.warn_if_untested()
     lowering.discount_context_use(len(code))
     placement = read_placement(options)
-    signature = _memories(code)
+    signature = _signature(code)
     if (partitions := len(placement.devices) // placement.replicas) > 1:
         from jax_keel.passes.spmd import partition_module
 
@@ -102,19 +155,29 @@ def _compile(code: bytes, options: bytes) -> Loaded:
         local = partition_module(code, partitions)
         shardings = [[tiling.encode() for tiling in side] for side in (local.arguments, local.results)]
         code, signature = local.code, replace(signature, argument_shardings=shardings[0], result_shardings=shardings[1])
+    if any(layouts := signature.argument_layouts + signature.result_layouts):
+        from jax_keel.passes.stored_layouts import store_ports
+
+        code = store_ports(code, layouts)
     return Loaded(session.compile_module(code), placement, signature)
 
 
-def _memories(code: bytes) -> Signature:
-    if _MEMORY_KIND.encode() not in code:
+def _signature(code: bytes) -> Signature:
+    """The memories and the layouts that the module asks for."""
+    if _MEMORY_KIND.encode() not in code and _LAYOUT.encode() not in code:
         return Signature()
     from jax_keel.graph import mlir
     from jax_keel.passes.spmd.modules import main_of, port_attributes
+    from jax_keel.passes.stored_layouts import parse_layout
 
     with mlir.opened(code) as module:
-        sides = [port_attributes(main_of(module), side, _MEMORY_KIND) for side in ("arg", "res")]
-        arguments, results = (["device" if kind is None else kind.value for kind in side] for side in sides)
-    return Signature(arguments, results)
+        kinds, modes = (
+            [port_attributes(main_of(module), side, name) for side in ("arg", "res")]
+            for name in (_MEMORY_KIND, _LAYOUT)
+        )
+        memories = [["device" if kind is None else kind.value for kind in side] for side in kinds]
+        layouts = [[[] if mode is None else parse_layout(mode.value) for mode in side] for side in modes]
+    return Signature(memories[0], memories[1], argument_layouts=layouts[0], result_layouts=layouts[1])
 
 
 def _deserialize(data: bytes, options: bytes) -> Loaded:
@@ -124,6 +187,6 @@ def _deserialize(data: bytes, options: bytes) -> Loaded:
     executable = session.deserialize(data[len(serialized.join(parts)) :])
     if len(parts) != 2:
         raise KeelError("The serialised executable does not say which devices it is for. Compile the function again.")
-    memories, shardings = json.loads(parts[1])
-    signature = Signature(*memories, *[[*map(bytes.fromhex, side)] for side in shardings])
+    memories, shardings, *layouts = json.loads(parts[1])
+    signature = Signature(*memories, *[[*map(bytes.fromhex, side)] for side in shardings], *layouts)
     return Loaded(executable, read_placement(options or parts[0]), signature)

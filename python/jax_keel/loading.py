@@ -10,7 +10,6 @@ from jax_keel import _native, compiled, handlers, serialized
 from jax_keel.bridge.request import Request
 from jax_keel.codegen import optimiser
 from jax_keel.compiled import Compiled
-from jax_keel.graph import mlir
 from jax_keel.graph.ir import Source
 from jax_keel.graph.sources import SourceTable
 from jax_keel.plan import executable
@@ -66,8 +65,9 @@ def load(product: Compiled, origin: Origin) -> Executable:
         return serialized.pack(code, compiled.export(key, kept) if key and kept else ())
 
     def stablehlo() -> str:
-        with mlir.opened(code) as module:
-            return str(module)
+        from jax_keel.passes.spmd.printing import plain_text
+
+        return plain_text(code)
 
     cost: dict[str, float] = {"flops": product.flops, "bytes accessed": product.bytes_accessed}
     return Executable(program, origin.name, serialize, cost, product.built.code_bytes, stablehlo)

@@ -2,31 +2,55 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
+from collections.abc import Callable
+from typing import Any
 
 import jax
 
+from jax_keel.bridge import hooks
 from jax_keel.bridge.hooks import missing_hook
 from jax_keel.errors import KeelError
 
 _OLDEST, _NEWEST = (0, 10, 2), (0, 12)
 
 
-def install() -> None:
-    """Hooks Keel into JAX. If this JAX lacks what that takes, it raises KeelError and has changed nothing."""
+def listen() -> None:
+    """Arranges to learn when a program first names Keel. Until then JAX behaves as it does without the package.
+
+    If this JAX lacks anything that Keel needs, it raises KeelError and has changed nothing.
+    """
     if hook := missing_hook():
         raise KeelError(
             f"Keel cannot run on jax {jax.__version__}, which has no {hook}. "
             f"Upgrade jax-keel, or install a jax from {_supported()}."
         )
-    from jax_keel.bridge import backends, cost_analysis, dlpack, ffi_targets, lowering, persistent_cache
+    from jax_keel.bridge import backends, ffi_targets
+
+    def lower(stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        if not backends.lowers_for_keel(keywords):
+            return stock(*arguments, **keywords)
+        from jax_keel.bridge import lowering
+
+        install()
+        return lowering.lower_module(functools.partial(stock, *arguments), keywords)
+
+    hooks.wrap("jax._src.xla_bridge:canonicalize_platform", backends.start_when_named)
+    hooks.wrap("jax._src.interpreters.mlir:lower_jaxpr_to_module", lower)
+    ffi_targets.listen()
+
+
+@functools.cache
+def install() -> None:
+    """Hooks Keel into JAX, for when it is about to be used."""
+    listen()
+    from jax_keel.bridge import cost_analysis, ffi_targets, lowering, persistent_cache
 
     lowering.install()
     ffi_targets.install()
-    dlpack.install()
     cost_analysis.install()
     persistent_cache.install()
-    backends.keep_cpu_backend()
 
 
 def is_tested() -> bool:

@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import functools
+from collections.abc import Callable
 from typing import Any
 
-from jax._src.interpreters import pxla
 from jaxlib import _jax
 
-from jax_keel.bridge import backends
+from jax_keel.bridge import backends, hooks
 
 
-@functools.cache
 def install() -> None:
-    stock = pxla.MeshComputation.cost_analysis
+    hooks.wrap("jax._src.interpreters.pxla:MeshComputation.cost_analysis", _cost_analysis)
 
-    @functools.wraps(stock)
-    def cost_analysis(computation: Any) -> dict[str, float]:
-        if getattr(computation.compile_args["backend"], "platform", None) != backends.PLATFORM:
-            return stock(computation)
-        return _jax.hlo_module_cost_analysis(backends.client("cpu"), computation.hlo().as_hlo_module())
 
-    pxla.MeshComputation.cost_analysis = cost_analysis  # type: ignore[assignment,method-assign]
+def _cost_analysis(stock: Callable[[Any], dict[str, float]], computation: Any) -> dict[str, float]:
+    if not backends.is_keel(computation.compile_args["backend"]):
+        return stock(computation)
+    return _jax.hlo_module_cost_analysis(backends.stock_client(), computation.hlo().as_hlo_module())

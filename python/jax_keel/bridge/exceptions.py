@@ -15,6 +15,7 @@ from typing import Any
 from jax._src import api
 from jax.errors import JaxRuntimeError
 
+from jax_keel.bridge import hooks
 from jax_keel.errors import KeelError
 
 
@@ -42,7 +43,7 @@ def keep(error: BaseException) -> str:
     is_ours = bool(frames) and frames[-1].f_globals.get("__name__", "").startswith("jax_keel.")
     if not (is_ours and isinstance(error, KeelError | FloatingPointError)):
         return f"{type(error).__name__}: {error}\n\n{''.join(traceback.format_exception(error)).rstrip()}"
-    JaxRuntimeError.__new__ = staticmethod(_new)  # type: ignore[assignment]
+    hooks.wrap("jax.errors:JaxRuntimeError.__new__", _new)
     _announced.appendleft((str(error), DeviceKeelError if isinstance(error, KeelError) else DeviceFloatingPointError))
     return str(error)
 
@@ -68,7 +69,7 @@ def raise_in_caller(error: Exception) -> None:
         before = api._post_hook_state.swap_local(hook)
 
 
-def _new(cls: type[JaxRuntimeError], *arguments: Any, **keywords: Any) -> JaxRuntimeError:
+def _new(_: Any, cls: type[JaxRuntimeError], *arguments: Any, **keywords: Any) -> JaxRuntimeError:
     if cls is JaxRuntimeError and arguments and isinstance(arguments[0], str):
         for message, announced in list(_announced):
             if message and message in arguments[0]:

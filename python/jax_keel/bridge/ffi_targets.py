@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from jaxlib import lapack, xla_client
+from jaxlib import _jax, lapack, xla_client
 from jaxlib.cpu import _lapack
 
-from jax_keel.bridge import backends
+from jax_keel.bridge import hooks
 from jax_keel.bridge.backends import PLATFORM
 
 _for_keel: dict[str, Any] = {}
@@ -20,32 +19,27 @@ _stateful: set[str] = set()
 _lowering = threading.local()
 
 
+def listen() -> None:
+    """JAX hands each of the CPU's targets to the first handler that it is given, which is otherwise jaxlib's own."""
+
+    def register(name: str, handler: Any, platform: str, version: int = 0, *more: Any) -> None:
+        _jax.register_custom_call_target(name, handler, platform, version, *more)
+        _note(name, handler, platform, version)
+
+    xla_client.register_custom_call_handler("cpu", register)
+
+
 def install() -> None:
-    stock = xla_client.register_custom_call_target
-    if hasattr(stock, "notes_for_keel"):
-        return
-    for platform, waiting in xla_client._custom_callback.items():
-        for name, handler, version, *_ in waiting:
-            _note(name, handler, platform, version)
-
-    @functools.wraps(stock)
-    def register(name: str, fn: Any, platform: str = "cpu", api_version: int = 0, *more: Any, **keywords: Any) -> None:
-        stock(name, fn, platform, api_version, *more, **keywords)
-        _note(name, fn, platform, api_version)
-
-    prepare_call = lapack.prepare_lapack_call
-
-    @functools.wraps(prepare_call)
-    def name_call(*arguments: Any, **keywords: Any) -> str:
-        is_for_keel = getattr(_lowering, "is_for_keel", False)
-        return (lapack.build_lapack_fn_target if is_for_keel else prepare_call)(*arguments, **keywords)
-
-    lapack.prepare_lapack_call = name_call
-    register.notes_for_keel = True  # type: ignore[attr-defined]
-    xla_client.register_custom_call_target = register  # type: ignore[assignment]
+    xla_client.register_custom_call_handler(PLATFORM, _note)
+    hooks.wrap("jaxlib.lapack:prepare_lapack_call", _name_lapack_call)
 
 
-def _note(name: str, handler: Any, platform: str, version: int) -> None:
+def _name_lapack_call(stock: Callable[..., str], *arguments: Any, **keywords: Any) -> str:
+    is_for_keel = getattr(_lowering, "is_for_keel", False)
+    return (lapack.build_lapack_fn_target if is_for_keel else stock)(*arguments, **keywords)
+
+
+def _note(name: str, handler: Any, platform: str, version: int = 0, *_: Any) -> None:
     stages = handler if isinstance(handler, dict) else {"execute": handler}
     if stages.keys() != {"execute"}:
         if platform in ("cpu", "Host"):
@@ -58,8 +52,6 @@ def find(name: str) -> Any:
     """The capsule of a stateless handler of the typed FFI, or None."""
     if name in _for_keel:
         return _for_keel[name]
-    # Registrations wait until their platform's client exists.
-    backends.client("cpu")
     stages = xla_client.custom_call_targets("cpu").get(name)
     if name in _stateful or not isinstance(stages, dict) or stages.keys() != {"execute"}:
         return None

@@ -1,54 +1,104 @@
-"""The private names of JAX that this package uses. They are checked before any is replaced."""
+"""Every private name of JAX that Keel uses, and every function that it wraps. All are checked before any is touched."""
 
 from __future__ import annotations
 
 import functools
 import importlib
 import inspect
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-_NAMES = {
+
+class Patch(NamedTuple):
+    """Stock JAX calls the wrapper too, so the function must still take these first parameters and these keywords."""
+
+    first: str = ""
+    keywords: str = ""
+
+
+# As "module:attribute". Each wrapper leaves alone what is not Keel's.
+PATCHES = {
+    # Once JAX has found the package, since it tells nobody when a program first names the platform.
+    "jax._src.xla_bridge:canonicalize_platform": Patch("platform"),
+    "jax._src.interpreters.mlir:lower_jaxpr_to_module": Patch(keywords="platforms backend lowering_parameters"),
+    # Once Keel is used.
+    "jax._src.compiler:_get_cache_key": Patch("options backend computation"),
+    "jax._src.interpreters.pxla:MeshComputation.cost_analysis": Patch("self"),
+    "jaxlib.lapack:prepare_lapack_call": Patch(),
+    # Once the keel platform has started. Standing in for the CPU needs neither.
+    "jax._src.array:ArrayImpl.__dlpack__": Patch("self"),
+    "jax._src.array:ArrayImpl.__dlpack_device__": Patch("self"),
+    # In a child of fork, before jax 0.12.
+    "jax._src.compiler:backend_compile_and_load": Patch("backend"),
+    # Once one of Keel's exceptions has crossed PJRT.
+    "jax.errors:JaxRuntimeError.__new__": Patch(),
+}
+
+# Besides reading these, Keel changes the tables among them: it adds its clients to `_backends` and sets
+# `_default_backend`, replaces the "cpu" entry of `_backend_factories` when it stands in, and for `jax_keel.jit` wraps
+# the entry of `jit_p` in `_lowerings`.
+NAMES = {
     "jax._src.api": "_post_hook_state.swap_local",
-    "jax._src.array": "ArrayImpl.__dlpack__ ArrayImpl.__dlpack_device__",
     "jax._src.compilation_cache": "is_cache_used",
-    "jax._src.compiler": "_get_cache_key",
+    "jax._src.core": "Jaxpr Literal Primitive abstract_token jaxprs_in_params physical_aval",
+    "jax._src.custom_partitioning": "custom_partitioning_p",
     "jax._src.distributed": "global_state",
     "jax._src.dlpack": "DLDeviceType",
     "jax._src.export._export": "call_exported_p _call_exported_lowering",
-    "jax._src.interpreters.mlir": """lower_jaxpr_to_module LoweringParameters _platform_specific_lowerings
-        multi_broadcast_in_dim""",
-    "jax._src.interpreters.pxla": "ExecuteReplicated MeshComputation.cost_analysis",
+    "jax._src.interpreters.mlir": """LoweringParameters _lowerings _platform_specific_lowerings custom_call
+        dtype_to_ir_type i64_attr lower_fun lower_with_sharding_in_types multi_broadcast_in_dim register_lowering""",
+    "jax._src.interpreters.pxla": "ExecuteReplicated",
     "jax._src.pjit": "jit_p _infer_params",
     "jax._src.random.threefry2x32": "threefry2x32_p _threefry2x32_lowering_rule",
     "jax._src.source_info_util": "register_exclusion",
-    "jax._src.xla_bridge": """backends get_backend make_pjrt_c_api_client _backends _backend_errors _backend_factories
-        _backend_lock _default_backend _discover_and_register_pjrt_plugins _init_backend""",
+    "jax._src.xla_bridge": """backends backends_are_initialized get_backend make_cpu_client make_pjrt_c_api_client
+        register_backend_factory _backends _backend_errors _backend_factories _backend_lock _default_backend
+        _discover_and_register_pjrt_plugins _init_backend""",
+    "jaxlib._jax": "hlo_module_cost_analysis mlir.serialize_portable_artifact register_custom_call_target",
+    "jaxlib._profiler": "register_plugin_profiler",
     "jaxlib.cpu._lapack": "initialize",
-    "jaxlib.lapack": "build_lapack_fn_target prepare_lapack_call",
-    "jaxlib.xla_client": "_custom_callback custom_call_targets register_custom_call_target",
+    "jaxlib.lapack": "build_lapack_fn_target",
+    "jaxlib.xla_client": """custom_call_targets load_pjrt_plugin_with_c_api pjrt_plugin_loaded
+        register_custom_call_handler""",
 }
 
-# Stock JAX calls the wrappers of these too, so they must still take what the wrappers take: the first parameters in
-# order, and then keywords.
-_WRAPPED = {
-    "is_cache_used": ("backend", ""),
-    "_get_cache_key": ("options backend computation", ""),
-    "register_custom_call_target": ("name fn platform api_version", ""),
-    "lower_jaxpr_to_module": ("", "platforms backend lowering_parameters"),
-}
+_lock = threading.Lock()
+applied: set[str] = set()
+
+
+def wrap(path: str, wrapper: Callable[..., Any]) -> None:
+    """From now on, a call of that function of `PATCHES` is `wrapper(function, ...)`. Doing it again does nothing."""
+    assert path in PATCHES, f"{path} is not in the table"
+    with _lock:
+        if path in applied:
+            return
+        module, _, attribute = path.partition(":")
+        *owners, name = attribute.split(".")
+        owner = functools.reduce(getattr, owners, importlib.import_module(module))
+        stock = getattr(owner, name)
+
+        @functools.wraps(stock)
+        def wrapped(*arguments: Any, **keywords: Any) -> Any:
+            return wrapper(stock, *arguments, **keywords)
+
+        setattr(owner, name, wrapped)
+        applied.add(path)
 
 
 def missing_hook() -> str | None:
     """The first that this version of JAX lacks."""
-    for path, names in _NAMES.items():
-        for name in names.split():
-            try:
-                found = functools.reduce(getattr, name.split("."), importlib.import_module(path))
-            except (ImportError, AttributeError):
-                return f"{path}.{name}"
-            if name in _WRAPPED:
-                first, keywords = (text.split() for text in _WRAPPED[name])
-                parameters = inspect.signature(found).parameters  # type: ignore[arg-type]
-                named = {x.name for x in parameters.values() if x.kind is x.KEYWORD_ONLY}
-                if list(parameters)[: len(first)] != first or not named.issuperset(keywords):
-                    return f"{path}.{name}({', '.join(first + keywords)})"
+    names = {f"{module}:{name}": Patch() for module, names in NAMES.items() for name in names.split()}
+    for path, patch in (names | PATCHES).items():
+        module, _, attribute = path.partition(":")
+        try:
+            found: Any = functools.reduce(getattr, attribute.split("."), importlib.import_module(module))
+        except (ImportError, AttributeError):
+            return f"{module}.{attribute}"
+        first, keywords = patch.first.split(), patch.keywords.split()
+        if first or keywords:
+            parameters = inspect.signature(found).parameters
+            named = {x.name for x in parameters.values() if x.kind is x.KEYWORD_ONLY}
+            if list(parameters)[: len(first)] != first or not named.issuperset(keywords):
+                return f"{module}.{attribute}({', '.join(first + keywords)})"
     return None

@@ -17,6 +17,7 @@ from jaxlib import _jax
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
+from jax_keel import bridge
 from jax_keel.bridge import backends, context, ffi_targets, request
 from jax_keel.bridge.backends import PLATFORM
 from jax_keel.errors import KeelError
@@ -25,24 +26,12 @@ _FULL_USE_BYTES = 1 << 15
 
 
 def install() -> None:
-    stock = mlir.lower_jaxpr_to_module
-    if hasattr(stock, "lowers_for_keel"):
-        return
-
     # Keel's own lines are no more the user's than JAX's are.
     source_info_util.register_exclusion(os.path.dirname(os.path.dirname(__file__)) + os.sep)
 
-    @functools.wraps(stock)
-    def lower_jaxpr_to_module(*arguments: Any, **keywords: Any) -> Any:
-        if PLATFORM not in keywords.get("platforms", ()):
-            return stock(*arguments, **keywords)
-        return _lower(functools.partial(stock, *arguments), keywords)
 
-    lower_jaxpr_to_module.lowers_for_keel = True  # type: ignore[attr-defined]
-    mlir.lower_jaxpr_to_module = lower_jaxpr_to_module
-
-
-def _lower(stock: Callable[..., Any], keywords: dict[str, Any]) -> Any:
+def lower_module(stock: Callable[..., Any], keywords: dict[str, Any]) -> Any:
+    """`stock(**keywords)` is JAX's `lower_jaxpr_to_module`."""
     parameters, platforms = keywords["lowering_parameters"], keywords["platforms"]
     rules = list(parameters.override_lowering_rules or ())
     if len(platforms) == 1:
@@ -161,7 +150,7 @@ def lower(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> tup
     Constants that the function closes over are in the code, not among its arguments.
     The second result is JAX's `Lowered`, which keeps the code's callbacks alive.
     """
-    install()
+    bridge.install()
     jitted: Any = function if hasattr(function, "trace") else jax.jit(function)
     lowered = jitted.trace(*arguments, **keywords).lower(
         lowering_platforms=(PLATFORM,), _private_parameters=mlir.LoweringParameters(hoist_constants_as_args=False)

@@ -1,15 +1,16 @@
 """Registers the PJRT plugin with JAX."""
 
+import dataclasses
 import os
 import re
 from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax._src import compiler, distributed, xla_bridge
-from jax._src.lib import _profiler, xla_client
+from jax._src import distributed, xla_bridge
+from jaxlib import _profiler, xla_client
 
-from jax_keel.bridge import is_tested
+from jax_keel.bridge import backends, hooks, is_tested
 from jax_keel.bridge.backends import PLATFORM
 from jax_keel.errors import KeelError
 
@@ -20,33 +21,39 @@ _COMPILES_ON_CALLER_SINCE = (0, 12)
 
 def register(factory: Callable[[], Any]) -> None:
     """If the factory raises, JAX goes on without Keel, unless it was asked for by name."""
-    xla_bridge.register_backend_factory(PLATFORM, factory, priority=_PRIORITY, fail_quietly=True)
+    # The program may have registered the library by its path.
+    if PLATFORM not in xla_bridge._backend_factories:
+        xla_bridge.register_backend_factory(PLATFORM, factory, priority=_PRIORITY, fail_quietly=True)
 
 
-def make_client(api: object, options: dict[str, int]) -> Any:
+def register_as_cpu(factory: Callable[[], Any]) -> None:
+    """For whenever JAX next starts its backends. If the factory raises, so does JAX."""
+    xla_bridge._backend_factories["cpu"] = dataclasses.replace(xla_bridge._backend_factories["cpu"], factory=factory)
+
+
+def make_client(api: object) -> Any:
     if not xla_client.pjrt_plugin_loaded(PLATFORM):
         xla_client.load_pjrt_plugin_with_c_api(PLATFORM, api)
         # A jaxlib that dislikes our profiler's table crashes in every trace, those of stock programs too.
         if is_tested():
             _profiler.register_plugin_profiler(api)
-        if jax.__version_info__ < _COMPILES_ON_CALLER_SINCE:
-            os.register_at_fork(after_in_child=_refuse_to_compile)
-    return xla_bridge.make_pjrt_c_api_client(PLATFORM, options)
+    return xla_bridge.make_pjrt_c_api_client(PLATFORM, {"as_cpu": int(backends.stands_in())})
 
 
-def _refuse_to_compile() -> None:
-    """A compilation would wait for ever for threads of jaxlib's that the child does not have."""
-    stock = compiler.backend_compile_and_load
+def guard_forks() -> None:
+    """In a child, a compilation would wait for ever for threads of jaxlib's that it does not have."""
+    if jax.__version_info__ < _COMPILES_ON_CALLER_SINCE:
+        path = "jax._src.compiler:backend_compile_and_load"
+        os.register_at_fork(after_in_child=lambda: hooks.wrap(path, _refuse_to_compile))
 
-    def compile_and_load(backend: Any, *arguments: Any, **keywords: Any) -> Any:
-        if backend.platform == PLATFORM:
-            raise KeelError(
-                f"jax {jax.__version__} cannot compile in a forked process. Call the function once before forking, "
-                "start processes with the 'spawn' method, or upgrade to jax 0.12."
-            )
-        return stock(backend, *arguments, **keywords)
 
-    compiler.backend_compile_and_load = compile_and_load
+def _refuse_to_compile(stock: Callable[..., Any], backend: Any, *arguments: Any, **keywords: Any) -> Any:
+    if backends.is_keel(backend):
+        raise KeelError(
+            f"jax {jax.__version__} cannot compile in a forked process. Call the function once before forking, "
+            "start processes with the 'spawn' method, or upgrade to jax 0.12."
+        )
+    return stock(backend, *arguments, **keywords)
 
 
 def wanted_cpu_devices() -> int:

@@ -20,7 +20,7 @@ def compile_on_stock(text: str, callbacks: Sequence[Any] = ()) -> Callable[[Sequ
     """A function of NumPy arrays, which may be read in place, and whose results may be views of them."""
     for target in set(re.findall(r'call_target_name = "(\w+)"', text)):
         ffi_targets.prepare(target)
-    client = backends.client("cpu")
+    client = backends.stock_client()
     device = client.local_devices()[0]
     options = jax.extend.backend.get_compile_options(1, 1, device_assignment=np.array([[device.id]]))
     with mlir.make_ir_context():

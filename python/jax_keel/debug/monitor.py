@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 import jax
 
-from jax_keel.bridge.backends import PLATFORM
+from jax_keel.bridge import backends
 from jax_keel.passes.probes.observe import Event, Listener, listening
 
 
@@ -26,8 +26,8 @@ def monitor(callback: Callable[[Event], object], *, inputs: bool = False) -> con
 def watching(listener: Listener, name: str) -> Iterator[None]:
     with listening(listener):
         yield
-        if jax.default_backend() != PLATFORM:
+        if not backends.keel_is_default():
             # The stock device runs `jax_keel.jit` in the background.
             jax.block_until_ready(jax.live_arrays("cpu"))
-    if not listener.runs and jax.default_backend() != PLATFORM:
+    if not listener.runs and not backends.keel_is_default():
         warnings.warn(f"{name} saw nothing, since nothing ran on Keel. Call jax_keel.enable() first.", stacklevel=3)

@@ -11,8 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_keel.bridge import context
-from jax_keel.bridge.backends import PLATFORM
+from jax_keel.bridge import backends, context
 
 # By the thread that collects them. A program may run on another thread, so it is told its own when it is traced.
 _collections: dict[int, list[dict[str, list[Any]]]] = {}
@@ -25,7 +24,7 @@ def summary(name: str, value: Any) -> None:
     thread = threading.get_ident()
     if _mode(thread) in context.current().modes:
         # Keel keeps effects in order by itself, and JAX allows ordered ones only on one device.
-        jax.debug.callback(partial(_record, thread, name), value, ordered=jax.default_backend() != PLATFORM)
+        jax.debug.callback(partial(_record, thread, name), value, ordered=not backends.keel_is_default())
 
 
 def _mode(thread: int) -> str:

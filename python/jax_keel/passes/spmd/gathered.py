@@ -6,14 +6,14 @@ no shard_map at all runs on one device, which then has the whole thread pool.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import sdy, stablehlo
 
-from jax_keel.passes.spmd.modules import main_of, walk
+from jax_keel.passes.spmd.modules import main_of, redirection, walk
 from jax_keel.passes.spmd.tiling import Meshes, Tiling
 
 # Only how an array is stored, which is settled here.
@@ -44,7 +44,7 @@ def run_gathered(
 
     with ir.InsertionPoint.at_block_begin(block):
         for argument, tiling in zip(block.arguments, arguments, strict=True):
-            redirect = _redirection(argument)
+            redirect = redirection(argument)
             argument.set_type(_tile_type(argument.type, tiling))
             redirect(builder.gather(argument, tiling))
     for op in manual:
@@ -55,17 +55,6 @@ def run_gathered(
     types = [[x.type for x in values] for values in (block.arguments, terminator.operands)]
     main.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(*types))
     return module
-
-
-def _redirection(value: Any) -> Callable[[Any], None]:
-    """A function that gives another value to the ops that use this one now."""
-    uses = [(use.owner, use.operand_number) for use in value.uses]
-
-    def redirect(other: Any) -> None:
-        for user, position in uses:
-            user.operands[position] = other
-
-    return redirect
 
 
 def _inline(op: Any, meshes: Meshes, builder: Builder) -> None:

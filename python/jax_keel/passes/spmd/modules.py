@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+from collections.abc import Callable
 from typing import Any
 
 from jaxlib.mlir import ir
@@ -37,6 +38,17 @@ def replace(op: Any, name: str, attributes: dict[str, Any]) -> None:
     for old, new in zip(op.results, other.results, strict=True):
         old.replace_all_uses_with(new)
     op.erase()
+
+
+def redirection(value: Any) -> Callable[[Any], None]:
+    """A function that gives another value to the ops that use this one now."""
+    uses = [(use.owner, use.operand_number) for use in value.uses]
+
+    def redirect(other: Any) -> None:
+        for user, position in uses:
+            user.operands[position] = other
+
+    return redirect
 
 
 def port_attributes(function: Any, side: str, name: str) -> list[Any]:
