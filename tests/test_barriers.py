@@ -71,8 +71,8 @@ def planned(function, *arguments):
 
 def test_streams_do_not_run_its_two_sides_at_once():
     def function(x, y, separate):
-        x, y = separate((lax.fori_loop(0, 10_000, lambda _, x: jnp.sin(x), x), y))
-        return x, lax.fori_loop(0, 10_000, lambda _, y: jnp.cos(y), y)
+        x, y = separate((lax.fori_loop(0, 10_000, lambda _, x: jnp.sin(x[::-1]), x), y))
+        return x, lax.fori_loop(0, 10_000, lambda _, y: jnp.cos(y[::-1]), y)
 
     arguments = X[:500], X[:500]
     assert {step.stream for step in planned(lambda x, y: function(x, y, tuple), *arguments).steps} != {0}

@@ -10,7 +10,7 @@ from jax_keel.plan import aliases
 
 
 class Dependencies:
-    """Nodes are barriers and the ops that become tasks. Values are numbered too, and a view has the number of what it views."""
+    """Nodes are barriers and the ops that become tasks. Values are numbered too, and a view as what it views."""
 
     def __init__(self, graph: Graph, overwritten: Mapping[int, int], lineage: aliases.Lineage, *, atomic: bool) -> None:
         """`overwritten` maps a result to the parameter whose memory it is to end up in."""
