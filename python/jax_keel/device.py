@@ -87,7 +87,7 @@ def _stand_in() -> None:
     from jax_keel.bridge import backends, plugin
 
     backends.stand_in()
-    plugin.register_as_cpu(_make_client)
+    plugin.register_as_cpu(_share_client)
 
 
 def _make_client_if_named() -> Any:
@@ -96,14 +96,21 @@ def _make_client_if_named() -> Any:
 
     if not backends.is_named():
         raise KeelError("Keel has not been asked for.")
-    return _make_client()
+    return _share_client()
+
+
+def _share_client() -> Any:
+    """One client serves all the names under which JAX knows Keel."""
+    from jax_keel.bridge import backends
+
+    return backends.running_client() or _make_client()
 
 
 def _make_client() -> Any:
-    from jax_keel.bridge import backends, plugin
+    from jax_keel.bridge import plugin
 
     connect()
-    return backends.running_client() or plugin.make_client(_api())
+    return plugin.make_client(_api())
 
 
 def connect() -> int:
