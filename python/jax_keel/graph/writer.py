@@ -11,7 +11,7 @@ from jaxlib.mlir.dialects import stablehlo
 from jax_keel.graph import dtypes
 from jax_keel.graph.attributes import STRUCTS
 from jax_keel.graph.ir import Graph, Op, Value
-from jax_keel.graph.vocabulary import BARRIER, CONTROL, MAPS, SOURCES, STRUCTURED, VIEWS
+from jax_keel.graph.vocabulary import CONTROL, MAPS, SOURCES, STRUCTURED, VIEWS
 
 _CHLO = ("digamma", "erf", "erf_inv", "lgamma")
 _OWN = frozenset((*_CHLO, "fma", "threefry2x32", "windows", "cumulative"))
