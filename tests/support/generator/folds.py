@@ -1,0 +1,138 @@
+"""Steps that reduce, accumulate or sort."""
+
+import math
+
+from support.generator import indexing
+from support.generator.views import replaced
+from support.generator.writer import step
+
+
+def _without(shape, axes):
+    return [n for axis, n in enumerate(shape) if axis not in axes]
+
+
+@step(4, least_rank=1)
+def reduce(w, x):
+    axes = w.axes(x)
+    shape = _without(x.shape, axes)
+    if x.dtype == "bool":
+        return w.let(f"{x}.{w.choice('any', 'all')}({axes})", x, shape=shape)
+    x = w.real(x)
+    names = ["sum", "sum", "sum", "max", "min"] + ["prod", "and", "or", "xor"] * x.is_integer
+    return w.let(f"lax.reduce_{w.choice(*names)}({x}, {axes})", x, shape=shape)
+
+
+@step(least_rank=1)
+def find_extreme(w, x):
+    x, axis = w.real(x), w.axis(x)
+    text = f"lax.{w.choice('argmax', 'argmin')}({x}, {axis}, 'int32')"
+    return w.let(text, shape=_without(x.shape, [axis]), dtype="int32")
+
+
+@step(1.5, least_rank=1)
+def normalise(w, x):
+    x, axes = w.real(x), w.axes(x)
+    if x.is_float and w.chance(0.3):
+        return w.let(f"jax.nn.{w.choice('softmax', 'log_softmax')}({x}, {axes})", x)
+    total = f"lax.expand_dims(lax.reduce_{w.choice('sum', 'max')}({x}, {axes}), {axes})"
+    return w.let(f"lax.{w.choice('sub', 'mul', 'max')}({x}, {total})", x)
+
+
+def _monoid(w, x):
+    """The text of an identity and a function. One that branches or reshapes is more than scalar arithmetic."""
+    zero = f"{x.dtype}(0)"
+    choices = [
+        (zero, "first_nonzero"),
+        (zero, "lambda a, b: first_nonzero(b, a)"),
+        (zero, "lambda a, b: a + b + a * b"),
+    ]
+    choices.append((zero, "lambda a, b: lax.cond(a > b, lambda: a + b, lambda: b + a)"))
+    if x.size <= 64:
+        choices.append((zero, "lambda a, b: lax.reduce_sum(jnp.stack([a, b]), (0,))"))
+    return w.choice(*choices)
+
+
+@step(least_rank=1, not_under=["grad"])
+def reduce_by_function(w, x):
+    """An initial value that is no identity may be applied any number of times, so only a maximum or minimum gets one."""
+    axes = tuple(sorted(w.axes(x)))
+    if w.chance(0.3):
+        x = w.real(x)
+        initial, function = w.number(x.dtype), w.choice("lax.max", "lax.min")
+    else:
+        x = x if x.is_integer else w.cast(x, "int32")
+        initial, function = _monoid(w, x)
+    return w.let(f"lax.reduce({x}, {initial}, {function}, {axes})", x, shape=_without(x.shape, axes))
+
+
+@step(1.5, least_rank=1)
+def cumulative(w, x):
+    x = w.real(x)
+    names = ["cumsum", "cumsum"] + ["cummax", "cummin"] * ("grad" not in w.transforms) + ["cumprod"] * x.is_integer
+    return w.let(f"lax.{w.choice(*names)}({x}, {w.axis(x)}, {w.chance(0.4)})", x)
+
+
+@step(0.5, least_rank=1, not_under=["grad"])
+def running_fold(w, x):
+    x, axis = x if x.is_integer else w.cast(x, "int32"), w.axis(x)
+    ones, reach = (1,) * x.rank, x.shape[axis] - 1
+    if x.size * reach > 20_000:
+        return None
+    reach += w.choice(0, 0, 0, 1, -min(reach, 1))
+    padding = replaced(((0, 0),) * x.rank, axis, w.choice((reach, 0), (0, reach)))
+    initial, function = _monoid(w, x) if x.size * reach > 64 or x.size > 64 else (f"{x.dtype}(0)", "first_nonzero")
+    function = "first_nonzero" if "stack" in function else function
+    window = replaced(ones, axis, reach + 1)
+    return w.let(f"lax.reduce_window({x}, {initial}, {function}, {window}, {ones}, {padding})", x)
+
+
+@step(1.2, least_rank=1)
+def pool(w, x):
+    x, axes = w.floating(x), w.axes(x)[:2]
+    window = [min(w.choice(2, 2, 3, 5), n) if axis in axes else 1 for axis, n in enumerate(x.shape)]
+    strides = [w.choice(1, n, min(n, 2)) for n in window]
+    padding = [(w.random.randrange(n), w.random.randrange(n)) for n in window]
+    shape = [(n + sum(pads) - size) // by + 1 for n, pads, size, by in zip(x.shape, padding, window, strides)]
+    start = w.choice("0.0, lax.add", "-inf, lax.max", "-inf, lax.max", "inf, lax.min")
+    function = f"lambda x: lax.reduce_window(x, {start}, {window}, {strides}, {padding})"
+    if "grad" in w.transforms or w.chance(0.5):
+        return w.let(f"({function})({x})", x, shape=shape)
+    return w.let(f"jax.vjp({function}, {x})[1]({w.like(shape, x.dtype)})[0]", x)
+
+
+@step(1.2, least_rank=1)
+def sort(w, x):
+    x, axis = w.real(x), w.axis(x)
+    if x.shape[axis] > 300 or w.depth and x.shape[axis] > 33:
+        return None
+    if w.chance(0.4):
+        return w.let(f"lax.sort({x}, {axis})", x)
+    other = w.choice(w.like(*x.type), w.let(f"lax.broadcasted_iota('int32', {x.shape}, {w.axis(x)})", x, dtype="int32"))
+    return w.let_all(f"lax.sort([{x}, {other}], {axis}, num_keys={w.choice(1, 2)})", [x.type, other.type])
+
+
+@step(0.5, least_rank=1)
+def top_k(w, x):
+    x, count = w.real(x), w.random.randint(1, min(x.shape[-1], 9))
+    is_approximate = x.dtype == "float32" and not w.transforms and w.chance(0.3)
+    name, shape = w.choice("approx_max_k", "approx_min_k") if is_approximate else "top_k", (*x.shape[:-1], count)
+    return w.let_all(f"lax.{name}({x}, {count})", [(shape, x.dtype), (shape, "int32")])
+
+
+@step(0.4, least_rank=1, not_under=["grad", "vmap"])
+def scatter_by_function(w, x):
+    x = w.fit(x, (min(x.size, 40),), "int32")
+    at = indexing.indices(w, (w.extent(12),), x.size)
+    function = w.choice("lambda a: a * 2 + 1", "lambda a: lax.reduce_sum(jnp.stack([a, a]), (0,))")
+    return w.let(f"{x}.at[{at}].apply({function})", x)
+
+
+@step(0.5, least_rank=1)
+def fourier(w, x):
+    count = w.choice(1, 1, min(2, x.rank))
+    lengths, kind = x.shape[-count:], w.choice("FFT", "IFFT", "RFFT", "IRFFT")
+    x = w.cast(x, "float32" if kind == "RFFT" else "complex64")
+    last = {"RFFT": lengths[-1] // 2 + 1, "IRFFT": max(2 * lengths[-1] - w.choice(1, 2), 1)}.get(kind, lengths[-1])
+    lengths = (*lengths[:-1], last) if kind == "IRFFT" else lengths
+    text, dtype = f"lax.fft({x}, lax.FftType.{kind}, {lengths})", "float32" if kind == "IRFFT" else "complex64"
+    return w.let(text, shape=(*x.shape[:-1], last), dtype=dtype) if math.prod(lengths) > 1 else None

@@ -1,0 +1,106 @@
+"""Tuning constants that a program may shrink, so that small arrays take the paths of large ones.
+
+No choice here may change what is a right result.
+"""
+
+import contextlib
+import dataclasses
+import importlib
+import pkgutil
+import sys
+
+import jax_keel
+from jax_keel import session
+from jax_keel.codegen.nest import templates
+from jax_keel.target import host_target
+
+# Each group is changed together. Names are under `jax_keel`, with the values to choose from.
+GROUPS = [
+    {"passes.select.SMALL_OPS": [0]},
+    {"passes.fuse.roots.MAX_OPS": [3, 8, 20], "passes.fuse.roots.MAX_DEPTH": [3, 8, 96]},
+    {"passes.fuse.roots.MAX_READS": [2, 4], "passes.fuse.groups.MAX_ARRAYS": [3, 6]},
+    {"passes.fuse.groups.MAX_SEARCH": [1, 4], "passes.fuse.roots.MAX_PARTS": [2, 8]},
+    {"passes.fuse.roots._KERNEL_CYCLES": [0, 100_000]},
+    {"passes.fuse_tiny.MIN_RUN_OPS": [1, 3], "passes.fuse_tiny.MAX_RUN_ELEMENTS": [9, 36]},
+    {"passes.fuse_tiny.MAX_LOOP_INSTRUCTIONS": [0, 60], "passes.fuse_tiny.MAX_MEDIUM_INSTRUCTIONS": [0]},
+    {"passes.simplify.folding.LARGEST": [4, 16]},
+    {"passes.simplify.ranges._DEPTH": [1, 3]},
+    {"passes.simplify.loops._UNROLLED_TRIPS": [1, 6]},
+    {"passes.simplify.hoisting._KEPT_CHEAP_BYTES": [0], "passes.simplify.hoisting._KEPT_COSTLY_BYTES": [0]},
+    {"passes.slabs.SLAB_BYTES": [64, 256], "passes.slabs.LEAST_ROWS": [1, 4], "passes.slabs.MAX_SPAN": [4, 256, 256]},
+    {
+        "passes.loop_dots.LEAST_PRODUCTS": [1],
+        "passes.loop_dots.MEMORY_SHARE": [0.5, 1000],
+        "codegen.contraction._LEAST_PRODUCTS": [1],
+        "codegen.contraction._LEAST_PRODUCTS_EACH": [1],
+    },
+    {"passes.tall_matrices.LEAST_ROWS": [4], "passes.tall_matrices.LEAST_TRIPS": [2]},
+    {"passes.double_buffer.LEAST_BYTES": [1]},
+    {"passes.select.folds.PARALLEL_FOLD": [64, 256]},
+    {"passes.select.dots.LEAST_STEPS": [2, 8]},
+    {"passes.select.histograms._LEAST_UPDATES": [1], "passes.select.histograms._BLOCKS": [2, 3]},
+    {"passes.select.histograms._SHARE": [8]},
+    {"passes.select.assembly.FEW_PIECES": [1, 2], "passes.select.assembly.MAX_PIECES": [2, 3]},
+    {"passes.select.residuals.KEPT_BYTES": [1]},
+    {"passes.unify.convolutions._LEAST_TRANSPOSED": [1]},
+    {"passes.unify.pooling._UNROLLED": [1, 3]},
+    {"passes.unify.fourier._LARGEST_RADIX": [5, 7]},
+    {"codegen.nest.loops.HOT_CYCLES": [0], "codegen.schedule.HOT_SHARE": [0]},
+    {"codegen.nest.transposing.LEAST_ELEMENTS": [16]},
+    {"codegen.contraction.epilogue._PLAIN_CYCLES": [0], "codegen.contraction.tiling.THREAD_CYCLES": [30]},
+    {"codegen.cumulative._STRIP_BYTES": [256], "codegen.scatter._STRIP_BYTES": [64]},
+    {"codegen.jit._PROVISIONAL_SECONDS": [0], "codegen.jit._HEAVY_SECONDS": [0, 10e-6]},
+    {"target.PARALLEL_SECONDS": [1e-9], "target.GRAIN_SECONDS": [1e-9]},
+    {"plan.streams.LEAST_GAIN_SECONDS": [0], "plan.streams.LEAST_SPEEDUP": [0], "plan.streams._EVENT_SECONDS": [0]},
+    {"plan.order._SMALL_PEAK_BYTES": [0]},
+    {"plan.residency._SMALL_BYTES": [0]},
+]
+# The code that other CPUs get, in a form that this one runs.
+TARGETS = {"wide": dict(vector_bytes=64, vector_registers=32, cheap_masks=True), "narrow": dict(vector_bytes=16)}
+
+
+def choose(random):
+    share, chosen = random.choice([0, 0.3, 0.6, 0.9]), {}
+    for group in GROUPS:
+        if random.random() < share:
+            chosen |= {name: random.choice(values) for name, values in group.items()}
+    if random.random() < 0.15:
+        chosen["vectors"] = random.choice(list(TARGETS))
+    return chosen
+
+
+def holders(path):
+    """The module that defines a constant, and those that have imported it. Nothing, if it has gone."""
+    home, _, name = f"jax_keel.{path}".rpartition(".")
+    if (value := getattr(importlib.import_module(home), name, None)) is None:
+        return []
+    modules = [module for key, module in list(sys.modules.items()) if key.startswith("jax_keel.")]
+    return [(module, name) for module in modules if vars(module).get(name) is value]
+
+
+@contextlib.contextmanager
+def applied(chosen):
+    changes = [(*holder, value) for path, value in chosen.items() if path != "vectors" for holder in _HOLDERS[path]]
+    if "vectors" in chosen:
+        target = dataclasses.replace(host_target(), **TARGETS[chosen["vectors"]])
+        changes.append((session, "host_target", lambda: target))
+    originals = [(module, name, getattr(module, name)) for module, name, _ in changes]
+    try:
+        _assign(changes)
+        yield
+    finally:
+        _assign(originals)
+
+
+def _assign(changes):
+    for module, name, value in changes:
+        setattr(module, name, value)
+    # These remember decisions that the constants have shaped.
+    templates._templates.clear()
+
+
+# A module that is imported while a constant is changed would keep the changed value.
+for _module in pkgutil.walk_packages(jax_keel.__path__, "jax_keel."):
+    if not _module.name.endswith("__main__"):
+        importlib.import_module(_module.name)
+_HOLDERS = {path: holders(path) for group in GROUPS for path in group}
