@@ -132,7 +132,7 @@ def _on_stock(function, op, operands):
 
 
 def _lapack(op, *operands):
-    """Matrices are stored by columns. The three routines that Keel may write out are SciPy's, and the others stock's."""
+    """Matrices are stored by columns. The routines that Keel may write out are SciPy's, the others stock's."""
     has_layouts, routine = bool(getattr(op, "operand_layouts", None)), op.call_target_name[len("lapack_s") :]
     swap = lambda x: moved(lambda array: array.swapaxes(-1, -2), x) if x.dtype.kind != "i" and len(x.shape) > 1 else x
     flag = lambda name: chr(op.backend_config[name])

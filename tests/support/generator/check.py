@@ -56,7 +56,8 @@ def _compile(program, stages, **options):
         try:
             return traced.lower().compile(), arguments, graphs
         except Exception as error:
-            raise Fault(f"an error after {reached[-1]}", f"{type(error).__name__}: {error}") from error
+            lines = str(error).splitlines()
+            raise Fault(f"an error after {reached[-1]}", "\n".join([lines[0], *lines[1:][-7:]])) from error
 
 
 def _run(program, compiled, arguments):

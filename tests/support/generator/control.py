@@ -22,7 +22,8 @@ def _read_row(w, counter, trips, dtype):
     shape = w.choice((), (w.extent(17),), *[(w.extent(8), w.choice(8, 16, 17))] * 3)
     table = w.input((max(trips, 1), *shape), dtype)
     at = w.choice(counter, counter, counter, indexing.indices(w, (), trips))
-    text = f"lax.dynamic_index_in_dim({table}, {at}, keepdims=False, allow_negative_indices={trips < 100 and w.chance(0.5)})"
+    wraps = trips < 100 and w.chance(0.5)
+    text = f"lax.dynamic_index_in_dim({table}, {at}, keepdims=False, allow_negative_indices={wraps})"
     return w.let(text, shape=shape, dtype=dtype)
 
 

@@ -54,7 +54,7 @@ def _monoid(w, x):
 
 @step(least_rank=1, not_under=["grad"])
 def reduce_by_function(w, x):
-    """An initial value that is no identity may be applied any number of times, so only a maximum or minimum gets one."""
+    """An initial value that is no identity may be applied any number of times, so only max and min get one."""
     axes = tuple(sorted(w.axes(x)))
     if w.chance(0.3):
         x = w.real(x)

@@ -90,7 +90,7 @@ class Function:
 
 @dataclass
 class Program:
-    """`inputs` has the text that makes each parameter. `budget` is a share of the scratch that the program would use."""
+    """`inputs` has the text that makes each parameter. `budget` is a share of the scratch that it would use."""
 
     main: Function
     inputs: dict

@@ -16,7 +16,7 @@ KINDS = [["whole"], ["whole", "zeros"], ["real"], ["whole", "real"], ["whole", "
 
 @dataclass(frozen=True)
 class Step:
-    """`write(writer, variable)` gives a new variable, or None if it does not apply. JAX refuses it `not_under` these."""
+    """`write(writer, variable)` gives a new variable, or None. JAX cannot put it under those in `not_under`."""
 
     write: object
     weight: float
