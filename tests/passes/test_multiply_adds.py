@@ -1,4 +1,6 @@
+import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from graphs import graph_of, names
 from interpreter import interpret
@@ -15,6 +17,22 @@ def test_a_product_is_not_rounded_before_its_sum():
 
 def test_a_product_with_another_use_stays():
     assert "fma" not in names(join_multiply_adds(graph_of(lambda x, y: (x * y + 1, x * y), X, X), AVX2))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, b, same: a * b - b * a,
+        lambda a, b, same: a * b - same * b,
+        lambda a, b, same: a * b + (-b) * same,
+        lambda a, b, same: a * b - (same.T * b.T).T,
+        lambda a, b, same: (a * b + a) - (b * a + a) + 0 * jnp.sin(a * b),
+        lambda a, b, same: jnp.cross(a, same),
+    ],
+)
+def test_equal_products_cancel(function):
+    a, b = np.random.default_rng(0).random((2, 50, 3), np.float32)
+    np.testing.assert_array_equal(interpret(function, a, b, a, tiny=True), 0)
 
 
 def test_only_wide_floats_on_a_cpu_with_fma_are_contracted():

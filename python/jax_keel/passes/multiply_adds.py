@@ -1,4 +1,4 @@
-"""Joins products with the sums that take them into FMAs, as stock XLA does.
+"""Joins products with the sums that take them into FMAs.
 
 It happens in the graph, so that the bits of a result never depend on how ops are fused or on LLVM's level.
 """
@@ -6,12 +6,16 @@ It happens in the graph, so that the bits of a result never depend on how ops ar
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Hashable
 
 from jax_keel.graph import ops
 from jax_keel.graph.dtypes import F32, F64
-from jax_keel.graph.ir import Graph, Op
+from jax_keel.graph.ir import Graph, Op, Value
 from jax_keel.graph.rewrite import remove_dead
+from jax_keel.graph.vocabulary import VIEWS
 from jax_keel.target import Target
+
+_CARRIERS = VIEWS | {"negate", "abs", "select", "maximum", "minimum"}
 
 
 def join_multiply_adds(graph: Graph, target: Target) -> Graph:
@@ -20,20 +24,37 @@ def join_multiply_adds(graph: Graph, target: Target) -> Graph:
     return graph
 
 
+def _identity(x: Value) -> Hashable:
+    """The same for x * y and y * x."""
+    return frozenset(x.producer.operands) if x.producer.name == "multiply" else x
+
+
+def _products(graph: Graph) -> set[Value]:
+    """The values whose elements are rounded products, though perhaps moved, negated or chosen."""
+    found: set[Value] = set()
+    for op in graph.ops:
+        if op.name == "multiply" or (op.name in _CARRIERS and not found.isdisjoint(op.operands)):
+            found.update(op.results)
+    return found
+
+
 def _contract_body(graph: Graph) -> None:
-    """x * y + z = fma(x, y, z), where nothing else needs the rounded product"""
+    """x * y + z = fma(x, y, z), where nothing else needs the rounded product, and z is no product itself.
+
+    Rounding only one of two products would leave a * b - b * a, or a vector's cross product with itself, not zero.
+    """
     if not any(op.name == "multiply" for op in graph.ops):
         return
-    uses = Counter([*graph.results, *(operand for op in graph.ops for operand in op.operands)])
+    uses = Counter(map(_identity, [*graph.results, *(operand for op in graph.ops for operand in op.operands)]))
+    products = _products(graph)
     # The longest chain of ops that leads to each value.
     depths = dict.fromkeys(graph.parameters, 0)
     ordered: list[Op] = []
     for op in graph.ops:
         if op.name in ("add", "subtract") and op.result.dtype in (F32, F64):
-            slots = [k for k, x in enumerate(op.operands) if x.producer.name == "multiply" and uses[x] == 1]
-            if slots:
-                # Of two products, the one that is ready last gains most from skipping a step.
-                slot = max(slots, key=lambda k: depths[op.operands[k]])
+            slots = [k for k, x in enumerate(op.operands) if x.producer.name == "multiply" and uses[_identity(x)] == 1]
+            if slots and not products.issuperset(op.operands):
+                (slot,) = slots
                 operands = [*op.operands[slot].producer.operands, op.operands[1 - slot]]
                 if op.name == "subtract":
                     negated = 2 if slot == 0 else min((0, 1), key=lambda k: depths[operands[k]])
