@@ -10,6 +10,8 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from jax_keel.errors import KeelError
+
 _serials = itertools.count()
 
 
@@ -43,6 +45,8 @@ class Quotient(Atom):
     __slots__ = ("dividend", "divisor")
 
     def __init__(self, dividend: Index, divisor: int) -> None:
+        if dividend.high >> 63:
+            raise KeelError("An index of a fused kernel would not fit 64 bits, which is a bug in Keel.")
         super().__init__(dividend.low // divisor, dividend.high // divisor)
         self.dividend = dividend
         self.divisor = divisor

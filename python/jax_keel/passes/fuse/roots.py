@@ -15,6 +15,7 @@ from jax_keel.codegen import elements
 from jax_keel.graph import ops
 from jax_keel.graph.ir import PARAMETER, Graph, Op, Value
 from jax_keel.graph.vocabulary import MAPS, STRIDED_VIEWS, STRUCTURED, VIEWS
+from jax_keel.passes.fuse.growth import NO_GROWTH, Growth
 from jax_keel.passes.fuse.relation import SAME, Relation, through_view
 from jax_keel.passes.select.residuals import KEPT_BYTES
 from jax_keel.plan.program import ALIGNMENT
@@ -102,6 +103,7 @@ class _Read:
     depth: int
     # Tiles and overlapping windows come back to each element many times, and want plain strides.
     is_repeated: bool = False
+    growth: Growth = NO_GROWTH
 
 
 # The root, and the views on the way from it. Reads with one key are at one index, so they share their work.
@@ -263,6 +265,8 @@ class Roots:
         for (root, _), read in reads.items():
             if read.depth > MAX_DEPTH + 8 * is_view or (len(self.kernels[root].cone) > MAX_OPS and not is_view):
                 return False
+            if op.name not in MAPS and not read.growth.admits(op):
+                return False
             if op.name == "concatenate" and _parts([op, *self.kernels[root].cone]) > MAX_PARTS:
                 return False
             if read.is_repeated and not is_view and op.name != "convert" and size > 1:
@@ -305,6 +309,8 @@ class Roots:
                 reads[key] = replace(max(known, read, key=lambda either: either.depth), relation=None)
             elif known is None or known.depth < read.depth:
                 reads[key] = read
+            if known is not None and known.growth != read.growth:
+                reads[key] = replace(reads[key], growth=known.growth.join(read.growth))
 
     def _start(self, root: Op, family: str) -> None:
         """Notes how a root reads its operands."""
@@ -324,7 +330,7 @@ class Roots:
         """Notes how the readers of an inlined op thereby read its operands."""
         if op.name in MAPS:
             for key, read in reads.items():
-                deeper = _Read(read.count, read.relation, read.depth + 1, read.is_repeated)
+                deeper = _Read(read.count, read.relation, read.depth + 1, read.is_repeated, read.growth)
                 for operand in op.operands:
                     self._add(operand, key, deeper)
             return
@@ -344,7 +350,8 @@ class Roots:
                     elif op.name != "gather" or slot:
                         count *= min(operand.size / size, 1)
                 key = root, path if op.name == "reshape" else step
-                self._add(operand, key, _Read(count, relation, read.depth + 1, read.is_repeated or overlaps))
+                is_repeated, growth = read.is_repeated or overlaps, read.growth.through(op)
+                self._add(operand, key, _Read(count, relation, read.depth + 1, is_repeated, growth))
 
     def _is_worth_repeating(self, burden: _Burden, size: int, nbytes: int, ways: int, count: float) -> bool:
         """Whether a value that is read in `ways` ways, `count` elements in all, is better recomputed than stored."""
