@@ -86,7 +86,7 @@ def multiply_by_exact_reciprocal(op: Op) -> Value | None:
 
 @rule("power")
 def expand_small_power(op: Op) -> Value | None:
-    """A few multiplications round no worse than the general power does."""
+    """Only forms that round once in the result's type, and so are no worse than the general power."""
     x, exponent = op.operands[0], number(op.operands[1])
     if exponent in (0, 1):
         return x if exponent else ops.splat_like(1, x)
@@ -94,9 +94,10 @@ def expand_small_power(op: Op) -> Value | None:
         return ops.map("multiply", x, x)
     if x.dtype not in (F32, F64):
         return None
-    if exponent in (3, 4):
-        square = ops.map("multiply", x, x)
-        return ops.map("multiply", square, x if exponent == 3 else square)
+    if exponent in (3, 4) and x.dtype is F32:
+        wide = ops.convert(x, F64)
+        square = ops.map("multiply", wide, wide)
+        return ops.convert(ops.map("multiply", square, wide if exponent == 3 else square), F32)
     if exponent == -1:
         return ops.map("divide", ops.splat_like(1, x), x)
     if exponent == 0.5:
