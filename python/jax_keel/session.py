@@ -87,7 +87,7 @@ STAGES: dict[str, Stage] = {
     # One form for each idea.
     "instrument": _instrument,
     "collectives": _collectives,
-    "unify": lambda graph, s: unify(graph),
+    "unify": lambda graph, s: unify(graph, winograd=s.request.options.winograd),
     "simplify": lambda graph, s: simplify(graph),
     "buckets": _buckets,
     "partition": lambda graph, s: partition(graph, s.request.options, handlers.is_known),

@@ -109,10 +109,13 @@ def test_code_is_generated_for_other_cpus(target):
 
 
 @pytest.mark.parametrize("function", [jnp.sin, jnp.sum, jnp.mean, jnp.var, jnp.argmax, jnp.transpose, jax.nn.softmax])
-def test_generic_code_serves_many_shapes(function):
+@pytest.mark.parametrize(
+    "shapes", [[(20, 17), (21, 17), (11, 19)], [(30, 17), (45, 19), (130, 23)]], ids=["short sums", "sums by runs"]
+)
+def test_generic_code_serves_many_shapes(function, shapes):
     names = [
         [kernel.code.name for kernel in kernels_of(function, arguments_of([shape]), host_target(), generic=True)]
-        for shape in [(20, 17), (21, 17), (45, 19), (130, 23)]
+        for shape in shapes
     ]
     assert names[1:] == names[:-1]
 
@@ -168,3 +171,15 @@ def test_a_result_may_take_the_memory_of_an_operand_that_it_reads_in_step():
     results = donating(*[jax.device_put(x, jax.devices("keel")[0]) + 0 for x in arguments])
     for ours, expected in zip(results, function(*arguments), strict=True):
         np.testing.assert_array_equal(ours, expected)
+
+
+def test_a_48_bit_mask_in_a_minor_kernel_compiles():
+    """It becomes a blend of words, on which LLVM aborts in an `optnone` function."""
+
+    def step(seeds):
+        return (seeds * np.uint64(0x5DEECE66D) + np.uint64(11)) & np.uint64(2**48 - 1)
+
+    seeds = np.arange(20_002, dtype=np.uint64)
+    with jax.enable_x64():
+        found, _ = interpret(lambda seeds, x: (step(seeds), jnp.tanh(x)), seeds, np.ones(200_000, np.float32))
+    np.testing.assert_array_equal(found, step(seeds))

@@ -5,6 +5,7 @@ import pytest
 from jax import lax
 
 from families import TARGETS, assert_builds_for_other_cpus, assert_equals_stock, kernel_of, run_family
+from stock import assert_same_bits
 
 rng = np.random.default_rng(0)
 
@@ -78,3 +79,7 @@ def test_chunks_own_rows_and_apply_updates_in_order():
 @pytest.mark.parametrize("row", [(), (37,)])
 def test_other_cpus_get_vector_code(row):
     assert_builds_for_other_cpus("scatter", add_rows, whole(17, *row), indices(17, 203), whole(203, *row))
+
+
+def test_an_array_of_one_element_is_updated():
+    assert_same_bits(lambda x: jnp.nonzero(x, size=1), np.float32([0, 0, 3, 4]))

@@ -1,19 +1,25 @@
 """3x3 convolutions by Winograd's patches agree with the definition: in value, in rounding error, and on infinities."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
 from jax import lax
 
+import graphs
+import jax_keel
 from interpreter import WIDE, fused, interpret
 from jax_keel import target as targets
 from jax_keel.codegen import contraction, jit
 from jax_keel.codegen.contraction import winograd
+from stock import on_keel
 
 
 @pytest.fixture
 def uses(monkeypatch):
     """Winograd's algorithm is used wherever it applies. Lists whether each use was a filter gradient."""
+    monkeypatch.setattr(graphs, "unify", functools.partial(graphs.unify, winograd=True))
     found, kernel = [], winograd.Patches.kernel
     monkeypatch.setattr(contraction, "_LEAST_WINOGRAD_CYCLES", 0)
     monkeypatch.setattr(contraction, "_WINOGRAD_SHARE", np.inf)
@@ -110,6 +116,24 @@ def test_highest_precision_keeps_the_plain_sum(uses):
     x, kernel, _ = arrays(integers, 2, 8, 8, 32, 32)
     interpret(lambda x, kernel: convolve(x, kernel, "highest"), x, kernel)
     assert not uses
+
+
+def test_only_the_option_gives_up_exact_zeros_and_signs(uses):
+    rng = np.random.default_rng(0)
+    x, kernel, cotangent = arrays(lambda shape: rng.random(shape, np.float32), 2, 12, 12, 32, 32)
+    x, cotangent = (array * (rng.random((2, 12, 12, 1)) < 0.05) for array in (x, cotangent))
+    kernel[1:, 1:] = x[:, 1::2] = cotangent[:, 1::2] = 0
+
+    def run():
+        return on_keel(lambda x, k, y: (convolve(x, k), *jax.vjp(convolve, x, k)[1](y)), x, kernel, cotangent)
+
+    y, dx, dk = by_definition(x, kernel, cotangent)
+    for ours, theirs in zip(run(), (y - cotangent, dx, kernel - dk), strict=True):
+        np.testing.assert_array_equal(np.sign(ours), np.sign(theirs))
+    assert not uses
+    with jax_keel.options(winograd=True):
+        run()
+    assert len(uses) == 3
 
 
 @pytest.mark.parametrize("target", [targets.AVX512, targets.SSE2, targets.NEON], ids=lambda target: target.name)

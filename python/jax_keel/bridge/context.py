@@ -48,7 +48,7 @@ def changed(**fields: Any) -> Iterator[None]:
 
 
 def options(**overrides: Any) -> contextlib.AbstractContextManager[None]:
-    """Sets options for this thread: `fallback`, `memory_budget`, `check_nans` and `save_graphs`.
+    """Sets options for this thread: `fallback`, `memory_budget`, `check_nans`, `save_graphs` and `winograd`.
 
     They also act on functions that were called before. Ahead-of-time executables keep those they were compiled with.
     """

@@ -12,7 +12,6 @@ This file and `instructions.py` are the only ones that write LLVM instructions.
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -20,13 +19,6 @@ from jax_keel.codegen.instructions import Block, Instructions, Reg, digest, spel
 from jax_keel.codegen.kernel import Code, Kernel, grain
 from jax_keel.codegen.machine import I8, I64, POINTER, Type
 from jax_keel.target import Target
-
-# LLVM 22.1 aborts on a VPBLENDW whose top bit is set, unless a pass that `optnone` skips has seen it first. These are
-# the ways to one: narrow lanes, masks (which have 16-bit lanes on AVX2), and arithmetic that clears half a lane.
-_MAY_BLEND_WORDS = re.compile(
-    r"x (?:i8|i16|half|bfloat)>|<i1 |<(?:[3567]|9|1[0-5]) x i1>|shufflevector <\d\d? x i1>(?<!<1 x i1>)|uitofp <"
-    r"|splat \(i(?:32|64) (?:-?65536|65535|4294901760)\)|shr <.*splat \(i(?:32|64) (?:16|48)\)"
-)
 
 
 @dataclass
@@ -47,8 +39,6 @@ class Builder(Instructions):
         shapes = [parameter if isinstance(parameter, tuple) else (parameter, 1) for parameter in parameters]
         self.parameters = [self.fresh(type_, lanes, self.entry) for type_, lanes in shapes]
         self._callees: dict[str, Code] = {}
-        # LLVM then allocates registers well and does little else, in 40% of the time. Callees are not affected.
-        self.is_plain = False
 
     def _label(self) -> str:
         self.count += 1
@@ -212,9 +202,9 @@ class Builder(Instructions):
         returns = "void" if result is None else result.llvm
         body = "\n".join(self.entry.lines)
         parameters = ", ".join(map(repr, self.parameters))
-        is_plain = self.is_plain and not _MAY_BLEND_WORDS.search(body)
-        traits = "nounwind optnone noinline" if is_plain else "nounwind"
-        text = f"({parameters}) {traits} {{\nentry:\n{body}\nret {returns if result is None else result}\n}}"
+        # Never `optnone`: at levels above 0 it skips a pass that a later one relies on, and LLVM 22.1 then aborts on
+        # some blends.
+        text = f"({parameters}) nounwind {{\nentry:\n{body}\nret {returns if result is None else result}\n}}"
         name = f"keel_{digest(text)}"
         definition = f"define {returns} @{name}{text}"
         return Code(name, definition, frozenset(self.declarations), tuple(self._callees.values()))

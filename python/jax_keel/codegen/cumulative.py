@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import math
 
-from jax_keel.codegen import elements
+from jax_keel.codegen import accumulators, elements
 from jax_keel.codegen import index as indexing
 from jax_keel.codegen.builder import KernelBuilder
 from jax_keel.codegen.elements import Element
+from jax_keel.codegen.expression import Load, walk
 from jax_keel.codegen.index import ZERO, Axis, Index
 from jax_keel.codegen.instructions import Reg
 from jax_keel.codegen.kernel import Kernel
-from jax_keel.codegen.lowering import Lowering, accumulator_type, convert
+from jax_keel.codegen.lowering import Lowering, convert
 from jax_keel.codegen.machine import BOOL
-from jax_keel.codegen.point import Point, counter
+from jax_keel.codegen.point import Point, assemble, counter, registers
 from jax_keel.codegen.strips import MOST_LANES, Strips, cycles, place_of, vector_at
 from jax_keel.graph import dtypes
-from jax_keel.graph.dtypes import DType
-from jax_keel.graph.ir import PARAMETER, Op
+from jax_keel.graph.ir import Op
 from jax_keel.target import CYCLE_SECONDS, Target
 
 # Up to this many vectors of running values stay in registers.
@@ -36,20 +36,14 @@ def schedule(fusion: Op, target: Target, *, generic: bool = False) -> Kernel:
     return _Cumulative(fusion, KernelBuilder(target)).kernel()
 
 
-def _running_type(combiner: str | None, dtype: DType) -> DType:
-    """Sums run in double precision. A long one is then accurate, and one of terms of one sign is monotonic."""
-    if combiner == "add" and (dtype.is_float or dtype.is_complex):
-        return dtypes.C128 if dtype.is_complex else dtypes.F64
-    return accumulator_type(dtype) if combiner == "multiply" else dtype
-
-
 class _Cumulative:
     def __init__(self, fusion: Op, b: KernelBuilder) -> None:
         region = fusion.regions[0]
         op = self.op = region.ops[fusion.roots[0]]
         self.b = b
         self.dtype, shape = op.result.type
-        self.running = _running_type(op.combiner, self.dtype)
+        self.held = accumulators.accumulator(op)
+        self.running = self.held.dtype
         self.lanes = min(b.target.lanes(dtypes.component(self.dtype).size), MOST_LANES)
 
         before, after = shape[: op.dimension], shape[op.dimension + 1 :]
@@ -60,7 +54,14 @@ class _Cumulative:
         self.input = convert(Lowering(region).element(op.operands[0], place), self.dtype, self.running)
         self.address = indexing.flatten(place, shape)
         self.output = self.b.buffer(len(region.parameters))
-        self.reuses = [(0, region.parameters.index(op.operands[0]))] if op.operands[0].producer is PARAMETER else []
+        # The result may overwrite an operand of which each step reads only the element that it then writes.
+        loads = [node for node, _ in walk([self.input]) if type(node) is Load]
+        barred = {load.buffer for load in loads if load.address != self.address}
+        self.reuses = [
+            (0, buffer)
+            for buffer, operand in enumerate(region.parameters)
+            if buffer not in barred and (operand.size, operand.nbytes) == (op.result.size, op.result.nbytes)
+        ]
 
     def kernel(self) -> Kernel:
         b, vector_bytes = self.b, self.b.target.vector_bytes
@@ -68,10 +69,11 @@ class _Cumulative:
         per_strip = max(min(shared, _STRIP_BYTES // vector_bytes), _LEAST_STRIP_BYTES // vector_bytes)
         strips = Strips(self.inner, self.lanes, per_strip)
         grid = (self.outer.extent, strips.count)
+        is_along = self.inner.extent == 1 and not (self.held.is_ordered or self.held.is_compensated)
         with b.loop(b.begin, b.end) as loop:
             outer, strip = indexing.unflatten(counter(loop.index, math.prod(grid)), grid)
             point = Point(b).at({self.outer: outer})
-            if self.inner.extent == 1:
+            if is_along:
                 self._along(point)
             elif self.inner.extent <= _REGISTER_VECTORS * self.lanes:
                 self._across_in_registers(vector_at(point, self.inner, ZERO, self.inner.extent))
@@ -90,16 +92,22 @@ class _Cumulative:
         seconds = self.op.result.size * (3 + cycles([self.input])) * CYCLE_SECONDS
         return b.kernel(chunks=self.outer.extent, seconds=seconds, reuses=self.reuses)
 
-    def _combine(self, earlier: Element, later: Element, has_earlier: Reg) -> Element:
-        """Selecting `later` where there is nothing before it does without an identity, which a region may lack."""
+    def _advance(self, running: list[Element], term: Element, has_begun: Reg) -> list[Element]:
+        """Selecting `term` where there is nothing before it does without an identity, which a region may lack."""
         b = self.b
-        if has_earlier.constant == 0:
-            return later
-        if self.op.combiner:
-            both = elements.combine(b, self.op.combiner, self.running, earlier, later)
-        else:
-            (both,) = elements.apply_region(b, self.op.regions[0], [earlier, later])
-        return elements.select(b, has_earlier, both, later)
+        first = [term, *[elements.constant(b, self.running, 0)] * self.held.is_compensated]
+        if has_begun.constant == 0:
+            return first
+        pairs = zip(accumulators.advance(b, self.op, self.held, running, term), first, strict=True)
+        return [elements.select(b, has_begun, *pair) for pair in pairs]
+
+    def _combine(self, earlier: Element, later: Element, has_earlier: Reg) -> Element:
+        return self._advance([earlier], later, has_earlier)[0]
+
+    def _step(self, point: Point, running: list[Element], has_begun: Reg) -> list[Element]:
+        running = self._advance(running, point.value(self.input), has_begun)
+        self._store(point, accumulators.settle(self.running, running) if self.held.is_compensated else running[0])
+        return running
 
     def _store(self, point: Point, value: Element) -> None:
         point.store(self.dtype, elements.convert(self.b, self.running, self.dtype, value), self.output, self.address)
@@ -142,22 +150,19 @@ class _Cumulative:
             self._store(point, self._combine(before, self._prefixes(point), b.constant(BOOL, whole > 0)))
 
     def _across_in_registers(self, columns: Point) -> None:
-        with self.b.loop(0, self.b.extent(self.along.extent), carried=self._nothing(columns.lanes)) as loop:
+        b, types = self.b, self.held.dtypes
+        with b.loop(0, b.extent(self.along.extent), carried=self._nothing(columns.lanes) * len(types)) as loop:
             point = columns.at({self.along: counter(loop.index, self.along.extent)})
-            before = elements.assemble(self.running, loop.carried)
-            value = self._combine(before, point.value(self.input), loop.index > 0)
-            self._store(point, value)
-            loop.next = self._parts(value, columns.lanes)
+            loop.next = registers(self._step(point, assemble(types, loop.carried), loop.index > 0))
 
     def _across(self, plane: Point, strips: Strips, strip: Index) -> None:
         size = (strips.vectors + 1) * self.lanes
-        running = self.b.scratch(size * self.running.size)
+        rows = [self.b.scratch(size * dtype.size) for dtype in self.held.dtypes]
         with self.b.loop(0, self.along.extent) as loop:
 
             def step(point: Point, slot: Index) -> None:
-                before = point.load(self.running, running, size, slot)
-                value = self._combine(before, point.value(self.input), loop.index > 0)
-                point.store(self.running, value, running, slot)
-                self._store(point, value)
+                before = [point.load(self.running, row, size, slot) for row in rows]
+                for row, value in zip(rows, self._step(point, before, loop.index > 0), strict=True):
+                    point.store(self.running, value, row, slot)
 
             strips.sweep(plane.at({self.along: counter(loop.index, self.along.extent)}), strip, step)

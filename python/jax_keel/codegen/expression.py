@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from jax_keel.codegen.accumulators import Accumulator
 from jax_keel.codegen.index import Atom, Axis, Index
 from jax_keel.graph.dtypes import DType
 from jax_keel.graph.ir import Graph, Op
@@ -92,7 +93,8 @@ class Guard(Node):
 class Fold(Node):
     """A reduction of `inputs` over `axes`. It stands for its first result.
 
-    Accumulators begin as `starts`. If there is a `combiner`, they may do so in many lanes and blocks.
+    Accumulators begin as `starts`. Unless `held.is_ordered`, they may do so in many lanes and blocks. A sum has one
+    result, but may have more accumulators: one for its error, and last one for the current run of terms.
     """
 
     dtypes: list[DType]
@@ -101,6 +103,7 @@ class Fold(Node):
     starts: list[Node]
     combiner: str | None
     region: Graph | None
+    held: Accumulator
 
     @property
     def steps(self) -> int:

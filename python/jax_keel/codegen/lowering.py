@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-
-import numpy as np
+from typing import Any
 
 from jax_keel.codegen import index as indexing
+from jax_keel.codegen.accumulators import accumulator, arithmetic_type, is_exactly, neutral
 from jax_keel.codegen.expression import Apply, Constant, Fold, Guard, Load, Lookup, Node, Pick, Position
 from jax_keel.codegen.index import ZERO, Axis, Index
-from jax_keel.graph import dtypes, ops
+from jax_keel.graph import dtypes, ops, regions
 from jax_keel.graph.dtypes import DType
 from jax_keel.graph.ir import PARAMETER, Graph, Op, Value
 from jax_keel.graph.vocabulary import MAPS
@@ -61,40 +61,51 @@ class Lowering:
 
     def fold(self, op: Op, place: Place, axes: list[Axis]) -> Fold:
         """A reduce or a dot over `axes`, without what `finish` adds. `place` is in its `iteration_space`."""
+        count, source, held = len(op.results), op.result.dtype, accumulator(op)
         if op.name == "dot_general":
-            dtype = accumulator_type(op.result.dtype)
+            source = arithmetic_type(source)
             pairs = zip(op.operands, dot_operand_places(op, place), strict=True)
-            factors = [convert(self.element(value, at), value.dtype, dtype) for value, at in pairs]
-            times, plus = ("and", "or") if dtype is dtypes.BOOL else ("multiply", "add")
-            return Fold([dtype], axes, [_map(times, dtype, *factors)], [Constant(dtype, 0)], plus, None)
-        count = len(op.results)
-        inputs = [self.element(operand, place) for operand in op.operands[:count]]
-        if count == 1 and op.combiner:
-            source = op.result.dtype
-            dtype = accumulator_type(source) if op.combiner == "add" else source
-            start, combiner = ops.identity(op.combiner, dtype), op.combiner
+            factors = [convert(self.element(value, at), value.dtype, source) for value, at in pairs]
+            times, combiner = ("and", "or") if source is dtypes.BOOL else ("multiply", "add")
+            term, start = _map(times, source, *factors), 0
+        elif count == 1 and op.combiner:
+            term, combiner = self.element(op.operands[0], place), op.combiner
+            start = self._start(op, held.dtype)
             if source is dtypes.BOOL:
                 # Masks are slow to carry and to shuffle. Integers as wide as what they were made from are not.
-                dtype, start = dtypes.U8 if type(inputs[0]) is Load else dtypes.U32, int(start)
-                combiner = {"add": "or", "maximum": "or", "multiply": "and", "minimum": "and"}.get(combiner, combiner)
-            return Fold([dtype], axes, [convert(inputs[0], source, dtype)], [Constant(dtype, start)], combiner, None)
-        starts = [self.element(operand, ()) for operand in op.operands[count:]]
-        return Fold([result.dtype for result in op.results], axes, inputs, starts, op.combiner, op.regions[0])
+                held, start = held._replace(dtype=dtypes.U8 if type(term) is Load else dtypes.U32), int(start)
+                combiner = regions.LOGICAL.get(combiner, combiner)
+        else:
+            inputs = [self.element(operand, place) for operand in op.operands[:count]]
+            initials = [self.element(operand, ()) for operand in op.operands[count:]]
+            types = [result.dtype for result in op.results]
+            return Fold(types, axes, inputs, initials, op.combiner, op.regions[0], held)
+        starts: list[Node] = [Constant(held.dtype, start)] * len(held.dtypes)
+        if held.is_ordered:
+            starts = [convert(self.element(op.operands[1], ()), source, held.dtype)]
+        if held.run_type:
+            starts.append(Constant(held.run_type, neutral("add", held.run_type)))
+        types = held.dtypes + [held.run_type] if held.run_type else held.dtypes
+        return Fold(types, axes, [convert(term, source, types[-1])], starts, combiner, None, held)
+
+    def _start(self, reduce: Op, dtype: DType) -> Any:
+        """What every lane begins with: the identity, or an initial +0, which does no more if it is added again."""
+        return 0 if reduce.combiner == "add" and self._starts_from(reduce, 0) else neutral(reduce.combiner, dtype)
+
+    def _starts_from(self, reduce: Op, number: Any) -> bool:
+        initial = self.element(reduce.operands[1], ())
+        return type(initial) is Constant and is_exactly(initial.value, number)
 
     def finish(self, op: Op, fold: Fold, folded: Node) -> Node:
-        """Applies the initial value, exactly once, and rounds to the result's type."""
+        """Applies the initial value, unless the fold has started from it, and rounds to the result's type."""
         if fold.region is not None:
             return folded
-        dtype = fold.dtypes[0]
-        if op.name == "reduce":
-            initial, start = self.element(op.operands[1], ()), fold.starts[0]
-            if not (type(initial) is type(start) is Constant and np.all(initial.value == start.value)):
-                folded = _map(fold.combiner or op.combiner, dtype, convert(initial, op.result.dtype, dtype), folded)
+        dtype, start = fold.dtypes[0], fold.starts[0]
+        if op.name == "reduce" and not fold.held.is_ordered:
+            if not (type(start) is Constant and self._starts_from(op, start.value)):
+                initial = convert(self.element(op.operands[1], ()), op.result.dtype, dtype)
+                folded = _map(fold.combiner or op.combiner, dtype, initial, folded)
         return convert(folded, dtype, op.result.dtype)
-
-
-def accumulator_type(dtype: DType) -> DType:
-    return dtypes.F32 if dtype.is_float and dtype.bits < 32 else dtype
 
 
 def convert(node: Node, source: DType, to: DType) -> Node:

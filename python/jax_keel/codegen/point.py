@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 
-from jax_keel.codegen import access, elements
+from jax_keel.codegen import access, accumulators, elements
 from jax_keel.codegen import index as indexing
 from jax_keel.codegen.access import Counter, Lane
 from jax_keel.codegen.builder import KernelBuilder
@@ -38,6 +38,11 @@ def assemble(types: Sequence[DType], parts: Sequence[Reg]) -> list[Element]:
     """The inverse of `registers`."""
     supply = iter(parts)
     return [elements.assemble(dtype, list(itertools.islice(supply, 1 + dtype.is_complex))) for dtype in types]
+
+
+def settled(fold: Fold, held: list[Element]) -> list[Element]:
+    """A fold's results, from its accumulators."""
+    return [accumulators.settle(fold.dtypes[0], held)] if fold.held.is_compensated else held[: len(fold.inputs)]
 
 
 class Point:
@@ -125,7 +130,7 @@ class Point:
                 results = [self._guard(node)]
             else:
                 assert type(node) is Fold, f"{node} has no value here"
-                results = self._fold(node)
+                results = settled(node, self.end_run(node, self._fold(node)))
             self.known[node] = results
         return results
 
@@ -185,16 +190,27 @@ class Point:
     def combine(self, fold: Fold, left: Sequence[Element], right: Sequence[Element]) -> list[Element]:
         if fold.region is not None:
             return elements.apply_region(self.b, fold.region, [*left, *right])
+        if fold.held.is_compensated:
+            return accumulators.add_compensated(fold.dtypes[0], left, right)
         assert fold.combiner
         return [elements.combine(self.b, fold.combiner, fold.dtypes[0], left[0], right[0])]
 
-    def step(self, fold: Fold, accumulators: Sequence[Element]) -> list[Element]:
-        """Takes this point's input into the accumulators. A sum of products uses FMA."""
-        term = fold.inputs[0]
-        if fold.combiner == "add" and fold.dtypes[0] in (dtypes.F32, dtypes.F64) and term not in self.known:
+    def step(self, fold: Fold, held: Sequence[Element]) -> list[Element]:
+        """Takes this point's input into the accumulators."""
+        term, dtype = fold.inputs[0], fold.dtypes[-1]
+        if fold.held.uses_fma and dtype in (dtypes.F32, dtypes.F64):
             if type(term) is Apply and term.op.name == "multiply":
-                return [self.b.multiply_add(*registers([*map(self.value, term.arguments), accumulators[0]]))]
-        return self.combine(fold, accumulators, [self.value(node) for node in fold.inputs])
+                return [*held[:-1], self.b.multiply_add(*registers([*map(self.value, term.arguments), held[-1]]))]
+        if fold.held.run_type:
+            return [*held[:-1], elements.combine(self.b, "add", dtype, held[-1], self.value(term))]
+        return self.combine(fold, held, [self.value(node) for node in fold.inputs])
+
+    def end_run(self, fold: Fold, held: Sequence[Element]) -> list[Element]:
+        """Adds the current run to the sum, and begins another."""
+        if not fold.held.run_type:
+            return list(held)
+        run = elements.convert(self.b, fold.held.run_type, fold.held.dtype, held[-1])
+        return [*self.combine(fold, held[:-1], [run]), self.value(fold.starts[-1])]
 
     def _fold(self, fold: Fold) -> list[Element]:
         values = [self.value(start) for start in fold.starts]

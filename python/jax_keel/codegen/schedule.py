@@ -3,21 +3,15 @@
 from __future__ import annotations
 
 import importlib
-import math
 from collections.abc import Callable, Hashable
 
-from jax_keel.codegen import elements, nest
+from jax_keel.codegen import nest
 from jax_keel.codegen.kernel import Kernel
-from jax_keel.graph import ops
 from jax_keel.graph.ir import Graph, Op
 from jax_keel.graph.rewrite import frozen, structure
-from jax_keel.graph.vocabulary import CONTROL, MAPS
+from jax_keel.graph.vocabulary import CONTROL
 from jax_keel.target import Target
 
-# A nest with less than this share of a program's work is built for a short compile, and runs a tenth slower.
-HOT_SHARE = 0.05
-# Tiles do this many steps of a product in the time of one map on one element.
-TILE_ADVANTAGE = 2
 # The guess for a loop without a trip count.
 UNKNOWN_TRIPS = 100
 
@@ -31,12 +25,10 @@ def schedule(
     for fusion in runs:
         key = (frozen(fusion.attributes), *map(structure, fusion.regions)) if len(runs) > 1 else None
         twins.setdefault(key, []).append(fusion)
-    works = [_work(fusions[0]) * sum([runs[fusion] for fusion in fusions]) for fusions in twins.values()]
-    threshold = HOT_SHARE * sum(works)
-    for fusions, work in zip(twins.values(), works, strict=True):
+    for fusions in twins.values():
         if fusions[0].family == "nest":
-            is_hot, repeats = work >= threshold, max([runs[fusion] for fusion in fusions])
-            kernel = nest.schedule(fusions[0], target, generic=generic, is_hot=is_hot, repeats=repeats)
+            repeats = max([runs[fusion] for fusion in fusions])
+            kernel = nest.schedule(fusions[0], target, generic=generic, repeats=repeats)
         elif fusions[0].family == "cumulative":
             from jax_keel.codegen import cumulative
 
@@ -65,15 +57,3 @@ def _runs(graph: Graph) -> dict[Op, float]:
                 trips = op.attributes.get("trip_count", UNKNOWN_TRIPS) if is_loop else 1
                 pending += [(region, min(count * trips, 1e15)) for region in op.regions]
     return runs
-
-
-def _work(fusion: Op) -> float:
-    """In maps on one element, very roughly."""
-    region = fusion.regions[0]
-    if "roots" not in fusion.attributes:
-        return len(region.ops)
-    points = math.prod(ops.iteration_space(region.ops[fusion.roots[0]])[0])
-    if fusion.family == "contraction":
-        return points / TILE_ADVANTAGE
-    maps = sum([elements.cost(op) for op in region.ops if op.name in MAPS])
-    return max(points, *[result.size for op in region.ops for result in op.results if op.name in MAPS], 0) * (2 + maps)

@@ -20,7 +20,17 @@ _STABLEHLO = (
 ) - _OWN
 _ENUMERATIONS = {"comparison_direction": "comparison_direction", "compare_type": "comparison_type"}
 _NARROW_INTEGERS = ("exponent_bits", "mantissa_bits")
-_UNWRITTEN = ("combiner", "trip_count", "is_lane_wise", "has_side_effect", "mlir", "algorithm", "is_precise")
+_UNWRITTEN = (
+    "combiner",
+    "trip_count",
+    "is_lane_wise",
+    "has_side_effect",
+    "mlir",
+    "algorithm",
+    "is_precise",
+    "in_order",
+    "allows_winograd",
+)
 
 
 def write(

@@ -18,10 +18,6 @@ from jax_keel.graph import ops
 from jax_keel.graph.ir import Graph, Op
 from jax_keel.target import CYCLE_SECONDS
 
-# The tiles are optimised on their own. Optimising the rest gains a tenth of the epilogue's time, which must be above
-# this to matter.
-_PLAIN_CYCLES = 100_000
-
 
 class Epilogue:
     def __init__(self, b: KernelBuilder, problem: Problem, region: Graph, dot: Op) -> None:
@@ -77,7 +73,6 @@ class Epilogue:
     def kernel(self, chunks: int, cycles: float) -> Kernel:
         """The finished kernel, whose sums take `cycles`."""
         finishing = strips.cycles(self.nodes) * self.dot.result.size / self.lanes
-        self.b.is_plain = finishing < max(_PLAIN_CYCLES, cycles / 2)
         flops = 2 * math.prod(ops.iteration_space(self.dot)[0])
         seconds = (cycles + finishing) * CYCLE_SECONDS
         return self.b.kernel(chunks=chunks, seconds=seconds, flops=flops, reuses=self._reuses())

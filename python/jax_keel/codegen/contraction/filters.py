@@ -46,7 +46,7 @@ def bind(axes: Sequence[Axis], flat: Index) -> dict[Atom, Index]:
 
 def recognise(dot: Op, lowering: Lowering) -> Filtering | None:
     lhs, rhs = dot.operands
-    if dot.attributes.get("is_precise") or lhs.shape.count(TAPS) < 2:
+    if not dot.attributes.get("allows_winograd") or lhs.shape.count(TAPS) < 2:
         return None
     if lhs.dtype is not dot.result.dtype or lhs.dtype not in (dtypes.F32, dtypes.F64):
         return None

@@ -11,10 +11,11 @@ from dataclasses import dataclass
 
 from jax_keel.codegen import elements
 from jax_keel.codegen import index as indexing
+from jax_keel.codegen.accumulators import arithmetic_type
 from jax_keel.codegen.contraction import sizes
 from jax_keel.codegen.expression import Apply, Constant, Load, Lookup, Node, walk
 from jax_keel.codegen.index import Atom, Axis, Index, Quotient
-from jax_keel.codegen.lowering import Lowering, Place, accumulator_type, convert, dot_operand_places
+from jax_keel.codegen.lowering import Lowering, Place, convert, dot_operand_places
 from jax_keel.graph import ops
 from jax_keel.graph.dtypes import BF16, F32, F64, U32, DType
 from jax_keel.graph.ir import Op, Value
@@ -58,7 +59,7 @@ def pose(dot: Op, lowering: Lowering, target: Target) -> Iterator[Problem]:
 
 
 def _problem(dot: Op, lowering: Lowering, side: int, groups: Sequence[Sequence[int]], is_paired: bool) -> Problem:
-    dtype, shape = accumulator_type(dot.result.dtype), dot.result.shape
+    dtype, shape = arithmetic_type(dot.result.dtype), dot.result.shape
     place, axes = [indexing.ZERO] * len(shape), []
     for group in groups:
         extents = [shape[axis] for axis in group]

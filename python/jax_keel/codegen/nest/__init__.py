@@ -19,12 +19,12 @@ from jax_keel.graph.ir import Op
 from jax_keel.target import Target
 
 
-def schedule(fusion: Op, target: Target, *, generic: bool = False, is_hot: bool = True, repeats: float = 1) -> Kernel:
-    """`is_hot` decides how hard LLVM works, and never what is computed."""
+def schedule(fusion: Op, target: Target, *, generic: bool = False, repeats: float = 1) -> Kernel:
+    """`repeats` is how often one launch runs it."""
     body = Body(fusion)
     loops = choose_loops(body, target, generic, repeats)
     if generic:
         return emit_generic(body, loops, target)
     if crossing := find_crossing(body, loops, target):
         return emit_transposing(body, loops, crossing, target)
-    return emit(body, loops, target, generic=False, is_hot=is_hot)
+    return emit(body, loops, target, generic=False)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from jax_keel.codegen import access
 from jax_keel.codegen import index as indexing
+from jax_keel.codegen.accumulators import RUN_TERMS
 from jax_keel.codegen.builder import KernelBuilder
 from jax_keel.codegen.elements import Element
 from jax_keel.codegen.expression import Fold, Node
@@ -16,8 +17,8 @@ from jax_keel.codegen.instructions import Reg
 from jax_keel.codegen.kernel import Kernel
 from jax_keel.codegen.nest.body import Body, Stage, Store
 from jax_keel.codegen.nest.loops import Loops
-from jax_keel.codegen.nest.sweep import Place, Sweeper, Visit, resolve
-from jax_keel.codegen.point import Point, assemble, lane_index, registers
+from jax_keel.codegen.nest.sweep import Place, Runs, Sweeper, Visit, resolve
+from jax_keel.codegen.point import Point, assemble, lane_index, registers, settled
 from jax_keel.graph.dtypes import DType
 from jax_keel.target import PARALLEL_SECONDS, Target
 
@@ -25,9 +26,8 @@ from jax_keel.target import PARALLEL_SECONDS, Target
 WANTED_CHUNKS = 256
 
 
-def emit(body: Body, loops: Loops, target: Target, generic: bool, is_hot: bool) -> Kernel:
+def emit(body: Body, loops: Loops, target: Target, generic: bool) -> Kernel:
     b = KernelBuilder(target, generic=generic)
-    b.is_plain = not is_hot
     nest = _Nest(b, body, loops)
     axes = [axis for axis in (body.blocks, *loops.kept) if axis and axis not in loops.unrolled]
     chunks = 1
@@ -104,27 +104,35 @@ class _Nest:
             after = registers([value for row in sums for values in row for value in values])
             return [self._merge_lanes(new, old, place) for new, old in zip(after, carried, strict=True)]
 
+        def end_run(carried: list[Reg]) -> list[Reg]:
+            supply = iter(assemble(types, carried))
+            held = [row.end_run(fold, [next(supply) for _ in fold.dtypes]) for row in rows for fold in folds]
+            return [b.splat(part, lanes) for values in held for part in registers(values)]
+
+        sweeper = self.sweeper
+        if any(fold.held.run_type for fold in folds):
+            sweeper = Sweeper(b, loops, Runs(max(RUN_TERMS // len(self.step_places), 1), end_run))
         axes = [axis for axis in loops.reduced if axis not in loops.unrolled]
         if self.body.blocks:
-            carried = self._block(axes, outer, carried, visit)
+            carried = self._block(sweeper, axes, outer, carried, visit)
         else:
-            carried = self.sweeper.sweep(axes, Place({}), carried, visit)
+            carried = sweeper.sweep(axes, Place({}), carried, visit)
         supply = iter(assemble(types, carried))
         for row in rows:
             for fold, folded in stage.folds:
-                values = [next(supply) for _ in fold.dtypes]
-                row.known[folded] = self._across_lanes(row, fold, values) if self.along_row else values
+                values = [next(supply) for _ in fold.dtypes][: -1 if fold.held.run_type else None]
+                row.known[folded] = settled(fold, self._across_lanes(row, fold, values) if self.along_row else values)
 
-    def _block(self, axes: list[Axis], outer: Place, carried: list[Reg], visit: Visit) -> list[Reg]:
+    def _block(self, sweeper: Sweeper, axes: list[Axis], outer: Place, carried: list[Reg], visit: Visit) -> list[Reg]:
         """The steps of the block that `outer` stands at."""
         b, blocks = self.b, self.body.blocks
         assert blocks
-        parts = self.sweeper.cut(axes, 8 * blocks.extent)
+        parts = sweeper.cut(axes, 8 * blocks.extent)
         number = access.evaluate(b, outer.axes[blocks])
         begin, end = ((number + step) * b.extent(parts.count) // b.extent(blocks.extent) for step in (0, 1))
 
         def steps() -> list[Reg]:
-            return self.sweeper.share(axes, parts, begin, end, Place({}), carried, visit)
+            return sweeper.share(axes, parts, begin, end, Place({}), carried, visit)
 
         if parts.count >= blocks.extent and not b.generic:
             return steps()
@@ -189,7 +197,9 @@ class _Nest:
             parts = [self.b.splat(part, lanes) for part in registers(values)]
             lanes //= 2
             low, high = (
-                assemble(fold.dtypes, [self.b.shuffle(part, range(first, first + lanes)) for part in parts])
+                assemble(
+                    fold.dtypes[: len(values)], [self.b.shuffle(part, range(first, first + lanes)) for part in parts]
+                )
                 for first in (0, lanes)
             )
             values = row.combine(fold, low, high)

@@ -78,7 +78,7 @@ class _Survey:
         self.folds = [fold for stage in body.stages for fold, _ in stage.folds]
         # Each branch then has its own share of the instructions, as the pieces of a concatenation have.
         self.is_partitioned = not self.folds and all(type(node) is Guard for node in body.stages[0].values)
-        self.accumulators = max(sum(len(fold.dtypes) for fold, _ in stage.folds) for stage in body.stages)
+        self.accumulators = max(sum(_registers(fold) for fold, _ in stage.folds) for stage in body.stages)
         self.fold_cycles = sum(map(_fold_cycles, self.folds))
         self.cycles[True] += self.fold_cycles
         for at_points, work in zip((True, False), body.work(), strict=True):
@@ -117,8 +117,22 @@ class _Survey:
         return min(max(wide)[1], 8) if wide else max(self.widths, default=4)
 
 
+def _is_widened(fold: Fold) -> bool:
+    term = fold.inputs[0]
+    if type(term) is not Apply or term.op.name != "convert":
+        return False
+    return dtypes.component(fold.dtypes[0]) is dtypes.F64 and dtypes.component(term.op.operands[0].dtype).size < 8
+
+
+def _registers(fold: Fold) -> int:
+    """Those that the accumulators take for each vector of terms. Between runs, the sum can wait on the stack."""
+    return 1 if fold.held.run_type else len(fold.dtypes) * (1 + _is_widened(fold))
+
+
 def _fold_cycles(fold: Fold) -> float:
-    return 1.0 if fold.region is None else 1.0 + len(fold.region.ops) / 2
+    if fold.region is not None:
+        return 1.0 + len(fold.region.ops) / 2
+    return 3.5 if fold.held.is_compensated and not fold.held.run_type else 1.0
 
 
 def _note_dependencies(access: _Access, bindings: dict[Atom, Index]) -> None:
@@ -142,7 +156,7 @@ def choose_loops(body: Body, target: Target, generic: bool, repeats: float = 1) 
     kept = [axis for axis in axes.loops if axis not in axes.reduced]
     loops = Loops(kept, [axis for axis in axes.loops if axis in axes.reduced], axes.bindings)
     lanes = target.lanes(survey.element_bytes())
-    is_ordered = any(fold.combiner is None for fold in survey.folds)
+    is_ordered = any(fold.held.is_ordered for fold in survey.folds)
     candidates: list[Axis | None] = [*reversed(kept if is_ordered else axes.loops)]
     # Generic code takes the last axis that is not short, so that few shapes need another.
     candidates = sorted(candidates, key=_is_short)[:1] or [None] if generic else [*candidates, None]

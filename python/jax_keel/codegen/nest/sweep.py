@@ -39,6 +39,14 @@ Visit = Callable[[Place, list[Reg]], list[Reg]]
 
 
 @dataclass(frozen=True)
+class Runs:
+    """What is carried goes through `end` after at most `visits` visits, and after the last."""
+
+    visits: int
+    end: Callable[[list[Reg]], list[Reg]]
+
+
+@dataclass(frozen=True)
 class _Piece:
     """Trips [first, stop) of a loop, which have one body. The first is at element `start`, and each takes `step`."""
 
@@ -64,8 +72,9 @@ def _vector_pieces(loops: Loops) -> list[_Piece]:
 
 
 class Sweeper:
-    def __init__(self, b: KernelBuilder, loops: Loops) -> None:
+    def __init__(self, b: KernelBuilder, loops: Loops, runs: Runs | None = None) -> None:
         self.b = b
+        self.runs = runs
         self.loops = loops
         self._vector_pieces = _vector_pieces(loops) if loops.vector else []
 
@@ -97,7 +106,7 @@ class Sweeper:
     ) -> list[Reg]:
         """Visits the places of parts [begin, end), of which there is at least one."""
         if parts.depth == 0:
-            return visit(place, carried)
+            return self.sweep([], place, carried, visit)
         if parts.depth == 1:
             return self._over(axes, begin, end, place, carried, visit)
         b, last = self.b, axes[parts.depth - 1]
@@ -121,7 +130,7 @@ class Sweeper:
     def sweep(self, axes: Sequence[Axis], place: Place, carried: list[Reg], visit: Visit) -> list[Reg]:
         """Visits every place."""
         if not axes:
-            return visit(place, carried)
+            return self.runs.end(visit(place, carried)) if self.runs else visit(place, carried)
         b, lanes = self.b, self.loops.lanes if axes[0] is self.loops.vector else 1
         trips = (b.extent(axes[0].extent) + (lanes - 1)) // lanes if b.generic else b.extent(self.trips(axes[0]))
         return self._over(axes, b.constant(I64, 0), trips, place, carried, visit)
@@ -161,6 +170,13 @@ class Sweeper:
         def run(piece: _Piece, first: Reg, stop: Reg, carried: list[Reg]) -> list[Reg]:
             if piece.stop - piece.first == 1 and not b.generic:
                 return self.sweep(axes[1:], self._enter(axis, piece, first, place), carried, visit)
+            if self.runs and len(axes) == 1:
+                with b.loop(first, stop, self.runs.visits, carried) as outer:
+                    end = b.minimum(outer.index + self.runs.visits, stop)
+                    with b.loop(outer.index, end, carried=outer.carried) as loop:
+                        loop.next = visit(self._enter(axis, piece, loop.index, place), loop.carried)
+                    outer.next = self.runs.end(loop.results)
+                return outer.results
             with b.loop(first, stop, carried=carried) as loop:
                 loop.next = self.sweep(axes[1:], self._enter(axis, piece, loop.index, place), loop.carried, visit)
             return loop.results

@@ -91,7 +91,8 @@ class _Outline:
             return node.position
         # A fold with axes of its own is written out or looped, by their extents.
         if type(node) is Fold and not node.axes:
-            return tuple(node.dtypes), len(node.inputs), node.combiner, node.region and structure(node.region)
+            manner = node.combiner, node.held
+            return tuple(node.dtypes), len(node.inputs), manner, node.region and structure(node.region)
         if type(node) is Given:
             return None
         raise _Irregular
@@ -101,10 +102,10 @@ def emit_generic(body: Body, loops: Loops, target: Target) -> Kernel:
     try:
         outline = _Outline(body, loops)
     except _Irregular:
-        return emit(body, loops, target, generic=True, is_hot=False)
+        return emit(body, loops, target, generic=True)
     key = target, outline.key
     if (template := _templates.get(key)) is None:
-        kernel = emit(body, loops, target, generic=True, is_hot=False)
+        kernel = emit(body, loops, target, generic=True)
         if len(_templates) >= _MOST_TEMPLATES:
             _templates.clear()
         _templates[key] = kernel.code, [outline.slots[extent] for extent in kernel.extents]

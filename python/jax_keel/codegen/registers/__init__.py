@@ -71,7 +71,6 @@ def schedule(fusion: Op, target: Target) -> Kernel:
     seconds = executed * _CYCLES_PER_INSTRUCTION * CYCLE_SECONDS
 
     b = KernelBuilder(target)
-    b.is_plain = _is_float_arithmetic(region)
     if not batch.dimensions:
         is_hot = fusion.in_loop or any(op.name == "while" for op in region.walk())
         _block(Bank(b, is_hot=is_hot), region, batch, [], updated)
@@ -121,13 +120,6 @@ def _block(bank: Bank, region: Graph, batch: Batch, place: list[Reg], updated: d
     for position, (value, held) in enumerate(zip(region.results, results, strict=True), len(arguments)):
         if value not in updated:
             memory.store(bank, locate(position, value), in_registers(held))
-
-
-def _is_float_arithmetic(region: Graph) -> bool:
-    """Long chains of it gain nothing from LLVM's optional passes. Masks and integers do."""
-    results = [op.result for op in region.walk() if op.name in MAPS]
-    others = [x for x in results if not x.dtype.is_float]
-    return 8 * len(others) <= len(results) and all(x.size == 1 for x in others)
 
 
 def _reuses(fusion: Op) -> list[tuple[int, int]]:

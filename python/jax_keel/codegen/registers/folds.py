@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jax_keel.codegen import elements
+from jax_keel.codegen import accumulators, elements
+from jax_keel.codegen.accumulators import Accumulator, accumulator, arithmetic_type
 from jax_keel.codegen.elements import Element
 from jax_keel.codegen.instructions import Reg
-from jax_keel.codegen.lowering import accumulator_type
 from jax_keel.codegen.registers.bank import FEW, Array, Bank, Function, along, chunks, power_of_two, vector_axis
 from jax_keel.graph import dtypes, ops
 from jax_keel.graph.dtypes import DType
@@ -62,18 +62,32 @@ def reduce(bank: Bank, op: Op, operands: Sequence[Array], shape: Shape) -> list[
         return _first_extreme(bank, op, *inputs)
     if count > 1:
         return bank.map(region, values + _tree(bank, region, inputs, source), source)
-    dtype = accumulator_type(source) if op.combiner == "add" else source
-    combine = _combiner(bank, op.combiner, dtype)
-    folded = _tree(bank, combine, [_convert(bank, inputs[0], source, dtype)], dtype)[0]
-    if values[0] != bank.constant(source, ops.identity(op.combiner, source)):
-        folded = bank.map(combine, [_convert(bank, values[0], source, dtype), folded], dtype)[0]
-    return [_convert(bank, folded, dtype, source)]
+    held = accumulator(op)
+    terms, initial = (_convert(bank, x, source, held.dtype) for x in (inputs[0], values[0]))
+    return [_convert(bank, _fold(bank, op.combiner, held, initial, terms), held.dtype, source)]
+
+
+def _fold(bank: Bank, combiner: str, held: Accumulator, initial: Array, terms: Array) -> Array:
+    """Of the last axis. All are of the accumulator's type."""
+    dtype, combine = held.dtype, _combiner(bank, combiner, held.dtype)
+    if held.is_ordered:
+        for step in range(terms.shape[-1]):
+            (initial,) = bank.map(combine, [initial, terms[..., step]], dtype)
+        return initial
+    if held.is_compensated:
+        arrays = [terms, np.full(terms.shape, bank.constant(dtype, 0))]
+        arrays = _tree(bank, lambda *x: accumulators.add_compensated(dtype, x[:2], x[2:]), arrays, dtype)
+        (folded,) = bank.map(lambda *x: [accumulators.settle(dtype, x)], arrays, dtype)
+    else:
+        (folded,) = _tree(bank, combine, [terms], dtype)
+    is_neutral = initial == bank.constant(dtype, accumulators.neutral(combiner, dtype))
+    return folded if is_neutral else bank.map(combine, [initial, folded], dtype)[0]
 
 
 def _counts_up(bank: Bank, op: Op, indices: Array, initials: list[Array]) -> bool:
     """Whether an argmax or argmin numbers its inputs from zero, and its initial values can never win."""
     dtype, index_type = (result.dtype for result in op.results)
-    if dtype.is_complex:
+    if dtype.is_complex or not index_type.is_integer or indices.shape[-1] > 1 << index_type.bits - 1:
         return False
     worst = bank.constant(dtype, ops.identity("maximum" if op.combiner == "argmax" else "minimum", dtype))
     numbers = bank.constant(index_type, np.arange(indices.shape[-1]))
@@ -99,18 +113,20 @@ def _first_extreme(bank: Bank, op: Op, values: Array, indices: Array) -> list[Ar
 
 
 def cumulative(bank: Bank, op: Op, operands: Sequence[Array], shape: Shape) -> list[Array]:
-    source = op.result.dtype
-    dtype = accumulator_type(source) if op.combiner == "add" else source
+    source, held = op.result.dtype, accumulator(op)
+    dtype = held.dtype
 
-    def step(x: Element, y: Element) -> Sequence[Element]:
-        if op.combiner:
-            return [elements.combine(bank.b, op.combiner, dtype, x, y)]
-        return elements.apply_region(bank.b, op.regions[0], [x, y])
+    def step(*arguments: Element) -> Sequence[Element]:
+        return accumulators.advance(bank.b, op, held, arguments[:-1], arguments[-1])
 
     result = _convert(bank, operands[0], source, dtype).copy()
     slabs = np.moveaxis(result, op.dimension, 0)[:: -1 if op.reverse else 1]
+    running = [slabs[0, ...], *[bank.constant(dtype, 0)] * held.is_compensated]
     for at in range(1, len(slabs)):
-        slabs[at] = bank.map(step, [slabs[at - 1, ...], slabs[at, ...]], dtype)[0]
+        running = settled = bank.map(step, [*running, slabs[at, ...]], dtype)
+        if held.is_compensated:
+            settled = bank.map(lambda *x: [accumulators.settle(dtype, x)], running, dtype)
+        slabs[at] = settled[0]
     return [_convert(bank, result, dtype, source)]
 
 
@@ -133,7 +149,7 @@ def _factors(op: Op, operands: Sequence[Array]) -> Sequence[Array]:
 
 
 def dot_general(bank: Bank, op: Op, operands: Sequence[Array], shape: Shape) -> list[Array]:
-    b, dtype = bank.b, accumulator_type(op.result.dtype)
+    b, dtype, held = bank.b, arithmetic_type(op.result.dtype), accumulator(op)
     times, plus = ("and", "or") if dtype is dtypes.BOOL else ("multiply", "add")
     if not operands[0].size:
         return [np.full(shape, bank.constant(op.result.dtype, 0))]
@@ -141,9 +157,14 @@ def dot_general(bank: Bank, op: Op, operands: Sequence[Array], shape: Shape) -> 
     left, right = _factors(op, converted)
     size, steps, width = math.prod(shape), left.shape[-1], bank.width(dtype)
     is_packed = any(bank.is_packed(x.ravel().tolist()) for x in converted)
-    if width > 1 and steps > FEW and steps >= 2 * max(shape, default=1):
-        products = bank.map(_combiner(bank, times, dtype), [left, right], dtype)
-        return [_convert(bank, _tree(bank, _combiner(bank, plus, dtype), products, dtype)[0], dtype, op.result.dtype)]
+    if (
+        held.dtype is not dtype
+        or held.is_compensated
+        or (width > 1 and steps > FEW and steps >= 2 * max(shape, default=1))
+    ):
+        products = _convert(bank, bank.map(_combiner(bank, times, dtype), [left, right], dtype)[0], dtype, held.dtype)
+        total = _fold(bank, plus, held, bank.constant(held.dtype, 0), products)
+        return [_convert(bank, total, held.dtype, op.result.dtype)]
 
     def accumulate(total: Element, pair: tuple[Element, Element]) -> Element:
         x, y = pair
@@ -152,7 +173,8 @@ def dot_general(bank: Bank, op: Op, operands: Sequence[Array], shape: Shape) -> 
         return elements.combine(b, plus, dtype, total, elements.combine(b, times, dtype, x, y))
 
     def chain(pairs: list[tuple[Element, Element]]) -> Element:
-        return functools.reduce(accumulate, pairs[1:], elements.combine(b, times, dtype, *pairs[0]))
+        # It starts from +0, as every dot does, so that products of -0 sum to +0.
+        return functools.reduce(accumulate, pairs, elements.constant(b, dtype, 0))
 
     def inner(*factors: Element) -> list[Element]:
         pairs = list(zip(factors[:steps], factors[steps:], strict=True))

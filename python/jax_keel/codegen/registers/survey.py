@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from jax_keel.codegen import elements
+from jax_keel.codegen.accumulators import accumulator
 from jax_keel.codegen.registers import linear_algebra
 from jax_keel.codegen.registers.bank import FEW, vector_axis
 from jax_keel.codegen.registers.batch import MIN_BATCH, Batch
@@ -149,7 +150,9 @@ class Survey:
             )
         if name in ("reduce", "cumulative"):
             steps = size(op.operands[0]) if self.batch.axes or not op.combiner else 2 * self._registers(op.operands[0])
-            return (steps + 4) * 2 * sum(map(elements.cost, op.regions[0].ops))
+            return (
+                (steps + 4) * (8 if accumulator(op).is_compensated else 2) * sum(map(elements.cost, op.regions[0].ops))
+            )
         if name == "custom_call" and linear_algebra.is_inlined(op):
             order = op.operands[0].shape[-1]
             return size(op.result) * (order if self.batch.axes else 3 + order // 4)

@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 
 from jax_keel.codegen import contraction
-from jax_keel.codegen.lowering import accumulator_type
+from jax_keel.codegen.accumulators import arithmetic_type
 from jax_keel.graph import dtypes, ops
 from jax_keel.graph.ir import Graph, Op, Value
 from jax_keel.graph.rewrite import rewrite, rule
@@ -103,7 +103,7 @@ def _in_floats(dot: Op) -> Value | None:
     longest = EXACT_FLOAT // largest * extent // contraction.sizes(dot).depth
     if EXACT_FLOAT // largest < LEAST_STEPS or longest * MOST_EXACT_PARTS < extent:
         return None
-    parts, attributes = -(-extent // longest), dot.attributes | {"is_precise": True}
+    parts, attributes = -(-extent // longest), dot.attributes | {"allows_winograd": False}
     sums = []
     for start, stop in itertools.pairwise([extent * part // parts for part in range(parts + 1)]):
         pieces = [ops.slice_axis(x, axis, start, stop) for x, axis in zip(operands, axes, strict=True)]
@@ -134,7 +134,7 @@ def _dot_like(dot: Op, operands: Sequence[Value], split: int | None = None) -> V
             attributes["permutation"] = (0, *(axis + 1 for axis in dot.permutation))
         attributes["family"] = dot.family
         shape = (operands[1].shape[new], *shape)
-    return ops.make(dot.name, operands, accumulator_type(dot.result.dtype), shape, **attributes)
+    return ops.make(dot.name, operands, arithmetic_type(dot.result.dtype), shape, **attributes)
 
 
 def _choose_split(extents: Sequence[int], wanted: int) -> tuple[int, int]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from jax_keel.codegen.lowering import accumulator_type
+from jax_keel.codegen.accumulators import accumulator, arithmetic_type, neutral
 from jax_keel.graph import ops
 from jax_keel.graph.ir import Op
 from jax_keel.graph.rewrite import Replacement, rule, rules_in
@@ -13,8 +13,8 @@ from jax_keel.graph.rewrite import Replacement, rule, rules_in
 PARALLEL_FOLD = 1 << 15
 # Independent pieces that a large fold should have: enough for many threads, whatever this machine has.
 WANTED_PIECES = 64
-# The most steps in one block, along rows (where many lanes share them) and down columns. This bounds rounding
-# error, and keeps the rows that a column sweep revisits in cache.
+# The most steps in one block, along rows (where many lanes share them) and down columns. This bounds a dot's
+# rounding error, and keeps the rows that a column sweep revisits in cache.
 ROW_STEPS = 1 << 16
 COLUMN_STEPS = 1 << 11
 WIDE_COLUMN_STEPS = 1 << 7
@@ -53,13 +53,17 @@ def split_long_fold(op: Op) -> Replacement:
     if "blocks" in attributes or attributes.get("family") == "contraction" or attributes.get("is_final"):
         return None
     combiner = attributes.get("combiner") if op.name == "reduce" else "or" if op.result.dtype.bits == 1 else "add"
-    if not combiner or (blocks := _block_count(op)) < 2:
+    if not combiner or accumulator(op).is_ordered or (blocks := _block_count(op)) < 2:
         return None
+    if combiner == "multiply" and accumulator(op).dtype is not op.result.dtype:
+        # A block's product may leave the range of the result's type, though the whole does not.
+        wide = [ops.convert(x, accumulator(op).dtype) for x in op.operands]
+        return ops.convert(ops.reduce(wide[0], op.dimensions, combiner, wide[1]), op.result.dtype)
     count = len(op.results)
-    types = [accumulator_type(x.dtype) if combiner == "add" else x.dtype for x in op.results]
+    types = [arithmetic_type(x.dtype) if combiner == "add" else x.dtype for x in op.results]
     operands, initials = op.operands, op.operands[count:] if op.name == "reduce" else []
     if op.name == "reduce" and count == 1:
-        operands = [ops.convert(operands[0], types[0]), ops.constant(ops.identity(combiner, types[0]), types[0])]
+        operands = [ops.convert(operands[0], types[0]), ops.constant(neutral(combiner, types[0]), types[0])]
         initials = [ops.convert(initials[0], types[0])]
     regions = op.regions if count > 1 else [ops.combiner_region(combiner, types[0])]
     shapes = [(dtype, (blocks, *op.result.shape)) for dtype in types]

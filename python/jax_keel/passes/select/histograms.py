@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from jax_keel.codegen.accumulators import neutral
 from jax_keel.graph import ops
 from jax_keel.graph.ir import Op, Value, clone
 from jax_keel.graph.rewrite import rule, rules_in
@@ -17,10 +18,16 @@ _GAP_BYTES = 128
 
 @rule("scatter")
 def scatter_in_blocks(op: Op) -> Value | None:
-    """Each block of updates goes into an array of its own, and these are then combined. The shapes alone decide."""
+    """Each block of updates goes into an array of its own, and these are then combined. The shapes alone decide.
+
+    The combiner must commute, and have an identity that leaves an element without updates exactly as it is.
+    """
     if op.combiner in (None, "assign") or op.input_batching_dims or 0 in (*op.update_window_dims, op.index_vector_dim):
         return None
     x, indices, updates = op.operands
+    # Complex products and extremes have no such identity, and some 8-bit floats lack a zero or an infinity.
+    if (x.dtype.is_complex and op.combiner != "add") or (x.dtype.is_float and x.dtype.bits < 16):
+        return None
     if updates.size < _LEAST_UPDATES or _BLOCKS * x.size > _SHARE * updates.size or updates.shape[0] < _BLOCKS**2:
         return None
     length, rest = divmod(updates.shape[0], _BLOCKS)
@@ -30,8 +37,9 @@ def scatter_in_blocks(op: Op) -> Value | None:
 
     # Only the first copy in each block is used. Next to a large array, the gap does not matter.
     copies = 1 if x.nbytes > 32 * _GAP_BYTES else 1 + -(-_GAP_BYTES // x.nbytes)
+    identity = ops.constant(neutral(op.combiner, x.dtype), x.dtype)
     parts = ops.scatter(
-        ops.splat(ops.identity(op.combiner, x.dtype), x.dtype, (_BLOCKS, copies, *x.shape)),
+        ops.broadcast_in_dim(identity, (_BLOCKS, copies, *x.shape), ()),
         in_blocks(indices),
         in_blocks(updates),
         op.combiner,
@@ -42,7 +50,7 @@ def scatter_in_blocks(op: Op) -> Value | None:
         input_batching_dims=(0,),
         scatter_indices_batching_dims=(0,),
     )
-    total = ops.map(op.combiner, x, ops.reduce(ops.slice_axis(parts, 1, 0, 1), (0, 1), op.combiner))
+    total = ops.map(op.combiner, x, ops.reduce(ops.slice_axis(parts, 1, 0, 1), (0, 1), op.combiner, identity))
     if not rest:
         return total
     last = [ops.slice_axis(array, 0, _BLOCKS * length, array.shape[0]) for array in (indices, updates)]

@@ -19,6 +19,7 @@ from jax_keel.passes.unify import (
     reductions,
     sorts,
     synonyms,
+    trees,
 )
 
 RULES = (
@@ -26,7 +27,9 @@ RULES = (
     + synonyms.RULES
     + bitcasts.RULES
     + batched_loops.RULES
-    + general_regions.RULES
+    + general_regions.BRANCH_RULES
+    + trees.RULES
+    + general_regions.LOOP_RULES
     + reductions.RULES
     + convolutions.RULES
     + pooling.RULES
@@ -40,5 +43,5 @@ RULES = (
 )
 
 
-def unify(graph: Graph) -> Graph:
-    return rewrite(graph, RULES, scalar_regions=True)
+def unify(graph: Graph, *, winograd: bool = False) -> Graph:
+    return rewrite(graph, convolutions.WINOGRAD_RULES + RULES if winograd else RULES, scalar_regions=True)

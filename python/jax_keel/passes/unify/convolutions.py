@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 from jax_keel.graph import dtypes, ops
 from jax_keel.graph.ir import Op, Value
-from jax_keel.graph.rewrite import rule, rules_in
+from jax_keel.graph.rewrite import rule
 
 # An input with fewer elements is too small for Winograd's algorithm to pay.
 _LEAST_TRANSPOSED = 1 << 16
@@ -141,16 +141,26 @@ def _contract(op: Op, x: _Named, kernel: _Named, runs: Sequence[_Phases]) -> Val
     contracting, batching = (x.axes(summed), kernel.axes(summed)), (x.axes(["group"]), kernel.axes(["group"]))
     names = ["group"] * len(batching[0]) + [name for name in x.names + kernel.names if name not in (*summed, "group")]
     product = _Named(ops.dot_general(x.value, kernel.value, contracting, batching, op.result.dtype), names)
-    if op.attributes.get("is_precise"):
-        product.value.producer.attributes["is_precise"] = True
+    if op.attributes.get("allows_winograd"):
+        product.value.producer.attributes["allows_winograd"] = True
     return ops.reshape(ops.transpose(product.value, product.axes(order)), shape)
+
+
+@rule("convolution")
+def allow_winograd(op: Op) -> None:
+    """Only at the user's wish, since it keeps neither exact zeros nor signs."""
+    op.attributes["allows_winograd"] = not op.attributes.get("is_precise")
 
 
 @rule("convolution")
 def put_channels_last(op: Op) -> None:
     """Winograd's algorithm wants vectors of channels, and an input that is copied for its padding can have them."""
     x, kernel = op.operands
-    if op.input_spatial_dimensions != (2, 3) or not any(map(any, op.padding)) or op.attributes.get("is_precise"):
+    if (
+        op.input_spatial_dimensions != (2, 3)
+        or not any(map(any, op.padding))
+        or not op.attributes.get("allows_winograd")
+    ):
         return
     sides = ((kernel, op.kernel_spatial_dimensions), (op.result, op.output_spatial_dimensions))
     is_three_by_three = any(all(value.shape[axis] == 3 for axis in axes) for value, axes in sides)
@@ -193,4 +203,5 @@ def convolution_to_dots(op: Op) -> Value:
     return ops.slice(ops.reshape(interleave([]), shape), [0] * len(shape), op.result.shape)
 
 
-RULES = rules_in(globals())
+WINOGRAD_RULES = allow_winograd
+RULES = put_channels_last + convolution_to_dots

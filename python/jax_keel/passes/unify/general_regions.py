@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from jax_keel.graph import ops, regions
 from jax_keel.graph.dtypes import BOOL, I32, I64
 from jax_keel.graph.ir import Graph, Op, Value
-from jax_keel.graph.rewrite import Replacement, rewrite, rule, rules_in
+from jax_keel.graph.rewrite import Replacement, rewrite, rule
 
 
 def _select_among_branches(op: Op) -> Replacement:
@@ -106,4 +106,5 @@ def scatter_in_a_loop(op: Op) -> Replacement:
     return _fold(op.regions[0], targets, sources, lambda i, *more: [_element(y, i) for y in more], positions, fits)
 
 
-RULES = rules_in(globals())
+BRANCH_RULES = flatten_branches
+LOOP_RULES = reduce_in_a_loop + scatter_in_a_loop

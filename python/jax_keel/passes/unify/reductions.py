@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+import math
+
+from jax_keel.codegen.accumulators import is_exactly, neutral
 from jax_keel.graph import ops, regions
 from jax_keel.graph.ir import Op, Value
 from jax_keel.graph.rewrite import Replacement, rule, rules_in
+
+# A window of up to this many elements is folded in order, as on stock. Vectors run across windows, not within them.
+_ORDERED_WINDOW = 32
 
 
 @rule("reduce", "reduce_window", "scatter")
@@ -55,7 +61,10 @@ def name_scatter_combiner(op: Op) -> Replacement:
 
 @rule("reduce_window")
 def recognise_cumulative(op: Op) -> Value | None:
-    """JAX writes a cumulative op as a window as long as the axis, over an array padded on one side."""
+    """JAX writes a cumulative op as a window as long as the axis, over an array padded on one side.
+
+    The initial value is applied once, on the left, however much of the window is padding.
+    """
     x, initial, region = op.operands[0], op.operands[-1], op.regions[0]
     axes = _windowed_axes(op)
     if len(op.results) > 1 or len(axes) != 1 or {*op.window_strides, *op.window_dilations, *op.base_dilations} != {1}:
@@ -68,8 +77,13 @@ def recognise_cumulative(op: Op) -> Value | None:
         return None
     combiner = regions.combiner(region)
     attributes = {"dimension": axis, "reverse": op.padding[axis][0] == 0, "combiner": combiner}
+    start = ops.splat_value(initial)
+    is_identity = combiner and start is not None and start == ops.identity(combiner, x.dtype)
+    if is_identity and combiner == "add" and not is_exactly(start, neutral(combiner, x.dtype)):
+        # All that a +0 does is to turn a sum of -0 into +0. Done to the terms, that takes no pass of its own.
+        x = ops.map("add", x, ops.broadcast_in_dim(initial, x.shape, ()))
     scanned = Op("cumulative", (x,), (x.type,), attributes, (region,)).result
-    if combiner and ops.splat_value(initial) == ops.identity(combiner, x.dtype):
+    if is_identity:
         return scanned
     return regions.lift(region, (ops.broadcast_in_dim(initial, x.shape, ()), scanned))[0]
 
@@ -89,7 +103,10 @@ def reduce_over_windows(op: Op) -> Replacement:
         for x, initial in zip(inputs, initials, strict=True)
     ]
     region = op.regions[0]
-    return ops.reduce_with(views, initials, range(rank, rank + len(axes)), region, regions.combiner(region))
+    folded = ops.reduce_with(views, initials, range(rank, rank + len(axes)), region, regions.combiner(region))
+    if math.prod(sizes) <= _ORDERED_WINDOW:
+        folded[0].producer.attributes["in_order"] = True
+    return folded
 
 
 def _windowed_axes(op: Op) -> list[int]:
@@ -102,7 +119,7 @@ def _windowed_axes(op: Op) -> list[int]:
 
 @rule("reduce")
 def reduce_over_no_axis(op: Op) -> Replacement:
-    """With one element for each result, the region is applied once."""
+    """With one element for each result, the region is applied once. As on stock, a sum of a lone -0 stays -0."""
     count, region = len(op.results), op.regions[0]
     if op.operands[0].size != op.result.size or not regions.is_elementwise(region):
         return None
