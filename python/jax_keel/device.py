@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 
 from jax_keel import bridge, collector, config
 from jax_keel.errors import KeelError
-from jax_keel.placement import Placement, read_placement
+from jax_keel.placement import Placement, has_compiler_options, read_placement
 
 if TYPE_CHECKING:
     from jax_keel.plan.executable import Executable
 
-_MEMORY_KIND, _LAYOUT = "mhlo.memory_kind", "mhlo.layout_mode"
+_MEMORY_KIND = "mhlo.memory_kind"
 
 
 @dataclass(frozen=True)
@@ -118,15 +118,14 @@ def connect() -> int:
     config.check_variable_names()
     settings = config.settings()
     bridge.install()
-    from jax_keel.bridge import backends, dlpack, plugin
+    from jax_keel.bridge import dlpack, plugin
 
     if plugin.process_count() > 1:
         raise KeelError(
             "The keel device serves one process, but jax.distributed has started several. Leave the stock CPU as the "
             "platform and call jax_keel.jit inside shard_map: Keel then computes, and Gloo carries the collectives."
         )
-    if not backends.stands_in():
-        dlpack.install()
+    dlpack.install()
     _api()
     return settings.devices or plugin.wanted_cpu_devices()
 
@@ -150,6 +149,10 @@ def _compile(code: bytes, options: bytes) -> Loaded:
 
     bridge.warn_if_untested()
     lowering.discount_context_use(len(code))
+    if has_compiler_options(options):
+        from jax_keel.bridge.stock import check_compiler_options
+
+        check_compiler_options(options)
     placement = read_placement(options)
     signature = _signature(code)
     if (partitions := len(placement.devices) // placement.replicas) > 1:
@@ -160,7 +163,9 @@ def _compile(code: bytes, options: bytes) -> Loaded:
                 "Keel runs replicas or partitions, not both at once. Use shard_map over a mesh of two axes."
             )
         local = partition_module(code, partitions)
-        shardings = [[tiling.encode() for tiling in side] for side in (local.arguments, local.results)]
+        shardings = [
+            [tiling.proto().SerializeToString() for tiling in side] for side in (local.arguments, local.results)
+        ]
         code, signature = local.code, replace(signature, argument_shardings=shardings[0], result_shardings=shardings[1])
     if any(layouts := signature.argument_layouts + signature.result_layouts):
         from jax_keel.passes.stored_layouts import store_ports
@@ -171,20 +176,16 @@ def _compile(code: bytes, options: bytes) -> Loaded:
 
 def _signature(code: bytes) -> Signature:
     """The memories and the layouts that the module asks for."""
-    if _MEMORY_KIND.encode() not in code and _LAYOUT.encode() not in code:
+    if _MEMORY_KIND.encode() not in code and b"mhlo.layout_mode" not in code:
         return Signature()
     from jax_keel.graph import mlir
     from jax_keel.passes.spmd.modules import main_of, port_attributes
-    from jax_keel.passes.stored_layouts import parse_layout
+    from jax_keel.passes.stored_layouts import port_layouts
 
     with mlir.opened(code) as module:
-        kinds, modes = (
-            [port_attributes(main_of(module), side, name) for side in ("arg", "res")]
-            for name in (_MEMORY_KIND, _LAYOUT)
-        )
-        memories = [["device" if kind is None else kind.value for kind in side] for side in kinds]
-        layouts = [[[] if mode is None else parse_layout(mode.value) for mode in side] for side in modes]
-    return Signature(memories[0], memories[1], argument_layouts=layouts[0], result_layouts=layouts[1])
+        sides = [port_attributes(main_of(module), side, _MEMORY_KIND) for side in ("arg", "res")]
+        arguments, results = (["device" if kind is None else kind.value for kind in side] for side in sides)
+        return Signature(arguments, results, [], [], *port_layouts(main_of(module)))
 
 
 def _deserialize(data: bytes, options: bytes) -> Loaded:

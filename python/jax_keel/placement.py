@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 # Field numbers, each in the message that the one before it names.
 _BUILD_OPTIONS, _DEVICE_ASSIGNMENT, _PARTITION, _DEVICES = 3, 9, 3, 1
+_OVERRIDES = 7
 _VARINT, _DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
 # One replica of one partition, on device 0.
@@ -29,6 +30,11 @@ def read_placement(options: bytes) -> Placement:
     partitions = [[*_varints(b"".join(_fields(part, _DEVICES)))] for part in _fields(assignment, _PARTITION)]
     devices = [device for replica in zip(*partitions, strict=True) for device in replica]
     return Placement(devices, len(partitions[0]), assignment, options)
+
+
+def has_compiler_options(options: bytes) -> bool:
+    """Whether the program has passed any to `jit` or `compile`."""
+    return next(_fields(options, _OVERRIDES), None) is not None
 
 
 def _varint(data: bytes, position: int) -> tuple[int, int]:

@@ -45,10 +45,11 @@ def listen() -> None:
 def install() -> None:
     """Hooks Keel into JAX, for when it is about to be used."""
     listen()
-    from jax_keel.bridge import cost_analysis, ffi_targets, lowering, persistent_cache
+    from jax_keel.bridge import cost_analysis, ffi_targets, inspection, lowering, persistent_cache
 
     lowering.install()
     ffi_targets.install()
+    inspection.install()
     cost_analysis.install()
     persistent_cache.install()
 

@@ -26,7 +26,10 @@ PATCHES = {
     "jax._src.compiler:_get_cache_key": Patch("options backend computation"),
     "jax._src.interpreters.pxla:MeshComputation.cost_analysis": Patch("self"),
     "jaxlib.lapack:prepare_lapack_call": Patch(),
-    # Once the keel platform has started. Standing in for the CPU needs neither.
+    "jaxlib.xla_client:encode_inspect_sharding_callback": Patch(),
+    # Once Keel has started as the cpu platform.
+    "jaxlib._jax:dlpack_managed_tensor_to_buffer": Patch(),
+    # Once it has started as the keel platform.
     "jax._src.array:ArrayImpl.__dlpack__": Patch("self"),
     "jax._src.array:ArrayImpl.__dlpack_device__": Patch("self"),
     # In a child of fork, before jax 0.12.

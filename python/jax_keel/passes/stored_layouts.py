@@ -15,11 +15,34 @@ from jaxlib.mlir.dialects import stablehlo
 
 from jax_keel.errors import KeelError
 from jax_keel.graph import mlir
-from jax_keel.passes.spmd.modules import bytecode, main_of, redirection
+from jax_keel.passes.spmd.modules import bytecode, main_of, port_attributes, redirection
 
 
-def parse_layout(mode: str) -> list[int]:
-    """The axes from minor to major, of XLA's "{0,1}". Empty for row-major, which "auto" also gets."""
+def port_layouts(main: Any) -> tuple[list[list[int]], list[list[int]]]:
+    """For each argument and each result, its axes from minor to major. None are listed for row-major."""
+    arguments, results = (
+        ["default" if mode is None else mode.value for mode in port_attributes(main, side, "mhlo.layout_mode")]
+        for side in ("arg", "res")
+    )
+    *_, terminator = main.regions[0].blocks[0].operations
+    chosen = [_choose(x) if mode == "auto" else _parse(mode) for mode, x in zip(results, terminator.operands)]
+    return [_parse(mode) for mode in arguments], chosen
+
+
+def _choose(result: Any) -> list[int]:
+    """A transposed array stays in the order that it had, so that nothing is moved."""
+    if not isinstance(result, ir.OpResult) or result.owner.name != "stablehlo.transpose":
+        return []
+    permutation = list(result.owner.attributes["permutation"])
+    return _unless_row_major([permutation.index(axis) for axis in reversed(range(len(permutation)))])
+
+
+def _unless_row_major(axes: list[int]) -> list[int]:
+    return [] if axes == sorted(axes, reverse=True) else axes
+
+
+def _parse(mode: str) -> list[int]:
+    """Of XLA's "{0,1}"."""
     if mode in ("auto", "default"):
         return []
     # An element's size in bits and a memory space say nothing about the order.
@@ -28,11 +51,11 @@ def parse_layout(mode: str) -> list[int]:
     axes = [int(axis) for axis in re.findall(r"\d+", match[1])]
     if sorted(axes) != list(range(len(axes))):
         raise KeelError(f"A layout must name each axis of its array once, but the program asks for {mode}.")
-    return [] if axes == sorted(axes, reverse=True) else axes
+    return _unless_row_major(axes)
 
 
 def store_ports(code: bytes, layouts: Sequence[Sequence[int]]) -> bytes:
-    """`layouts` are from `parse_layout`, for each argument and then each result."""
+    """`layouts` are from `port_layouts`, for each argument and then each result."""
     with mlir.opened(code) as module, module.context, ir.Location.unknown():
         block = main_of(module).regions[0].blocks[0]
         *_, terminator = block.operations

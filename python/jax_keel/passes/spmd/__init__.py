@@ -14,7 +14,8 @@ from jax_keel.errors import KeelError
 from jax_keel.graph import mlir
 from jax_keel.passes.spmd import shardy
 from jax_keel.passes.spmd.gathered import run_gathered
-from jax_keel.passes.spmd.modules import bytecode, main_of, port_attributes, replace, walk
+from jax_keel.passes.spmd.modules import bytecode, main_of, make_plain_constant, port_attributes, walk
+from jax_keel.passes.spmd.observers import serve_observers
 from jax_keel.passes.spmd.tiling import Meshes, Tiling
 
 
@@ -35,6 +36,7 @@ def partition_module(code: bytes, devices: int) -> Partitioned:
             raise KeelError("Keel splits programs with Shardy. Leave jax_use_shardy_partitioner at its default, True.")
         shardy.propagate(module)
         meshes, main = Meshes(module, devices), main_of(module)
+        serve_observers(module, meshes)
         signature = main.type
         arguments, results = (
             [
@@ -53,7 +55,7 @@ def _make_plain(module: ir.Module, meshes: Meshes) -> None:
     """Replica groups that are given as axes of a mesh become lists of devices, and constants StableHLO's again."""
     for op in walk(module.operation):
         if op.name == "sdy.constant":
-            replace(op, "stablehlo.constant", {"value": op.attributes["value"]})
+            make_plain_constant(op)
         elif "replica_groups" in op.attributes and not isinstance(
             op.attributes["replica_groups"], ir.DenseElementsAttr
         ):

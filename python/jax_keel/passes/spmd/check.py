@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import sdy
 
+from jax_keel.passes.spmd.modules import sharding_of
 from jax_keel.passes.spmd.tiling import Meshes
 
 
@@ -32,16 +32,5 @@ def can_run_on_shards(op: Any, meshes: Meshes) -> bool:
 
 def _counts(x: Any, meshes: Meshes) -> tuple[int, ...]:
     """The tiles along each dimension. None for a whole array, or for a parameter of a shard_map."""
-    sharding = None
-    if isinstance(x, ir.OpResult):
-        op, position = x.owner.operation, x.result_number
-    else:
-        op, position = x.owner.owner.operation, x.arg_number
-    if op.name == "func.func":
-        if "arg_attrs" in op.attributes and "sdy.sharding" in (port := op.attributes["arg_attrs"][position]):
-            sharding = port["sdy.sharding"]
-    elif "out_sharding" in op.attributes:
-        sharding = op.attributes["out_sharding"]
-    elif "sdy.sharding" in op.attributes and (isinstance(x, ir.OpResult) or op.name == "stablehlo.while"):
-        sharding = sdy.TensorShardingPerValueAttr(op.attributes["sdy.sharding"]).shardings[position]
+    sharding = sharding_of(x)
     return () if sharding is None else meshes.counts(sharding)

@@ -45,7 +45,7 @@ def run_gathered(
     with ir.InsertionPoint.at_block_begin(block):
         for argument, tiling in zip(block.arguments, arguments, strict=True):
             redirect = redirection(argument)
-            argument.set_type(_tile_type(argument.type, tiling))
+            argument.set_type(tiling.tile_type(argument.type))
             redirect(builder.gather(argument, tiling))
     for op in manual:
         _inline(op, meshes, builder)
@@ -78,12 +78,6 @@ def _inline(op: Any, meshes: Meshes, builder: Builder) -> None:
 
 def _shaped(x: Any, shape: Sequence[int]) -> Any:
     return ir.RankedTensorType.get(list(shape), x.type.element_type)
-
-
-def _tile_type(type: Any, tiling: Tiling) -> Any:
-    if tiling.is_replicated:
-        return type
-    return ir.RankedTensorType.get([n // count for n, count in zip(type.shape, tiling.counts)], type.element_type)
 
 
 def _integers(values: Any) -> Any:
@@ -128,7 +122,7 @@ class Builder:
     def take(self, whole: Any, tiling: Tiling) -> Any:
         if tiling.is_replicated or (whole, tiling) in self._tiles:
             return self._tiles.get((whole, tiling), whole)
-        shape = _tile_type(whole.type, tiling).shape
+        shape = tiling.tile_type(whole.type).shape
         *tiles, terms = np.unravel_index(tiling.held, (*tiling.counts, tiling.terms))
         x = stablehlo.dynamic_slice(whole, [self._own(tile * n) for tile, n in zip(tiles, shape)], shape)
         if tiling.terms == 1:

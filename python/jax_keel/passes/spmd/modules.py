@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import sdy
 
 
 def main_of(module: ir.Module) -> Any:
@@ -31,12 +32,56 @@ def walk(root: Any) -> list[Any]:
     return found
 
 
+def ops_in_shard_maps(module: ir.Module) -> set[Any]:
+    """Those of the functions that they call too."""
+    symbols, found = ir.SymbolTable(module.operation), set()
+    pending = [op for op in walk(module.operation) if op.name == "sdy.manual_computation"]
+    for root in pending:
+        if root not in found:
+            found.update(inner := walk(root))
+            pending += [symbols[op.attributes["callee"].value].operation for op in inner if op.name == "func.call"]
+    return found
+
+
+def sharding_of(x: Any) -> Any:
+    """Once Shardy has propagated. None for a whole array, or for a parameter of a shard_map."""
+    if isinstance(x, ir.OpResult):
+        op, position = x.owner.operation, x.result_number
+    else:
+        op, position = x.owner.owner.operation, x.arg_number
+    if op.name == "func.func":
+        port = op.attributes["arg_attrs"][position] if "arg_attrs" in op.attributes else {}
+        return port["sdy.sharding"] if "sdy.sharding" in port else None
+    for name in ("out_sharding", "sharding"):
+        if op.name.startswith("sdy.") and name in op.attributes:
+            return op.attributes[name]
+    for name in ("sdy.sharding", "out_shardings"):
+        if name in op.attributes and (isinstance(x, ir.OpResult) or op.name == "stablehlo.while"):
+            return sdy.TensorShardingPerValueAttr(op.attributes[name]).shardings[position]
+    return None
+
+
 def replace(op: Any, name: str, attributes: dict[str, Any]) -> None:
     """By another op on the same operands."""
     types = [result.type for result in op.results]
     other = ir.Operation.create(name, types, list(op.operands), attributes, loc=op.location, ip=ir.InsertionPoint(op))
     for old, new in zip(op.results, other.results, strict=True):
         old.replace_all_uses_with(new)
+    op.erase()
+
+
+def make_plain_constant(op: Any) -> None:
+    """Replaces an sdy.constant by StableHLO's."""
+    if not isinstance(op.result.type.element_type, ir.ComplexType):
+        return replace(op, "stablehlo.constant", {"value": op.attributes["value"]})
+    # The bindings refuse to hand out a complex attribute, so it goes through text.
+    detached = op.clone(ip=False).operation
+    if "sdy.sharding" in detached.attributes:
+        del detached.attributes["sdy.sharding"]
+    text = detached.get_asm(print_generic_op_form=True, assume_verified=True)
+    other = ir.Operation.parse(text.replace("sdy.constant", "stablehlo.constant", 1))
+    ir.InsertionPoint(op).insert(other)
+    op.result.replace_all_uses_with(other.result)
     op.erase()
 
 

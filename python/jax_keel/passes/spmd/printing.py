@@ -7,7 +7,7 @@ import re
 from jaxlib.mlir import ir
 
 from jax_keel.graph import mlir
-from jax_keel.passes.spmd.modules import replace, walk
+from jax_keel.passes.spmd.modules import make_plain_constant, walk
 
 
 def plain_text(code: bytes) -> str:
@@ -17,7 +17,7 @@ def plain_text(code: bytes) -> str:
             if "sdy.sharding" in op.attributes:
                 del op.attributes["sdy.sharding"]
             if op.name == "sdy.constant":
-                replace(op, "stablehlo.constant", {"value": op.attributes["value"]})
+                make_plain_constant(op)
             elif op.name.startswith("sdy.") and op.name not in ("sdy.mesh", "sdy.return"):
                 _dissolve(op)
             elif op.name == "stablehlo.custom_call":

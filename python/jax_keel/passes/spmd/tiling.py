@@ -44,7 +44,12 @@ class Tiling:
         """The devices, by tile, term and copy."""
         return np.argsort(self.held, kind="stable").reshape(math.prod(self.counts), self.terms, -1)
 
-    def encode(self) -> bytes:
+    def tile_type(self, whole: Any) -> Any:
+        if self.is_replicated:
+            return whole
+        return ir.RankedTensorType.get([n // count for n, count in zip(whole.shape, self.counts)], whole.element_type)
+
+    def proto(self) -> Any:
         """As XLA's OpSharding."""
         sharding, kinds, holders = xla_client.OpSharding(), xla_client.OpSharding.Type, self.holders()
         if not self.is_replicated:
@@ -57,7 +62,7 @@ class Tiling:
                 sharding.last_tile_dims = list(trailing)
             else:
                 sharding.replicate_on_last_tile_dim = bool(trailing)
-        return bytes(sharding.SerializeToString())
+        return sharding
 
 
 class Meshes:
@@ -88,9 +93,19 @@ class Meshes:
 
     def sharding(self, dimensions: Sequence[Any], unreduced: Sequence[Any] = ()) -> Any:
         """None stands for a dimension that is whole. There must be one mesh with axes."""
-        name = max(self._declared, key=lambda name: len(self._declared[name].axes))
+        name = self._main()
         whole = sdy.DimensionShardingAttr.get([], is_closed=True)
         return sdy.TensorShardingAttr.get(name, [whole if cut is None else cut for cut in dimensions], [], unreduced)
+
+    def axis_names(self) -> list[str]:
+        return [sdy.MeshAxisAttr(axis).name for axis in self._declared[self._main()].axes]
+
+    def on_main_mesh(self, sharding: Any, type: Any) -> Any:
+        """The sharding with even cuts and no unreduced axes. One that is missing, or on another mesh, becomes whole."""
+        known = None if sharding is None else sdy.TensorShardingAttr(sharding)
+        if known is None or getattr(known.mesh_or_ref, "value", None) != self._main():
+            return self.sharding([None] * len(getattr(type, "shape", ())))
+        return self.evened(self.sharding(known.dimension_shardings), type)
 
     def counts(self, sharding: Any) -> tuple[int, ...]:
         """The tiles along each dimension."""
@@ -133,6 +148,9 @@ class Meshes:
         places = self._places(mesh)
         group = places - sum(places // stride % count * stride for stride, count in _digits(mesh, axes))
         return np.lexsort((rank, group)).reshape(-1, size)
+
+    def _main(self) -> str:
+        return max(self._declared, key=lambda name: len(self._declared[name].axes))
 
     def _mesh(self, mesh: Any) -> Any:
         return self._declared[mesh.value] if isinstance(mesh, ir.FlatSymbolRefAttr) else sdy.MeshAttr(mesh)
