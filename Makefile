@@ -5,6 +5,9 @@ VENV ?= .venv
 PINS ?=
 PYTEST_FLAGS ?= -q -n auto --dist loadfile
 
+# uv compiles no bytecode, and without any, each process that a test starts takes seconds to import JAX.
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN = $(abspath $(VENV))/bin
 # uv is much quicker, if it is there.
 INSTALL = $(if $(shell uv --version 2>/dev/null),uv pip install --python $(BIN)/python,$(BIN)/python -m pip install) -q
@@ -16,7 +19,7 @@ CMAKE = PATH="$(TOOLS):$$PATH" cmake
 CONFIGURE = -G Ninja -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE=$(shell command -v $(PYTHON)) --log-level=WARNING \
 	$(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache)
 
-.PHONY: demo test harnesses fuzz fuzz-loader bench develop lint format cpp-test bazel-test packages clean native native-unlocked sanitized
+.PHONY: demo test jax-suite harnesses fuzz fuzz-loader bench develop lint format cpp-test bazel-test packages clean native native-unlocked sanitized
 
 demo: develop
 	JAX_KEEL_FALLBACK=error $(BIN)/python examples/train_digits.py
@@ -27,6 +30,12 @@ test: develop
 # The full comparisons with stock XLA:CPU of docs/compatibility.md, of which `test` runs samples. Each takes a while.
 harnesses: develop
 	$(BIN)/python tests/compatibility/sweep.py harnesses --tolerate 0.005
+
+# JAX's own tests, from a checkout at the tag of the installed jax. All of them take hours; JAX_FILES="api pjit" picks some.
+jax-suite: develop
+	$(if $(JAX_CHECKOUT),,$(error Name a checkout of JAX, as in: make jax-suite JAX_CHECKOUT=~/jax))
+	$(INSTALL) cloudpickle filelock flatbuffers mpmath==1.3.0 pillow rich
+	$(BIN)/python tests/compatibility/jax_suite.py $(JAX_CHECKOUT)/tests $(JAX_FILES)
 
 fuzz: develop
 	$(BIN)/python tests/compatibility/sweep.py programs --seeds 10000

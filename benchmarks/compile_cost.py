@@ -13,7 +13,7 @@ import sys
 import time
 from collections.abc import Callable
 
-os.environ.update(JAX_PLATFORMS="keel", JAX_KEEL_CACHE_DIR=os.devnull, JAX_KEEL_FALLBACK="error")
+os.environ.update(JAX_KEEL_AS_CPU="1", JAX_KEEL_CACHE_DIR=os.devnull, JAX_KEEL_FALLBACK="error")
 
 import jax
 import jax.numpy as jnp
@@ -101,7 +101,9 @@ jax.devices()
 print(time.perf_counter() - began)
 assert ("jax_keel" in sys.modules) == (sys.argv[1] == "seen")
 """
-    environment = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"}
+    environment = {
+        name: value for name, value in os.environ.items() if name not in ("JAX_PLATFORMS", "JAX_KEEL_AS_CPU")
+    }
     hidden, seen = (
         min(float(subprocess.check_output([sys.executable, "-c", script, way], env=environment)) for _ in range(5))
         for way in ("hidden", "seen")

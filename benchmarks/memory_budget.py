@@ -68,7 +68,7 @@ def status(field):
 
 def measure(model, budget):
     """Gives the planned scratch, the resident scratch, the best seconds, the swap calls and a digest of the results."""
-    jax_keel.enable()
+    jax_keel.enable(as_cpu=True)
     loss, arguments = model(np.random.default_rng(0))
     arguments = jax.block_until_ready(jax.device_put(arguments))
     with jax_keel.options(memory_budget=budget):

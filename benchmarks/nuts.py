@@ -12,6 +12,8 @@ import sys
 import tempfile
 import time
 
+from platforms import PLATFORMS
+
 
 def fit() -> None:
     import jax
@@ -57,15 +59,15 @@ def main() -> int:
     times: dict[str, list[tuple[float, float]]] = {"cold": [], "warm": []}
     with tempfile.TemporaryDirectory() as folder:
         keeping = {
-            "JAX_PLATFORMS": "cpu",
+            **PLATFORMS["cpu"],
             "JAX_COMPILATION_CACHE_DIR": f"{folder}/stock",
             "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
             "JAX_PERSISTENT_CACHE_MIN_ENTRY_SIZE_BYTES": "-1",
         }
         timed(**keeping)
         for turn in range(options.turns):
-            keel = {"JAX_PLATFORMS": "keel", "JAX_KEEL_FALLBACK": "error", "JAX_KEEL_CACHE_DIR": f"{folder}/{turn}"}
-            times["cold"].append((timed(JAX_PLATFORMS="cpu"), timed(**keel)))
+            keel = PLATFORMS["as-cpu"] | {"JAX_KEEL_FALLBACK": "error", "JAX_KEEL_CACHE_DIR": f"{folder}/{turn}"}
+            times["cold"].append((timed(**PLATFORMS["cpu"]), timed(**keel)))
             times["warm"].append((timed(**keeping), timed(**keel)))
     reached = True
     for name, pairs in times.items():

@@ -61,7 +61,7 @@ def best_seconds(function, arguments):
 
 
 def main():
-    jax_keel.enable()
+    jax_keel.enable(as_cpu=True)
     for model in (ensemble, two_recurrences):
         function, arguments = model(np.random.default_rng(0))
         arguments = jax.device_put(arguments)

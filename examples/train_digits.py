@@ -1,11 +1,14 @@
 """Trains a convolutional net on scikit-learn's digits, on Keel, and times a step beside stock JAX.
 
-This is ordinary Flax and Optax code. The only line that knows of Keel is `jax_keel.enable()`.
+This is ordinary Flax and Optax code. The only line that knows of Keel is `jax_keel.enable(as_cpu=True)`.
 """
 
 import functools
+import multiprocessing
+import os
 import statistics
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 import flax.linen as nn
 import jax
@@ -57,9 +60,9 @@ def accuracy(params, images, labels):
     return (net.apply(params, images).argmax(-1) == labels).mean()
 
 
-def time_step(device, state, images, labels):
+def time_step(images, labels):
     """The median seconds of a step."""
-    state, images, labels = jax.device_put(jax.tree.map(np.array, (state, images, labels)), device)
+    state, images, labels = initialize(images[:1]), *jax.device_put((images, labels))
     seconds = []
     for _ in range(100):
         start = time.perf_counter()
@@ -69,14 +72,14 @@ def time_step(device, state, images, labels):
 
 
 def main():
-    jax_keel.enable()
+    jax_keel.enable(as_cpu=True)
     digits = load_digits()
     images, labels = (digits.images[..., None] / 16).astype(np.float32), digits.target.astype(np.int32)
     images, test_images, labels, test_labels = train_test_split(images, labels, test_size=0.2, random_state=0)
 
     state = initialize(images[:1])
     shuffler = np.random.default_rng(0)
-    with tqdm(range(EPOCHS), desc=f"Training on {jax.devices()[0].platform}", unit="epoch") as epochs:
+    with tqdm(range(EPOCHS), desc="Training on Keel", unit="epoch") as epochs:
         for _ in epochs:
             order = shuffler.permutation(len(images))[: len(images) // BATCH * BATCH]
             for batch in order.reshape(-1, BATCH):
@@ -84,7 +87,11 @@ def main():
             epochs.set_postfix(loss=f"{float(loss):.4f}")
 
     print(f"Test accuracy: {float(accuracy(state[0], test_images, test_labels)):.1%}")
-    keel, stock = (time_step(jax.devices(name)[0], state, images[:BATCH], labels[:BATCH]) for name in ("keel", "cpu"))
+    keel = time_step(images[:BATCH], labels[:BATCH])
+    # Keel has taken the CPU's place in this process, so stock JAX gets another.
+    os.environ.update(JAX_PLATFORMS="cpu", JAX_KEEL_AS_CPU="0")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        stock = process.submit(time_step, images[:BATCH], labels[:BATCH]).result()
     print(f"Step time: {keel * 1e3:.2f} ms on Keel, {stock * 1e3:.2f} ms on stock JAX ({stock / keel:.1f}x)")
 
 

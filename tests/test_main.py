@@ -1,4 +1,4 @@
-from jax_keel import __main__, disk_cache
+from jax_keel import __main__, _native, disk_cache
 
 
 def test_the_report_names_versions_target_and_cache_and_passes_its_self_test(capsys, monkeypatch):
@@ -7,6 +7,7 @@ def test_the_report_names_versions_target_and_cache_and_passes_its_self_test(cap
     assert __main__.main() == 0
     report = capsys.readouterr().out
     assert "jaxlib 0." in report and "-bit vectors" in report and disk_cache.folder() in report
+    assert _native.__file__ in report and "is not Keel" in report
     assert report.count(" ok\n") == 3
 
 

@@ -118,7 +118,7 @@ def connect() -> int:
     config.check_variable_names()
     settings = config.settings()
     bridge.install()
-    from jax_keel.bridge import dlpack, plugin
+    from jax_keel.bridge import backends, dlpack, plugin, transformations
 
     if plugin.process_count() > 1:
         raise KeelError(
@@ -126,6 +126,8 @@ def connect() -> int:
             "platform and call jax_keel.jit inside shard_map: Keel then computes, and Gloo carries the collectives."
         )
     dlpack.install()
+    if backends.stands_in():
+        transformations.install()
     _api()
     return settings.devices or plugin.wanted_cpu_devices()
 
@@ -145,7 +147,7 @@ def _api() -> object:
 @collector.paused()
 def _compile(code: bytes, options: bytes) -> Loaded:
     from jax_keel import session
-    from jax_keel.bridge import lowering
+    from jax_keel.bridge import lowering, transformations
 
     bridge.warn_if_untested()
     lowering.discount_context_use(len(code))
@@ -167,6 +169,10 @@ def _compile(code: bytes, options: bytes) -> Loaded:
             [tiling.proto().SerializeToString() for tiling in side] for side in (local.arguments, local.results)
         ]
         code, signature = local.code, replace(signature, argument_shardings=shardings[0], result_shardings=shardings[1])
+    if transformations.registered:
+        from jax_keel.passes.spmd.printing import through_hlo
+
+        code = through_hlo(code, transformations.transform)
     if any(layouts := signature.argument_layouts + signature.result_layouts):
         from jax_keel.passes.stored_layouts import store_ports
 

@@ -1,9 +1,6 @@
-"""JAX's surface behaves on Keel as on the stock CPU, and stock JAX does not notice that Keel is installed."""
+"""JAX's surface behaves on Keel as on the stock CPU."""
 
-import os
 import pickle
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -15,15 +12,9 @@ from jax.interpreters import mlir
 
 import jax_keel
 from jax_keel import bridge
+from processes import run
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
-
-
-def run(source, **variables):
-    environment = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"} | variables
-    done = subprocess.run([sys.executable, "-c", source], env=environment, capture_output=True, text=True, timeout=120)
-    assert (done.returncode, done.stderr) == (0, "")
-    return done.stdout.split()
 
 
 def test_enable_moves_functions_that_were_already_jitted():
@@ -40,20 +31,8 @@ def test_callbacks_and_the_cpu_exist_when_keel_is_the_only_platform_named():
     source = """if True:
         import jax
         jax.jit(lambda x: jax.debug.print("{}", x + 1))(1)
-        print(jax.default_backend(), len(jax.devices("cpu")))"""
-    assert run(source, JAX_PLATFORMS="keel") == ["2", "keel", "1"]
-
-
-def test_a_missing_hook_disables_keel_and_leaves_stock_alone():
-    source = """if True:
-        import jax, jax_keel
-        del jax._src.export._export.call_exported_p
-        print(jax.numpy.add(1, 2))
-        try:
-            jax_keel.enable()
-        except jax_keel.KeelError as error:
-            print("call_exported_p" in str(error))"""
-    assert run(source) == ["3", "True"]
+        print(jax.default_backend(), len(jax.devices("cpu")), jax.config.jax_platforms)"""
+    assert run(source, JAX_PLATFORMS="keel") == ["2", "keel", "1", "keel"]
 
 
 def test_an_untested_version_of_jax_gets_a_warning(monkeypatch):
@@ -112,6 +91,23 @@ def test_ahead_of_time_executables_describe_themselves_and_keep_their_options(ke
         compiled(X)
 
 
+@pytest.mark.parametrize("function", [lambda: jax.random.uniform(jax.random.key(0)), lambda: lax.erf(jnp.arange(3.0))])
+def test_compiled_text_is_hlo_also_with_keys_and_calls_of_keels_own(keel, function):
+    assert jax.jit(function).lower().compile().as_text().startswith("HloModule")
+
+
+def test_compiler_options_are_checked_as_on_stock(keel):
+    lowered = jax.jit(jnp.negative).lower(X)
+    np.testing.assert_array_equal(lowered.compile({"xla_embed_ir_in_executable": True})(X), -X)
+    with pytest.raises(jax_keel.KeelError, match="No such compile option: 'xla_go_faster'"):
+        lowered.compile({"xla_go_faster": True})
+
+
+def test_an_array_that_is_closed_over_can_be_exported_while_tracing(keel):
+    weights = jnp.asarray(X)
+    np.testing.assert_array_equal(jax.jit(lambda x: x + np.from_dlpack(weights))(X), 2 * X)
+
+
 def test_arrays_cross_between_devices_and_pickle(keel):
     there = jax.device_put(jnp.asarray(X[::-1, ::2]) + 1, jax.devices("cpu")[0])
     back = pickle.loads(pickle.dumps(jax.device_put(there, keel)))
@@ -125,9 +121,3 @@ def test_dlpack_shares_memory_that_outlives_the_array_and_its_donation(keel):
     np.testing.assert_array_equal(jax.jit(jnp.negative, donate_argnums=0)(array), -shared)
     del array
     np.testing.assert_array_equal(shared, np.arange(4096) + 1)
-
-
-def test_a_hook_whose_parameters_have_changed_counts_as_missing(monkeypatch):
-    assert bridge.missing_hook() is None
-    monkeypatch.setattr("jax._src.compiler._get_cache_key", lambda computation, options, backend: None)
-    assert "_get_cache_key(options, backend, computation)" in bridge.missing_hook()

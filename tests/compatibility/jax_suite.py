@@ -73,7 +73,13 @@ def run(file, log, on_keel, only=()):
     """Starts again after each crash."""
     variables = {"JAX_NUM_GENERATED_CASES": "1", **os.environ, "JAX_PLATFORMS": "cpu", "SUITE_LOG": str(log)}
     variables |= {"JAX_KEEL_AS_CPU": str(int(on_keel)), "PYTHONPATH": str(HERE)}
-    command = [sys.executable, "-m", "pytest", *"-q -s --assert=plain -p jax_suite -p no:cacheprovider --tb=short".split(), file.name]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        *"-q -s --assert=plain -p jax_suite -p no:cacheprovider --tb=short".split(),
+        file.name,
+    ]
     while WHOLE not in (before := read_log(log)) and not (only and before.keys() >= set(only)):
         with open(log.with_suffix(".out"), "a") as output:
             given = {"input": json.dumps(only), "text": True, "stdout": output, "stderr": output}

@@ -46,6 +46,8 @@ PROGRAMS = {
     "random": lambda x, w, rows: x + jax.random.uniform(jax.random.key(0, impl="rbg"), x.shape),
     "constraint": lambda x, w, rows: (lax.with_sharding_constraint(2 * x, P("b", "a")), x),
     "partly_manual": partly_manual,
+    "complex_constants": lambda x, w, rows: ((x * (1 + 2j)).sum(0), x + np.arange(12) * 1j),
+    "nonzero": lambda x, w, rows: jnp.nonzero(x > 1, size=3),
 }
 
 
@@ -92,6 +94,30 @@ def test_a_callback_runs_once_on_the_whole_array(is_manual):
     (found,) = run(mesh_of(a=4), function, (X, P("a")))
     np.testing.assert_array_equal(found, X + np.flip(2 * X))
     assert seen == [X.shape]
+
+
+@pytest.mark.parametrize("in_loop", [False, True])
+def test_a_partitioned_callback_runs_once_on_each_shard(in_loop):
+    seen = []
+
+    def function(x):
+        jax.debug.callback(lambda y, total: seen.append((y.tolist(), total.shape)), 2 * x, x.sum(), partitioned=True)
+        return x
+
+    run(
+        mesh_of(a=2), (lambda x: lax.fori_loop(0, 1, lambda _, x: function(x), x)) if in_loop else function, (X, P("a"))
+    )
+    assert sorted(seen) == sorted((half.tolist(), ()) for half in np.split(2 * X, 2))
+
+
+def test_an_inspection_is_told_the_sharding_that_stock_tells():
+    def specs(platform):
+        seen = []
+        look = lambda x: jax.debug.inspect_array_sharding(x, callback=lambda sharding: seen.append(sharding.spec)) or x
+        run(mesh_of(platform, a=2, b=2), lambda x: look(look(look(x).T + 1).sum(1)), (X, P("a", "b")))
+        return sorted(map(str, seen))
+
+    assert specs("keel") == specs("cpu") and len(set(specs("keel"))) == 3
 
 
 def test_a_function_with_its_own_partitioner_is_split_like_any_other():

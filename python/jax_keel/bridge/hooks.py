@@ -29,6 +29,8 @@ PATCHES = {
     "jaxlib.xla_client:encode_inspect_sharding_callback": Patch(),
     # Once Keel has started as the cpu platform.
     "jaxlib._jax:dlpack_managed_tensor_to_buffer": Patch(),
+    "jaxlib._xla:register_xla_transform": Patch(),
+    "jaxlib._xla:clear_xla_transform": Patch(),
     # Once it has started as the keel platform.
     "jax._src.array:ArrayImpl.__dlpack__": Patch("self"),
     "jax._src.array:ArrayImpl.__dlpack_device__": Patch("self"),
@@ -58,7 +60,8 @@ NAMES = {
     "jax._src.xla_bridge": """backends backends_are_initialized get_backend make_cpu_client make_pjrt_c_api_client
         register_backend_factory _backends _backend_errors _backend_factories _backend_lock _default_backend
         _discover_and_register_pjrt_plugins _init_backend""",
-    "jaxlib._jax": "hlo_module_cost_analysis mlir.serialize_portable_artifact register_custom_call_target",
+    "jaxlib._jax": """hlo_module_cost_analysis mlir.hlo_to_stablehlo mlir.mlir_module_to_xla_computation
+        mlir.serialize_portable_artifact register_custom_call_target""",
     "jaxlib._profiler": "register_plugin_profiler",
     "jaxlib.cpu._lapack": "initialize",
     "jaxlib.lapack": "build_lapack_fn_target",

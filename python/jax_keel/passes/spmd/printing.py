@@ -1,13 +1,16 @@
-"""A module as text that jaxlib can turn into HLO, which it does for `Compiled.as_text`."""
+"""A module as text that jaxlib can turn into HLO, for `Compiled.as_text` and for users' passes over HLO."""
 
 from __future__ import annotations
 
-import re
+from collections.abc import Callable
 
 from jaxlib.mlir import ir
 
+from jax_keel.errors import KeelError
 from jax_keel.graph import mlir
-from jax_keel.passes.spmd.modules import make_plain_constant, walk
+from jax_keel.passes.spmd.modules import bytecode, main_of, make_plain_constant, walk
+
+_DISGUISE = "keel.mhlo."
 
 
 def plain_text(code: bytes) -> str:
@@ -22,9 +25,30 @@ def plain_text(code: bytes) -> str:
                 _dissolve(op)
             elif op.name == "stablehlo.custom_call":
                 # jaxlib would take such a call for the op that it names, and miss that op's attributes.
-                target = re.sub(r"^mhlo\.", "keel.", op.attributes["call_target_name"].value)
-                op.attributes["call_target_name"] = ir.StringAttr.get(target)
+                _rename_target(op, "mhlo.", _DISGUISE)
         return str(module.operation.get_asm(enable_debug_info=True, assume_verified=True))
+
+
+def through_hlo(code: bytes, transform: Callable[[str], bytes | None]) -> bytes:
+    """What `transform` makes of the text, with the attributes of the module and its ports, which HLO does not hold."""
+    if (changed := transform(plain_text(code))) is None:
+        return code
+    with mlir.opened(code) as before, before.context:
+        after = mlir.parse(changed, before.context)
+        if main_of(after).type != main_of(before).type:
+            raise KeelError(f"An HLO transformation must keep the program's type, {main_of(before).type}.")
+        for old, new in ((before.operation, after.operation), (main_of(before), main_of(after))):
+            for name in old.attributes:
+                new.attributes[name] = old.attributes[name]
+        for op in walk(after.operation):
+            if op.name == "stablehlo.custom_call":
+                _rename_target(op, _DISGUISE, "mhlo.")
+        return bytecode(after)
+
+
+def _rename_target(call: ir.Operation, old: str, new: str) -> None:
+    if (target := call.attributes["call_target_name"].value).startswith(old):
+        call.attributes["call_target_name"] = ir.StringAttr.get(new + target.removeprefix(old))
 
 
 def _dissolve(op: ir.Operation) -> None:
