@@ -4,6 +4,8 @@ VENV ?= .venv
 # More requirements for a new environment, such as jax==0.10.2.
 PINS ?=
 PYTEST_FLAGS ?= -q -n auto --dist loadfile
+# The first seed of `make fuzz`, and the one after its last.
+SEEDS ?= 0 20000
 
 # uv compiles no bytecode, and without any, each process that a test starts takes seconds to import JAX.
 unexport PYTHONDONTWRITEBYTECODE
@@ -27,9 +29,9 @@ demo: develop
 test: develop
 	$(BIN)/python -m pytest $(PYTEST_FLAGS)
 
-# The full comparisons with stock XLA:CPU of docs/compatibility.md, of which `test` runs samples. Each takes a while.
+# The full comparison with stock XLA:CPU of docs/compatibility.md, of which `test` runs a sample. It takes a while.
 harnesses: develop
-	$(BIN)/python tests/compatibility/sweep.py harnesses --tolerate 0.005
+	$(BIN)/python tests/compatibility/sweep.py
 
 # JAX's own tests, from a checkout at the tag of the installed jax. All of them take hours; JAX_FILES="api pjit" picks some.
 jax-suite: develop
@@ -37,8 +39,9 @@ jax-suite: develop
 	$(INSTALL) cloudpickle filelock flatbuffers mpmath==1.3.0 pillow rich
 	$(BIN)/python tests/compatibility/jax_suite.py $(JAX_CHECKOUT)/tests $(JAX_FILES)
 
+# Random programs against the reference evaluator. `make fuzz SEEDS=647` prints one, and shrinks it if it fails.
 fuzz: develop
-	$(BIN)/python tests/compatibility/sweep.py programs --seeds 10000
+	PYTHONPATH=tests $(BIN)/python -m support.generator $(SEEDS)
 
 # The figures of docs/performance.md. Run it with nothing else running. It takes about a quarter of an hour.
 bench: develop

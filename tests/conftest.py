@@ -3,7 +3,6 @@
 Stock XLA:CPU stays the default device, since it is what results are compared with. `keel` selects Keel.
 """
 
-import itertools
 import os
 import shutil
 import tempfile
@@ -13,10 +12,7 @@ import jax
 import pytest
 
 import jax_keel
-import plan_checker
-from jax_keel import session
-from jax_keel.graph.verifier import verify
-from jax_keel.plan.emit import emit
+from support.verifying import verify_compilations
 
 ROOT = Path(__file__).parent.parent
 
@@ -25,17 +21,7 @@ def pytest_configure(config):
     # Processes that tests start inherit it.
     folder = os.environ["JAX_KEEL_CACHE_DIR"] = tempfile.mkdtemp(prefix="keel-tests-")
     config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
-    # The verifier knows the vocabulary that `unify` leaves.
-    verified = list(itertools.dropwhile(lambda stage: stage != "unify", session.STAGES))
-    session.observers.append(lambda stage, graph, _: stage in verified and verify(graph, stage))
-    lay_out = session.lay_out
-
-    def checked_lay_out(graph, *arguments, **keywords):
-        layout = lay_out(graph, *arguments, **keywords)
-        plan_checker.check(graph, emit(layout))
-        return layout
-
-    session.lay_out = checked_lay_out
+    verify_compilations()
 
 
 @pytest.fixture

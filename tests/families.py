@@ -4,13 +4,13 @@ import dataclasses
 import importlib
 
 import jax
-import numpy as np
 
 from graphs import graph_of
 from jax_keel.codegen import jit
 from jax_keel.graph.ir import Op
 from jax_keel.target import AVX512, NEON, host_target
 from kernels import run_kernel
+from support.compare import assert_agrees
 
 TARGETS = {
     "host": host_target(),
@@ -35,8 +35,7 @@ def run_family(family, function, *arguments, target=TARGETS["host"]):
 def assert_equals_stock(family, function, *arguments, target=TARGETS["host"]):
     with jax.default_device(jax.devices("cpu")[0]):
         expected = jax.tree.leaves(jax.jit(function)(*arguments))
-    for found, wanted in zip(run_family(family, function, *arguments, target=target), expected, strict=True):
-        np.testing.assert_array_equal(found, np.asarray(wanted), strict=True)
+    assert_agrees(run_family(family, function, *arguments, target=target), expected)
 
 
 def assert_builds_for_other_cpus(family, function, *arguments):

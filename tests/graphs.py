@@ -12,6 +12,7 @@ from jax_keel.graph.verifier import verify
 from jax_keel.graph.writer import write
 from jax_keel.passes.simplify import simplify
 from jax_keel.passes.unify import unify
+from support.compare import assert_agrees
 
 
 def raw_graph(function, *arguments):
@@ -45,28 +46,12 @@ def run_on_stock(graph, *arguments):
     return compile_on_stock(write(graph))([np.asarray(x) for x in jax.tree.leaves(arguments)])
 
 
-def assert_same_bits(actual, expected):
-    """NaNs count as equal, and zeros of different sign do not."""
-    actual, expected = jax.tree.leaves(actual), jax.tree.leaves(expected)
-    assert len(actual) == len(expected)
-    for x, y in zip(map(np.asarray, actual), map(np.asarray, expected), strict=True):
-        assert (x.dtype, x.shape) == (y.dtype, y.shape)
-        if jax.numpy.issubdtype(x.dtype, np.floating):
-            x, y = x.astype(np.float64), y.astype(np.float64)
-            np.testing.assert_array_equal(np.signbit(x) & (x == 0), np.signbit(y) & (y == 0))
-        np.testing.assert_array_equal(x, y)
+assert_same_bits = assert_agrees
 
 
 def checked_graph(function, *arguments):
     """`graph_of`, once stock XLA has got the same bits from it as from the function."""
     graph = graph_of(function, *arguments)
     with jax.default_device(jax.devices("cpu")[0]):
-        actual = run_on_stock(graph, *arguments)
-        try:
-            assert_same_bits(actual, jax.jit(function)(*arguments))
-        except AssertionError:
-            # jaxlib 0.10.2 miscompiles some whole programs with branches and loops, and then differs from itself.
-            if jax.__version__ != "0.10.2":
-                raise
-            assert_same_bits(actual, function(*jax.tree.map(jax.numpy.asarray, arguments)))
+        assert_agrees(run_on_stock(graph, *arguments), jax.jit(function)(*arguments))
     return graph

@@ -10,6 +10,7 @@ from jax_keel.graph import dtypes
 from jax_keel.graph.ir import Op, Value
 from jax_keel.target import SSE2, host_target
 from kernels import run_kernel
+from support.compare import assert_agrees
 
 HOST = host_target()
 WIDE = dataclasses.replace(HOST, vector_bytes=64, cheap_masks=True)
@@ -70,17 +71,7 @@ def all_pairs(values):
 
 
 def assert_identical(actual, expected, label=""):
-    """Zeros must have the same sign. One NaN is as good as another."""
-    expected = np.asarray(expected)
-    assert actual.dtype == expected.dtype, label
-    kind = dtypes.from_numpy(actual.dtype)
-    if kind.is_float:
-        with np.errstate(invalid="ignore"):
-            actual, expected = actual.astype(np.float64), expected.astype(np.float64)
-        np.testing.assert_array_equal(np.signbit(actual[expected == 0]), np.signbit(expected[expected == 0]), label)
-    elif kind.bits < 8:
-        actual, expected = actual.astype(np.int8), expected.astype(np.int8)
-    np.testing.assert_array_equal(actual, expected, label)
+    assert_agrees(actual, np.broadcast_to(expected, actual.shape), label=label)
 
 
 def ulp_errors(actual, exact):

@@ -14,6 +14,7 @@ from jax.experimental import checkify, io_callback
 
 import jax_keel
 from jax_keel.passes import partition
+from support.compare import assert_agrees
 
 pytestmark = pytest.mark.usefixtures("keel")
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -93,7 +94,7 @@ def test_lapack_is_called_by_the_runtime(name):
     a = np.random.default_rng(0).standard_normal((2, 40, 40))
     a = a @ a.mT + 40 * np.eye(40)
     expected = getattr(np.linalg, name)(a)
-    np.testing.assert_allclose(getattr(jnp.linalg, name)(a), expected, atol=1e-5 * np.abs(expected).max())
+    assert_agrees(getattr(jnp.linalg, name)(a), expected, tolerance=1e-5)
 
 
 @pytest.mark.usefixtures("targets")

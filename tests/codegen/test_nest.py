@@ -13,6 +13,7 @@ from jax_keel.codegen import jit
 from jax_keel.codegen.nest import templates
 from jax_keel.codegen.schedule import schedule
 from jax_keel.target import AVX2, AVX512, NEON, host_target
+from support.compare import assert_agrees
 
 
 def normalize(x, axis):
@@ -88,12 +89,7 @@ def test_agrees_with_stock(name, form):
     with jax.default_device(jax.devices("cpu")[0]):
         expected = jax.tree.leaves(jax.jit(function)(*arguments))
     actual = interpret(function, *arguments, generic=form == "generic", target=WIDE if form == "wide" else None)
-    for ours, theirs in zip(actual, expected, strict=True):
-        assert ours.dtype == theirs.dtype
-        if ours.dtype.kind in "biu":
-            np.testing.assert_array_equal(ours, theirs)
-        else:
-            np.testing.assert_allclose(ours, theirs, rtol=2e-5, atol=2e-5 * np.nanmax(np.abs(theirs)))
+    assert_agrees(actual, expected, tolerance=2e-5)
 
 
 def kernels_of(function, arguments, target, generic=False):

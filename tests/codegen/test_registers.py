@@ -10,6 +10,7 @@ from jax import lax
 from interpreter import WIDE, fused, interpret
 from jax_keel.codegen import jit, registers
 from jax_keel.target import AVX512, NEON
+from support.compare import assert_agrees
 
 
 def normal(*shape, dtype=np.float32):
@@ -33,13 +34,7 @@ def check(function, *arguments, batched=None, tolerance=2e-5, target=None):
         with jax.default_device(jax.devices("cpu")[0]):
             expected = jax.tree.leaves(jax.jit(function)(*arguments))
         actual = interpret(function, *arguments, tiny=True, target=target)
-    for found, wanted in zip(actual, map(np.asarray, expected), strict=True):
-        assert found.dtype == wanted.dtype
-        if found.dtype.kind in "biu":
-            np.testing.assert_array_equal(found, wanted)
-        else:
-            found, wanted = found.astype(np.complex128), wanted.astype(np.complex128)
-            np.testing.assert_allclose(found, wanted, rtol=tolerance, atol=tolerance * np.nanmax(abs(wanted)))
+    assert_agrees(actual, expected, tolerance=tolerance)
 
 
 def scanned(step):

@@ -1,7 +1,6 @@
-"""The two large sets of cases that are compared with stock XLA:CPU. A check raises if Keel disagrees."""
+"""JAX's own test harnesses, compared with stock XLA:CPU. A check raises if Keel disagrees."""
 
 import functools
-import random
 import warnings
 import zlib
 
@@ -9,12 +8,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-import jax_keel
-from random_programs import random_program
 from stock import on_keel, on_stock
+from support.compare import assert_agrees, tolerance_of
 
-# Relative to each expected value plus their median: room for another order of summation, not for a wrong kernel.
-TOLERANCES = {"bfloat16": 2e-2, "float16": 2e-3, "float32": 2e-5, "float64": 1e-11}
+# These depend on the order of equal keys, which JAX leaves open. Keel keeps their order, and stock does not.
+KNOWN_DISAGREEMENTS = {
+    "sort_multiple_arrays_num_arrays_2_shape_int32_100_axis_0_isstable_False_num_keys_1",
+    "sort_multiple_arrays_num_arrays_3_shape_int32_100_axis_0_isstable_False_num_keys_1",
+    "sort_multiple_arrays_num_arrays_3_shape_int32_100_axis_0_isstable_False_num_keys_2",
+    "approx_top_k_large_True_max_True_op_bfloat16_16_256_",
+}
+if jax.__version__ == "0.10.2":
+    KNOWN_DISAGREEMENTS |= {
+        "approx_top_k_large_True_max_False_op_bfloat16_16_256_",
+        "approx_top_k_large_True_max_False_op_float16_16_256_",
+    }
 
 
 class StockFails(Exception):
@@ -39,18 +47,6 @@ def _plain(results):
     ]
 
 
-def assert_agrees(found, expected):
-    assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
-    if not jnp.issubdtype(expected.dtype, np.inexact):
-        np.testing.assert_array_equal(found, expected)
-        return
-    tolerance = TOLERANCES.get(jnp.finfo(expected.dtype).dtype.name, 0.0)
-    wide = np.complex128 if jnp.issubdtype(expected.dtype, np.complexfloating) else np.float64
-    found, expected = found.astype(wide), expected.astype(wide)
-    sizes = np.abs(expected[np.isfinite(expected) & (expected != 0)])
-    np.testing.assert_allclose(found, expected, rtol=tolerance, atol=tolerance * np.median(sizes) if sizes.size else 0)
-
-
 def check_harness(name, reference=lambda compute: compute()):
     """`reference` may remember what stock gives."""
     harness = harnesses()[name]
@@ -65,34 +61,4 @@ def check_harness(name, reference=lambda compute: compute()):
         except Exception as error:
             raise StockFails(name) from error
         for found, wanted in zip(on_keel(function, *arguments), expected, strict=True):
-            assert_agrees(found, wanted)
-
-
-def check_program(program, reference=lambda compute: compute()):
-    """Op by op, nothing is fused outside the bodies of control flow."""
-    function, arguments, device = program.function(), program.arguments(), jax.devices("keel")[0]
-    with jax.enable_x64(False), warnings.catch_warnings(action="ignore"):
-        expected = reference(lambda: on_stock(function, *arguments))
-        with jax_keel.options(fallback="error"), jax.default_device(device):
-            inputs = [jnp.array(x) for x in arguments]
-            unfused = [np.array(x) for x in function(*inputs)]
-            fused = jax.jit(function, donate_argnums=program.donated)(*inputs)
-        if not all(map(np.array_equal, unfused, expected)):
-            # Stock's fusion has bugs of its own: seed 647 updates an array in place from an overlapping slice of it.
-            with jax.default_device(jax.devices("cpu")[0]):
-                expected = [np.array(x) for x in function(*map(jnp.array, arguments))]
-    for way, results in (("op by op", unfused), ("fused", fused)):
-        for position, (found, wanted) in enumerate(zip(results, expected, strict=True)):
-            np.testing.assert_array_equal(np.asarray(found), wanted, f"{way}, result {position}", strict=True)
-    for position, (x, before) in enumerate(zip(inputs, arguments, strict=True)):
-        if position not in program.donated:
-            np.testing.assert_array_equal(np.asarray(x), before, f"argument {position} has changed")
-
-
-def check_seed(seed, reference=lambda compute: compute()):
-    program = random_program(random.Random(int(seed)))
-    try:
-        check_program(program, reference)
-    except Exception as error:
-        error.add_note(repr(program))
-        raise
+            assert_agrees(found, wanted, tolerance=tolerance_of(wanted.dtype))

@@ -18,17 +18,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 os.environ.setdefault("JAX_KEEL_FALLBACK", "error")
+sys.path.insert(0, str(Path(__file__).parent.parent))
 
 import jax
 import jax.extend.backend
-import ml_dtypes
 import numpy as np
 from jax._src.interpreters import mlir
 from jaxlib import xla_client
 from jaxlib.mlir import ir
 
-# Relative to each expected value plus their median: room for another summation order, not for a wrong kernel.
-TOLERANCE = {"bfloat16": 2e-2, "float16": 2e-3, "float32": 2e-5, "float64": 1e-11}
+from support.compare import assert_agrees, tolerance_of
 
 
 def read_vectors(archive: Path) -> Iterator[tuple[str, str]]:
@@ -111,25 +110,13 @@ def execute(platform: str, module: ir.Module, inputs: list[np.ndarray]) -> list[
     return [np.array(shards[0]) for shards in results.disassemble_into_single_device_arrays()]
 
 
-def agrees(actual: np.ndarray, expected: np.ndarray) -> bool:
-    if actual.shape != expected.shape or actual.dtype != expected.dtype:
-        return False
-    if not jax.numpy.issubdtype(expected.dtype, np.inexact):
-        return np.array_equal(actual, expected)
-    tolerance = TOLERANCE.get(ml_dtypes.finfo(expected.dtype).dtype.name, 0.0)
-    actual, expected = actual.astype(np.complex128), expected.astype(np.complex128)
-    sizes = np.abs(expected[np.isfinite(expected) & (expected != 0)])
-    scale = np.median(sizes) if sizes.size else 0.0
-    return np.allclose(actual, expected, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
-
-
 def failure(platform: str, text: str, inputs: list, expected: list) -> str | None:
     try:
-        actual = execute(platform, program_module(text), inputs)
+        for actual, wanted in zip(execute(platform, program_module(text), inputs), expected, strict=True):
+            assert_agrees(actual, wanted, tolerance=tolerance_of(wanted.dtype))
     except Exception as error:
         return f"{type(error).__name__}: {error}".splitlines()[0][:160]
-    pairs = zip(actual, expected, strict=True)
-    return None if all(agrees(a, e) for a, e in pairs) else "wrong values"
+    return None
 
 
 def main() -> int:

@@ -1,7 +1,6 @@
-"""Runs all of JAX's test harnesses, or many random programs, against stock XLA:CPU.
+"""Runs all of JAX's test harnesses against stock XLA:CPU. Only those that `cases.py` lists by name may disagree.
 
-    python tests/compatibility/sweep.py harnesses [--only REGEX]
-    python tests/compatibility/sweep.py programs [--seeds 10000]
+    python tests/compatibility/sweep.py [--only REGEX]
 
 Cases run in a child process, so a crash or a hang is one failure. With `--keep DIRECTORY`, a later run skips the cases
 that have passed, and reuses what stock gave.
@@ -46,13 +45,8 @@ def run_cases(options, journal):
 
     from compatibility import cases
 
-    if options.cases == "harnesses":
-        names, check = sorted(cases.harnesses()), cases.check_harness
-        random.Random(0).shuffle(names)
-    else:
-        # The programs are exact, so stock's optimisations would only take time.
-        jax.config.update("jax_disable_most_optimizations", True)
-        names, check = list(map(str, range(options.seeds))), cases.check_seed
+    names = sorted(cases.harnesses())
+    random.Random(0).shuffle(names)
     known = outcomes(journal)
     with journal.open("a", buffering=1) as log:
         for number, name in enumerate(name for name in names if name not in known and re.search(options.only, name)):
@@ -60,13 +54,14 @@ def run_cases(options, journal):
             faulthandler.dump_traceback_later(SECONDS_PER_CASE, exit=True)
             path = journal.parent / f"{zlib.crc32(name.encode())}-{name[:40]}.pickle"
             try:
-                check(name, functools.partial(remembered, path))
+                cases.check_harness(name, functools.partial(remembered, path))
                 outcome = "passed"
             except cases.StockFails:
                 outcome = "skipped"
-            except Exception:
-                outcome = "failed"
-                print(f"FAIL {name}\n{traceback.format_exc(limit=-4)}", flush=True)
+            except Exception as error:
+                is_known = name in cases.KNOWN_DISAGREEMENTS and isinstance(error, AssertionError)
+                outcome = "known" if is_known else "failed"
+                print(f"KNOWN {name}" if is_known else f"FAIL {name}\n{traceback.format_exc(limit=-4)}", flush=True)
             print(json.dumps([name, outcome]), file=log)
             if number % CASES_PER_CLEARING == CASES_PER_CLEARING - 1:
                 jax.clear_caches()
@@ -86,18 +81,14 @@ def supervise(options, directory):
             return 1
         print(f"CRASH {list(outcomes(journal))[-1]}", flush=True)
     counts = collections.Counter(outcomes(journal).values())
-    print(", ".join(f"{counts[outcome]} {outcome}" for outcome in ("passed", "failed", "crashed", "skipped")))
-    allowed = options.tolerate * (counts["passed"] + counts["failed"])
-    return int(counts["crashed"] > 0 or counts["failed"] > allowed or not counts["passed"])
+    print(", ".join(f"{counts[outcome]} {outcome}" for outcome in ("passed", "known", "failed", "crashed", "skipped")))
+    return int(counts["crashed"] > 0 or counts["failed"] > 0 or not counts["passed"])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("cases", choices=["harnesses", "programs"])
-    parser.add_argument("--only", default="", help="regular expression on a harness's name, or a seed")
-    parser.add_argument("--seeds", type=int, default=10_000)
-    parser.add_argument("--tolerate", type=float, default=0.0, help="the share of cases that may disagree")
-    parser.add_argument("--keep", type=Path, help="one directory for each set of cases and version of JAX")
+    parser.add_argument("--only", default="", help="regular expression on a harness's name")
+    parser.add_argument("--keep", type=Path, help="one directory for each version of JAX")
     parser.add_argument("--journal", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.journal:

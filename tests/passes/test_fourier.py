@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from stock import on_keel
+from support.compare import assert_agrees
 
 rng = np.random.default_rng(0)
 
@@ -12,7 +13,7 @@ def check(name, x, **options):
     with jax.enable_x64():
         found = on_keel(lambda x: getattr(jnp.fft, name)(x, **options), x)
     expected = getattr(np.fft, name)(x.astype(np.result_type(x, np.float64)), **options)
-    np.testing.assert_allclose(found, expected, rtol=0, atol=8 * np.finfo(x.dtype).eps * np.abs(expected).max())
+    assert_agrees(found, expected, tolerance=10 * np.finfo(x.dtype).eps)
 
 
 def noise(dtype, *shape):

@@ -2,12 +2,14 @@
 
 import random
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
 
-from graphs import checked_graph
+from graphs import graph_of, raw_graph
+from support.generator.check import check_stages
 
 NUMBERS = (0, 1, 1, 2, 3, 5, 6, 7, -1, -2, -7, 100, 127, -128)
 BINARY = (lax.add, lax.add, lax.sub, lax.mul, lax.max, lax.min, lax.div, lax.rem, lax.bitwise_and, lax.bitwise_or)
@@ -138,4 +140,6 @@ def random_case(seed):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_simplified_programs_give_the_same_values(seed):
-    assert checked_graph(*random_case(seed)).results
+    function, *arguments = random_case(seed)
+    graphs = {"read": raw_graph(function, *arguments), "simplify": graph_of(function, *arguments)}
+    check_stages(graphs, jax.tree.leaves(arguments))

@@ -67,50 +67,57 @@ def _keel_concatenate(op, *pieces):
 
 
 def _each_matrix(function, operands, results):
-    """`function` takes matrices in double precision. It gives the results and a condition number, or None if it fails.
-
-    The first result's error is bounded to first order, by norms. The others are integers.
-    """
+    """`function` gives the error of the first result, to first order, and the results. None leaves them unsettled."""
     found = [unsettled(result) for result in results]
     values, errors = [x.value for x in found], [x.errors.copy() for x in found]
     for at in np.ndindex(operands[0].shape[:-2]):
         matrices = [x[at] for x in operands]
-        if not all(np.isfinite(x.wide + x.errors).all() and x.value.any() for x in matrices):
-            continue
-        if outcome := function(*[x.wide for x in matrices]):
-            *answers, condition = outcome
-            noise = sum(np.linalg.norm(x.errors) / np.linalg.norm(x.wide, 2) for x in matrices)
-            share = condition * (2 * noise + GROWTH * max(matrices[0].shape) * limits(values[0].dtype)[0])
-            if share < 0.01 and 1e-15 < (norm := np.linalg.norm(answers[0])) < 1e15:
-                for value, error, answer in zip(values, errors, answers):
-                    value[at], error[at] = answer, share * norm if error is errors[0] else 0
+        if all((abs(x.wide) + x.errors < 1e15).all() for x in matrices) and (outcome := function(*matrices)):
+            for value, error, answer in zip(values, errors, outcome[1:]):
+                value[at], error[at] = answer, outcome[0] + limits(value.dtype)[1] if error is errors[0] else 0
     return [Bounded(*pair) for pair in zip(values, errors)]
+
+
+def _factors_error(a, whole, factors):
+    """By norms. None if the matrix is too near a singular one."""
+    noise = np.linalg.norm(a.errors) / np.linalg.norm(whole, 2) + len(whole) * limits(a.dtype)[0]
+    share = 4 * np.linalg.cond(whole) * noise
+    return share * np.linalg.norm(factors, 2) if share < 0.01 else None
 
 
 def _cholesky(a, *, lower, keeps_the_rest):
     triangle = np.tril if lower else np.triu
-    whole = triangle(a) + triangle(a, -1 if lower else 1).conj().T
-    if np.linalg.eigvalsh(whole)[0] <= 0:
+    whole = triangle(a.wide) + triangle(a.wide, -1 if lower else 1).conj().T
+    if np.linalg.eigvalsh(whole)[0] <= 1e-10:
         return None
-    return scipy.linalg.cholesky(whole, lower) + (a - triangle(a)) * keeps_the_rest, 0, np.linalg.cond(whole)
+    factor = scipy.linalg.cholesky(whole, lower)
+    error = _factors_error(a, whole, factor)
+    return error and (error, factor + (a.wide - triangle(a.wide)) * keeps_the_rest, 0)
 
 
 def _solve_triangular(a, b, *, left, lower, unit, transpose):
-    a = np.tril(a) if lower else np.triu(a)
+    """Element by element, as in section 8.2 of Higham's "Accuracy and Stability of Numerical Algorithms"."""
+    t, spread = (np.tril(x) if lower else np.triu(x) for x in (a.wide, a.errors))
     if unit:
-        np.fill_diagonal(a, 1)
-    if not a.diagonal().all() or (condition := np.linalg.cond(a)) > 1e12:
+        np.fill_diagonal(t, 1)
+    if abs(t.diagonal()).min() < 1e-10 or np.linalg.cond(t) > 1e6:
         return None
-    a = {"N": a, "T": a.T, "C": a.conj().T, "A": a.conj().T}[transpose]
-    return np.linalg.solve(a, b) if left else np.linalg.solve(a.T, b.T).T, condition
+    t = t.conj() if transpose in "CA" else t
+    t, spread = (t.T, spread.T) if (transpose != "N") == left else (t, spread)
+    b = b if left else b.transpose((1, 0))
+    spread = spread + GROWTH * len(t) * limits(a.dtype)[0] * abs(t)
+    x, gain = np.linalg.solve(t, b.wide), abs(np.linalg.inv(2 * np.diag(abs(t.diagonal())) - abs(t)))
+    error = 2 * gain @ (b.errors + spread @ abs(x))
+    return None if (gain @ spread).sum(1).max() > 0.25 else (error, x) if left else (error.T, x.T)
 
 
 def _factor_lu(a):
     """A pivot that only just wins might have lost."""
-    if a.shape[0] != a.shape[1] or (condition := np.linalg.cond(a)) > 1e12:
+    if a.shape[0] != a.shape[1] or not np.linalg.cond(a.wide) < 1e6:
         return None
-    factors, pivots = scipy.linalg.lu_factor(a)
-    return (factors, pivots + 1, 0, condition * len(a)) if abs(np.tril(factors, -1)).max() < 0.9 else None
+    factors, pivots = scipy.linalg.lu_factor(a.wide)
+    error = _factors_error(a, a.wide, factors)
+    return (error, factors, pivots + 1, 0) if error and abs(np.tril(factors, -1)).max() + error < 0.9 else None
 
 
 @meaning("cholesky")
