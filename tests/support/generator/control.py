@@ -32,7 +32,7 @@ def counted_loop(w, x):
     """It has a counter of its own, reads rows of tables, and carries states, running sums and tables that it fills."""
     dtype = w.dtype(INTEGERS + ["uint8", "int8"] * 2)
     trips = _trips(w, dtype)
-    first, stride = w.choice((0, 1), (0, 1), (0, 1), (trips - 1, -1), (1, 1), (120, 3), (0, 2))
+    first, stride = w.choice(*[(0, 1)] * 5, (trips - 1, -1), (trips - 1, -1), (1, 1), (120, 3), (0, 2))
     number = lambda n: f"{dtype}({np.array(n).astype(dtype)})"
     x = w.fit(x, (w.extent(33),), x.dtype) if trips > 100 else x
     states, most = [x] if trips > 100 else [*_others(w), x], w.most_elements
@@ -40,11 +40,11 @@ def counted_loop(w, x):
     with w.defining([((), dtype), *[y.type for y in states]]) as body:
         counter, start = body.parameters[0], len(w.visible) - len(states)
         w.depth += trips > 100
-        rows = [_read_row(w, counter, trips, w.choice(x.dtype, "float32")) for _ in range(w.choice(0, 1, 2))]
+        rows = [_read_row(w, counter, trips, w.choice(x.dtype, "float32")) for _ in range(w.choice(0, 1, 1, 2))]
         w.visible += rows
         if rows and rows[-1].rank == 2 and rows[-1].dtype != "bool" and w.chance(0.7):
             w.visible.append(products.matrix_product(w, rows[-1], rows[0] if rows[0].rank == 2 else None))
-        w.steps(w.choice(0, 1, 1, 2, 3))
+        w.steps(w.choice(0, 0, 1, 2) if rows else w.choice(1, 2, 3))
         own = w.visible[start:]
         body.results = [w.let(f"lax.add({counter}, {number(stride)})", counter)]
         body.results += [w.result(y.type, own) for y in states]

@@ -38,18 +38,12 @@ def normalise(w, x):
     return w.let(f"lax.{w.choice('sub', 'mul', 'max')}({x}, {total})", x)
 
 
-def _monoid(w, x):
-    """The text of an identity and a function. One that branches or reshapes is more than scalar arithmetic."""
-    zero = f"{x.dtype}(0)"
-    choices = [
-        (zero, "first_nonzero"),
-        (zero, "lambda a, b: first_nonzero(b, a)"),
-        (zero, "lambda a, b: a + b + a * b"),
+def _monoids(x):
+    """The texts of identities and functions, for integers."""
+    functions = ["first_nonzero", "lambda a, b: first_nonzero(b, a)", "lambda a, b: a + b + a * b"]
+    return [
+        (f"{x.dtype}(0)", text) for text in (*functions, "lambda a, b: lax.cond(a > b, lambda: a + b, lambda: b + a)")
     ]
-    choices.append((zero, "lambda a, b: lax.cond(a > b, lambda: a + b, lambda: b + a)"))
-    if x.size <= 64:
-        choices.append((zero, "lambda a, b: lax.reduce_sum(jnp.stack([a, b]), (0,))"))
-    return w.choice(*choices)
 
 
 @step(least_rank=1, not_under=["grad"])
@@ -61,14 +55,27 @@ def reduce_by_function(w, x):
         initial, function = w.number(x.dtype), w.choice("lax.max", "lax.min")
     else:
         x = x if x.is_integer else w.cast(x, "int32")
-        initial, function = _monoid(w, x)
+        on_arrays = f"{x.dtype}(0)", "lambda a, b: lax.reduce_sum(jnp.stack([a, b]), (0,))"
+        initial, function = w.choice(*_monoids(x), *[on_arrays] * 2 * (x.size <= 64))
     return w.let(f"lax.reduce({x}, {initial}, {function}, {axes})", x, shape=_without(x.shape, axes))
+
+
+@step(0.5, least_rank=1, not_under=["grad"])
+def reduce_a_pair(w, x):
+    """The second function composes the maps t -> a * t + b, and so is not commutative."""
+    x, axes = x if x.is_integer else w.cast(x, "int32"), tuple(sorted(w.axes(x)))
+    first, function = w.choice(
+        (0, "lambda p, q: (p[0] + q[0], p[1] | q[1])"), (1, "lambda p, q: (p[0] * q[0], p[1] * q[0] + q[1])")
+    )
+    text = f"lax.reduce(({x}, {w.like(*x.type)}), ({x.dtype}({first}), {x.dtype}(0)), {function}, {axes})"
+    return w.let_all(text, [(_without(x.shape, axes), x.dtype)] * 2)
 
 
 @step(1.5, least_rank=1)
 def cumulative(w, x):
     x = w.real(x)
     names = ["cumsum", "cumsum"] + ["cummax", "cummin"] * ("grad" not in w.transforms) + ["cumprod"] * x.is_integer
+    names += ["cumlogsumexp"] * (x.dtype == "float32" and not w.transforms)
     return w.let(f"lax.{w.choice(*names)}({x}, {w.axis(x)}, {w.chance(0.4)})", x)
 
 
@@ -80,8 +87,7 @@ def running_fold(w, x):
         return None
     reach += w.choice(0, 0, 0, 1, -min(reach, 1))
     padding = replaced(((0, 0),) * x.rank, axis, w.choice((reach, 0), (0, reach)))
-    initial, function = _monoid(w, x) if x.size * reach > 64 or x.size > 64 else (f"{x.dtype}(0)", "first_nonzero")
-    function = "first_nonzero" if "stack" in function else function
+    initial, function = w.choice(*_monoids(x))
     window = replaced(ones, axis, reach + 1)
     return w.let(f"lax.reduce_window({x}, {initial}, {function}, {window}, {ones}, {padding})", x)
 

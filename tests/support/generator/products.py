@@ -46,6 +46,14 @@ def layer(w, x):
     return w.choice(lambda w, y: y, arithmetic.unary, arithmetic.binary, views.take_slice, views.transpose)(w, product)
 
 
+@step()
+def times_vector(w, x):
+    """A table of many observations of a few features, times a vector from either side."""
+    table, axis = w.input((w.choice(16, 33, 65), w.choice(2, 3, 4)), w.floating(x).dtype), w.choice(0, 1)
+    vector = w.fit(x, table.shape[axis : axis + 1], table.dtype)
+    return w.let(f"{table} @ {vector}" if axis else f"{vector} @ {table}", table, shape=[table.shape[1 - axis]])
+
+
 @step(0.6)
 def attention(w, x):
     """A product that is larger than its operands, and than what is made of it."""
@@ -65,7 +73,7 @@ def attention(w, x):
 @step(1.5)
 def convolve(w, x):
     x = w.floating(x)
-    if w.chance(0.08):
+    if w.chance(0.12):
         x = w.fit(x, (1, 32, w.choice(4, 6), w.choice(4, 7)), "float32")
         kernel = w.like((32, 32, 3, 3), x.dtype)
         return w.let(f"lax.conv({x}, {kernel}, (1, 1), 'SAME')", x)
