@@ -47,7 +47,7 @@ Host& host();
 // Has the jax_keel package fill in `host()`, and gives the number of devices that its settings ask for.
 int join_session();
 
-// For the end of the process: cancels the queued launches, and waits for them to stop.
+// For the end of the process: lets queued effects happen, cancels the other launches, and waits for them to stop.
 void drain_launches();
 
 }  // namespace keel

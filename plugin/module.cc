@@ -7,6 +7,7 @@
 #include "plugin/keyboard.h"
 #include "plugin/python.h"
 #include "xla_ffi/runtime/interrupt.h"
+#include "xla_ffi/runtime/system.h"
 #include "xla_ffi/runtime/thread_pool.h"
 
 namespace keel {
@@ -19,13 +20,13 @@ std::vector<void (*)(py::module_&)>& binders() {
 
 void run_unlocked(const std::function<void()>& function) {
   if (!host().is_alive || !PyGILState_Check()) return function();
-  const py::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   function();
 }
 
 std::function<std::string()> text_source(py::object function) {
   return [function = share(std::move(function))] {
-    return call_python([&] { return (*function)().cast<std::string>(); });
+    return call_python([&] { return invoke(*function).cast<std::string>(); });
   };
 }
 
@@ -58,7 +59,7 @@ Compiled to_compiled(const py::object& loaded) {
 
 auto compiler_hook(py::object function) {
   return [function = share(std::move(function))](std::string_view data, std::string_view options) {
-    return call_python([&] { return to_compiled((*function)(py::bytes(data), py::bytes(options))); });
+    return call_python([&] { return to_compiled(invoke(*function, py::bytes(data), py::bytes(options))); });
   };
 }
 
@@ -67,6 +68,11 @@ py::capsule connect(py::object compile, py::object deserialize, std::array<int64
   host().deserialize = compiler_hook(std::move(deserialize));
   host().stablehlo_version = stablehlo_version;
   return py::capsule(pjrt::api(), "pjrt_c_api");
+}
+
+void raise_keel_error(const Error& error) {
+  const std::string prefix = error.code == Code::kResourceExhausted ? "RESOURCE_EXHAUSTED: " : "";
+  py::set_error(py::module_::import("jax_keel.errors").attr("KeelError"), (prefix + error.what()).c_str());
 }
 
 // An exception that a callback raised is raised again, and any other failure is a KeelError.
@@ -80,8 +86,9 @@ void translate(std::exception_ptr exception) {
     } catch (py::error_already_set& cause) {
       return PyErr_SetObject(cause.type().ptr(), cause.value().ptr());
     }
-    const std::string prefix = error.code == Code::kResourceExhausted ? "RESOURCE_EXHAUSTED: " : "";
-    py::set_error(py::module_::import("jax_keel.errors").attr("KeelError"), (prefix + error.what()).c_str());
+    raise_keel_error(error);
+  } catch (const std::bad_alloc&) {
+    raise_keel_error(current_error());
   }
 }
 
@@ -95,7 +102,7 @@ bool register_bindings(void (*bind)(py::module_&)) {
 std::shared_ptr<py::object> share(py::object object) {
   return {pjrt::create<py::object>(std::move(object)), [](py::object* shared) {
             if (!host().is_alive) return;
-            const py::gil_scoped_acquire lock;
+            const Locked lock;
             pjrt::destroy(shared);
           }};
 }
@@ -115,6 +122,7 @@ Error to_error(py::error_already_set& exception) {
   } catch (const std::exception&) {
     // The interpreter's own description will do.
   }
+  if (code == Code::kResourceExhausted) message += "\nThe limit is " + describe_memory_limit() + ".";
   return Error(code, message, std::make_exception_ptr(exception));
 }
 
@@ -127,10 +135,6 @@ PYBIND11_MODULE(_native, module) {
   host().unlocked = run_unlocked;
   set_interrupt_source(arm_keyboard_interrupt);
   py::register_local_exception_translator(translate);
-  py::module_::import("atexit").attr("register")(py::cpp_function([] {
-    run_unlocked(drain_launches);
-    host().is_alive = false;
-  }));
   module.def("connect", connect);
   module.def("thread_count", thread_count);
   for (const auto bind : binders()) bind(module);

@@ -1,5 +1,6 @@
 // Loading and running programs from Python, and the handler that calls back into it.
-#include <pybind11/numpy.h>
+#include "plugin/program_bindings.h"
+
 #include <pybind11/stl.h>
 
 #include <vector>
@@ -22,13 +23,6 @@ py::array view(int dtype, std::span<const int64_t> shape, void* data, py::handle
   return py::array(numpy_types()[py::int_(dtype)].cast<py::dtype>(), {shape.begin(), shape.end()}, data, owner);
 }
 
-py::array adopt(int dtype, std::span<const int64_t> shape, Block block) {
-  std::byte* data = block.data();
-  const py::capsule owner(pjrt::create<Block>(std::move(block)),
-                          [](void* owned) { pjrt::destroy(static_cast<Block*>(owned)); });
-  return view(dtype, shape, data, owner);
-}
-
 // Calls `function(inputs, outputs)` on views that are valid until it returns.
 void call_host(const Call& call) {
   const FloatMode mode(FloatMode::kKeep);
@@ -44,7 +38,7 @@ void call_host(const Call& call) {
     };
     const py::list inputs = views(call.inputs(), &Call::input);
     for (const py::handle input : inputs) input.attr("setflags")(false);
-    function(inputs, views(call.outputs(), &Call::output));
+    invoke(function, inputs, views(call.outputs(), &Call::output));
   });
 }
 
@@ -179,6 +173,14 @@ py::tuple run_timed(const Program& program, const py::sequence& arguments) {
 }
 
 }  // namespace
+
+py::array adopt(int dtype, std::span<const int64_t> shape, Block block) {
+  std::byte* data = block.data();
+  const py::capsule owner(pjrt::create<Block>(std::move(block)),
+                          [](void* owned) { pjrt::destroy(static_cast<Block*>(owned)); });
+  return view(dtype, shape, data, owner);
+}
+
 }  // namespace keel
 
 KEEL_BINDINGS(module) {

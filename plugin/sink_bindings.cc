@@ -6,6 +6,7 @@
 #include <optional>
 #include <thread>
 
+#include "plugin/program_bindings.h"
 #include "plugin/python.h"
 #include "xla_ffi/handlers/run_program.h"
 #include "xla_ffi/runtime/data_queue.h"
@@ -69,7 +70,8 @@ class FedQueue : public DataQueue {
       thread_ = std::thread(&FedQueue::run, this, finished.data());
     } catch (const std::system_error&) {
       end_launch(0);
-      throw;
+      throw Error(Code::kResourceExhausted, "The system has no thread for a sunk loop. The limit on memory is " +
+                                                describe_memory_limit() + ", and ulimit -u limits threads.");
     }
   }
 
@@ -78,8 +80,11 @@ class FedQueue : public DataQueue {
     if (std::optional<Error> failure = std::exchange(failure_, std::nullopt)) throw *failure;
   }
 
-  py::array_t<uint8_t> output_records() const {
-    return py::array_t<uint8_t>({finished(), output_bytes_}, reinterpret_cast<const uint8_t*>(outputs().data()));
+  py::array output_records() const {
+    const int64_t shape[] = {static_cast<int64_t>(finished()), static_cast<int64_t>(output_bytes_)};
+    Block records = Allocator::shared().allocate(finished() * output_bytes_);
+    std::ranges::copy(outputs().first(records.bytes()), records.data());
+    return adopt(XLA_FFI_DataType_U8, shape, std::move(records));
   }
 
  private:
@@ -129,12 +134,13 @@ class FedQueue : public DataQueue {
 
 template <bool (DataQueue::*wait)(Seconds)>
 bool wait_without_gil(FedQueue& queue, double seconds) {
-  const py::gil_scoped_release released;
+  const Unlocked unlocked;
   return (queue.*wait)(Seconds(seconds));
 }
 
 void load_in_python(std::string_view stablehlo) {
-  call_python([&] { py::module_::import("jax_keel.custom_call").attr("load_on_demand")(py::bytes(stablehlo)); });
+  call_python(
+      [&] { invoke(py::module_::import("jax_keel.custom_call").attr("load_on_demand"), py::bytes(stablehlo)); });
 }
 
 }  // namespace

@@ -18,6 +18,9 @@ from jax_keel.plan.executable import Executable
 # A larger program is mostly constants. The StableHLO and the runtime each hold those already.
 _KEPT_PROGRAM_BYTES = 16 << 20
 
+# Python does not wait for a thread that an exit handler has started.
+_native.call_at_shutdown(optimiser.wait)
+
 
 @dataclass(frozen=True)
 class Origin:

@@ -63,12 +63,14 @@ void give_back(const std::vector<std::pair<std::byte*, size_t>>& blocks) {
   }
 }
 
-// Both need the free-list mutex.
+// These three need the free-list mutex.
 std::map<int, Allocator>& allocators() {
   static auto* all = std::make_unique<std::map<int, Allocator>>().release();
   return *all;
 }
 uint32_t current_period = 0;
+// All devices draw on one memory.
+size_t total_bytes_in_use = 0;
 
 thread_local Block kept_scratch;
 
@@ -125,12 +127,11 @@ Block Allocator::allocate(size_t bytes) {
   // The system would promise more than it has, and kill the process when that is touched.
   const auto refuse = [&](size_t in_use) {
     return Error(Code::kResourceExhausted, "Out of memory: cannot allocate " + format_bytes(bytes) + " with " +
-                                               format_bytes(in_use) + " in use, of " + format_bytes(usable_memory()) +
-                                               " on this machine.");
+                                               format_bytes(in_use) + " in use, of " + describe_memory_limit() + ".");
   };
   const size_t limit = std::min<size_t>(usable_memory(), size_t{1} << 50);
   std::unique_lock lock(free_list_mutex());
-  const size_t in_use = statistics_.bytes_in_use;
+  const size_t in_use = total_bytes_in_use;
   if (bytes > limit || in_use + bytes > limit) throw refuse(in_use);
   const size_t size_class = class_of(bytes), capacity = capacity_of(size_class);
   Block block;
@@ -153,6 +154,7 @@ Block Allocator::allocate(size_t bytes) {
   }
   recent_peak_ = std::max(recent_peak_, statistics_.pool_bytes - kept_bytes_);
   statistics_.bytes_in_use += bytes;
+  total_bytes_in_use += bytes;
   statistics_.peak_bytes_in_use = std::max(statistics_.peak_bytes_in_use, statistics_.bytes_in_use);
   statistics_.largest_allocation = std::max(statistics_.largest_allocation, bytes);
   ++statistics_.allocations;
@@ -167,6 +169,7 @@ void Allocator::keep(std::byte* data, size_t bytes) {
   kept_[size_class].push_back({data, current_period});
   kept_bytes_ += capacity_of(size_class);
   statistics_.bytes_in_use -= bytes;
+  total_bytes_in_use -= bytes;
   const bool worth_a_thread = kept_bytes_ >= tuning::kHugePageBytes;
   lock.unlock();
   if (worth_a_thread) per_process<Janitor>().call();

@@ -30,7 +30,7 @@ DataQueue::DataQueue(size_t batch_bytes, size_t output_bytes, size_t capacity)
     : batch_bytes_(batch_bytes),
       output_bytes_(output_bytes),
       capacity_(capacity),
-      slots_(std::make_unique_for_overwrite<std::byte[]>(batch_bytes * capacity)) {
+      slots_(Allocator::shared().allocate(batch_bytes * capacity)) {
   const std::lock_guard lock(registry().mutex);
   key_ = ++registry().last_key;
   registry().queues[key_] = this;
@@ -58,7 +58,7 @@ void DataQueue::begin_launch() {
 
 std::span<std::byte> DataQueue::vacant_slot() {
   if (tail_ - head_ == capacity_) throw Error(Code::kFailedPrecondition, "The data queue is full.");
-  return {slots_.get() + tail_ % capacity_ * batch_bytes_, batch_bytes_};
+  return {slots_.data() + tail_ % capacity_ * batch_bytes_, batch_bytes_};
 }
 
 void DataQueue::push() {
@@ -127,7 +127,7 @@ bool DataQueue::await_batch(size_t finished, bool may_be_abandoned) {
 }
 
 std::span<const std::byte> DataQueue::front() const {
-  return {slots_.get() + head_ % capacity_ * batch_bytes_, batch_bytes_};
+  return {slots_.data() + head_ % capacity_ * batch_bytes_, batch_bytes_};
 }
 
 void DataQueue::write_output(size_t offset, std::span<const std::byte> bytes) {

@@ -67,7 +67,7 @@ class DataQueue {
   bool wait_for_backlog(size_t most, std::chrono::duration<double> timeout);
 
   const size_t batch_bytes_, output_bytes_, capacity_;
-  const std::unique_ptr<std::byte[]> slots_;
+  const Block slots_;
   uint32_t key_;
 
   // Guards every change, and `outputs_`. The atomics are also read without it.

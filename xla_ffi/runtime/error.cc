@@ -3,6 +3,8 @@
 #include <cstdio>
 #include <new>
 
+#include "xla_ffi/runtime/system.h"
+
 namespace keel {
 
 Error current_error() {
@@ -11,9 +13,11 @@ Error current_error() {
   } catch (const Error& error) {
     return error;
   } catch (const std::bad_alloc&) {
-    return Error(Code::kResourceExhausted, "Out of memory.");
+    return Error(Code::kResourceExhausted, "Out of memory, of " + describe_memory_limit() + ".");
   } catch (const std::exception& error) {
     return Error(Code::kInternal, error.what());
+  } catch (...) {
+    return Error(Code::kUnknown, "An exception was thrown that is no std::exception.");
   }
 }
 

@@ -219,8 +219,8 @@ void check_fits(const Program& program) {
     if (bytes <= usable_memory()) bytes += result.bytes;
   }
   if (bytes <= usable_memory()) return;
-  throw NotStarted(program, "Out of memory: cannot allocate " + format_bytes(bytes) + ", of " +
-                                format_bytes(usable_memory()) + " on this machine.");
+  throw NotStarted(program,
+                   "Out of memory: cannot allocate " + format_bytes(bytes) + ", of " + describe_memory_limit() + ".");
 }
 
 Block allocate_for(const Program& program, Allocator& allocator, size_t bytes) {

@@ -1,6 +1,7 @@
 #include "xla_ffi/runtime/system.h"
 
 #include <sched.h>
+#include <sys/resource.h>
 #include <sys/sysinfo.h>
 
 #include <algorithm>
@@ -10,6 +11,8 @@
 #include <system_error>
 #include <thread>
 #include <vector>
+
+#include "xla_ffi/runtime/error.h"
 
 namespace keel {
 namespace {
@@ -42,6 +45,18 @@ double number_in(const std::string& path, int position = 0) {
   return number;
 }
 
+const MemoryLimit& own_memory_limit() {
+  static const MemoryLimit& limit = *[] {
+    struct sysinfo machine = {};
+    sysinfo(&machine);
+    const size_t memory = machine.totalram ? machine.totalram * machine.mem_unit : SIZE_MAX;
+    return std::make_unique<MemoryLimit>(
+               memory_limit(memory, machine.totalswap * machine.mem_unit, group_folders("memory")))
+        .release();
+  }();
+  return limit;
+}
+
 }  // namespace
 
 int usable_cores() {
@@ -57,19 +72,41 @@ int usable_cores() {
   return std::max(1, static_cast<int>(cores));
 }
 
-size_t usable_memory() {
-  static const size_t bytes = [] {
-    struct sysinfo machine = {};
-    if (sysinfo(&machine) != 0) return SIZE_MAX;
-    double memory = static_cast<double>(machine.totalram) * machine.mem_unit;
-    for (const std::string& folder : group_folders("memory")) {
-      for (const char* file : {"memory.max", "memory.limit_in_bytes"}) {
-        if (const double limit = number_in(folder + file); limit > 0) memory = std::min(memory, limit);
-      }
+MemoryLimit memory_limit(size_t memory, size_t swap, std::span<const std::string> group_folders) {
+  MemoryLimit resident{memory, "on this machine"}, total{SIZE_MAX};
+  const auto tighten = [](MemoryLimit& limit, const std::string& folder, const std::string& file) {
+    size_t bytes;
+    if (std::ifstream(folder + file) >> bytes && bytes < limit.bytes) {
+      limit = {bytes, "under the control group's (cgroup's) " + file};
     }
-    return static_cast<size_t>(memory) + machine.totalswap * machine.mem_unit;
-  }();
-  return bytes;
+  };
+  MemoryLimit swapped{swap};
+  for (const std::string& folder : group_folders) {
+    tighten(resident, folder, "memory.max");
+    tighten(resident, folder, "memory.limit_in_bytes");
+    tighten(swapped, folder, "memory.swap.max");
+    tighten(total, folder, "memory.memsw.limit_in_bytes");
+  }
+  resident.bytes += swapped.bytes;
+  return total.bytes < resident.bytes ? total : resident;
+}
+
+size_t usable_memory() { return own_memory_limit().bytes; }
+
+std::string describe_memory_limit() {
+  MemoryLimit tightest = own_memory_limit();
+  for (const auto& [resource, name] :
+       {std::pair(RLIMIT_AS, "ulimit -v (RLIMIT_AS)"), std::pair(RLIMIT_DATA, "ulimit -d (RLIMIT_DATA)")}) {
+    // These count the whole process's addresses, used or not, so one may be reached first though it is the larger.
+    if (rlimit limit; getrlimit(resource, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY) {
+      const std::string origin = std::string("under ") + name + " for the whole process";
+      tightest =
+          limit.rlim_cur < tightest.bytes
+              ? MemoryLimit{limit.rlim_cur, origin}
+              : MemoryLimit{tightest.bytes, tightest.origin + " and " + format_bytes(limit.rlim_cur) + " " + origin};
+    }
+  }
+  return format_bytes(tightest.bytes) + " " + tightest.origin;
 }
 
 bool start_thread(const char* name, void (*function)(void*), void* data) {

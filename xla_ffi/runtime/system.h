@@ -9,6 +9,8 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <span>
+#include <string>
 
 namespace keel {
 
@@ -17,6 +19,17 @@ using Clock = std::chrono::steady_clock;
 // Both respect the limits of the process's control groups; the first also its affinity mask.
 int usable_cores();
 size_t usable_memory();
+
+struct MemoryLimit {
+  size_t bytes;
+  // Who sets it, such as "on this machine".
+  std::string origin;
+};
+
+// The tightest limit of a machine with that memory and swap space, and of the control groups in these folders.
+MemoryLimit memory_limit(size_t memory, size_t swap, std::span<const std::string> group_folders);
+// The tightest of all limits, those of `ulimit` too. Such as "2.0 GiB under ulimit -v (RLIMIT_AS)".
+std::string describe_memory_limit();
 
 // Starts a thread that lives as long as the process. False if the system has none to give.
 bool start_thread(const char* name, void (*function)(void*), void* data);
