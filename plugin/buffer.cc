@@ -5,6 +5,7 @@
 
 #include "plugin/api.h"
 #include "plugin/host.h"
+#include "plugin/keyboard.h"
 #include "plugin/layouts.h"
 #include "plugin/strided_copy.h"
 #include "xla_ffi/runtime/handler.h"
@@ -145,14 +146,20 @@ int pjrt_type(XLA_FFI_DataType dtype) {
 
 std::shared_ptr<Storage> pjrt::Buffer::share() {
   const std::lock_guard lock(mutex);
-  if (storage) return storage;
+  if (has_storage()) return storage;
   throw keel::Error(Code::kInvalidArgument,
                     "The array has been deleted, or donated to an earlier call. Use that call's result instead.");
 }
 
-std::shared_ptr<Storage> pjrt::Buffer::exchange(std::shared_ptr<Storage> other) {
+std::shared_ptr<Storage> pjrt::Buffer::exchange(std::shared_ptr<Storage> other, std::shared_ptr<Refund> promised) {
   const std::lock_guard lock(mutex);
+  refund.swap(promised);
   return std::exchange(storage, std::move(other));
+}
+
+bool pjrt::Buffer::has_storage() {
+  if (refund && refund->is_due) storage = std::move(std::exchange(refund, nullptr)->storage);
+  return storage != nullptr;
 }
 
 void pjrt::define_buffers(Table& table) {
@@ -173,10 +180,11 @@ void pjrt::define_buffers(Table& table) {
   table.define([](Buffer_Delete& args) { args.buffer->exchange(nullptr); });
   table.define([](Buffer_IsDeleted& args) {
     const std::lock_guard lock(args.buffer->mutex);
-    args.is_deleted = !args.buffer->storage;
+    args.is_deleted = !args.buffer->has_storage();
   });
   table.define([](Buffer_IsOnCpu& args) { args.is_on_cpu = true; });
   table.define([](Buffer_ReadyEvent& args) {
+    release_held_interrupt();
     // jaxlib aborts if this function fails, so the event carries the error.
     try {
       args.event = make_event(args.buffer->share()->written);

@@ -31,6 +31,12 @@ struct Storage {
   std::shared_ptr<Outcome> returned;
 };
 
+// Where a queued launch that never starts leaves the storage that was donated to it.
+struct Refund {
+  std::shared_ptr<Storage> storage;
+  std::atomic<bool> is_due = false;
+};
+
 struct pjrt::Buffer {
   Buffer(const Port& port, Memory* memory, Layout* layout, std::shared_ptr<Storage> storage)
       : port(port), memory(memory), layout(layout), storage(std::move(storage)) {}
@@ -38,7 +44,9 @@ struct pjrt::Buffer {
   // Throws if the buffer was deleted or donated.
   std::shared_ptr<Storage> share();
   // Puts other storage, or none, in the place of the buffer's.
-  std::shared_ptr<Storage> exchange(std::shared_ptr<Storage> other);
+  std::shared_ptr<Storage> exchange(std::shared_ptr<Storage> other, std::shared_ptr<Refund> promised = nullptr);
+  // Takes a refund that is due. Needs the mutex.
+  bool has_storage();
 
   const Port port;
   Memory* const memory;
@@ -47,6 +55,7 @@ struct pjrt::Buffer {
 
   std::mutex mutex;
   std::shared_ptr<Storage> storage;
+  std::shared_ptr<Refund> refund;
   // The same storage, while there are external views. They outlast deletion.
   std::shared_ptr<Storage> viewed;
   int views = 0;

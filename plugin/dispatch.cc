@@ -5,9 +5,11 @@
 #include <deque>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <vector>
 
+#include "plugin/keyboard.h"
 #include "plugin/submission.h"
 #include "xla_ffi/runtime/system.h"
 #include "xla_ffi/runtime/tuning.h"
@@ -54,11 +56,6 @@ class Queue {
     });
   }
 
-  void await_effects(Clock::time_point deadline) {
-    std::unique_lock lock(mutex_);
-    emptied_.wait_until(lock, deadline, [&] { return std::ranges::none_of(entries_, &Entry::may_have_effects); });
-  }
-
   void close() {
     const std::lock_guard lock(mutex_);
     closed_ = true;
@@ -72,8 +69,6 @@ class Queue {
 
  private:
   struct Entry {
-    bool may_have_effects() const { return !submission->loaded().program->imports.handlers.empty(); }
-
     std::unique_ptr<Submission> submission;
     std::shared_ptr<Outcome> outcome;
   };
@@ -124,14 +119,28 @@ class Queues {
     return queues_[device.id];
   }
 
-  void drain() {
+  // For each of these devices, or of all if there is none, its last queued launch with effects, unless that has ended.
+  std::vector<std::shared_ptr<Outcome>> pending_effects(std::span<pjrt::Device* const> devices) {
+    const std::lock_guard lock(mutex_);
+    std::vector<std::shared_ptr<Outcome>> pending;
+    for (const auto& [id, outcome] : last_effects_) {
+      const bool is_wanted = devices.empty() || std::ranges::count(devices, id, &pjrt::Device::id);
+      if (is_wanted && !outcome->is_known()) pending.push_back(outcome);
+    }
+    return pending;
+  }
+
+  void note_effect(std::span<pjrt::Device* const> devices, const std::shared_ptr<Outcome>& outcome) {
+    const std::lock_guard lock(mutex_);
+    for (const pjrt::Device* device : devices) last_effects_[device->id] = outcome;
+  }
+
+  void close() {
     std::vector<Queue*> all;
     {
       const std::lock_guard lock(mutex_);
       for (auto& [id, queue] : queues_) all.push_back(&queue);
     }
-    const Clock::time_point deadline = Clock::now() + tuning::kExitGrace;
-    for (Queue* queue : all) queue->await_effects(deadline);
     for (Queue* queue : all) queue->close();
     for (Queue* queue : all) queue->await_end();
   }
@@ -139,39 +148,65 @@ class Queues {
  private:
   std::mutex mutex_;
   std::map<int, Queue> queues_;
+  std::map<int, std::shared_ptr<Outcome>> last_effects_;
 };
 
 bool runs_inline(const Submission& submission, const Queue& queue) {
   const Program& program = *submission.loaded().program;
   // Callbacks run on the caller's thread. So the queue never waits for Python, and a callback may use it freely.
   if (program.calls_host) return true;
-  if (!submission.arguments_are_known()) return false;
+  if (!submission.can_start()) return false;
   // A donated array can be updated in place once its earlier readers are done.
   if (!queue.is_idle() && submission.donors_are_shared()) return false;
   return std::isfinite(program.estimated_seconds) && submission.loaded().seconds < tuning::kInlineSeconds;
 }
 
+// In `state = step(state)` only an error from the call itself leaves the caller its state. Behind other launches, which
+// hold memory of their own, only a program's first launch is tried out.
+bool is_safe_to_queue(Submission& submission, Queue& queue) {
+  const Program& program = *submission.loaded().program;
+  check_fits(program);
+  if (!submission.takes_donations() || (program.has_run && !queue.is_idle()) || submission.would_start()) return true;
+  host().unlocked([&] { queue.await_end(); });
+  return false;
+}
+
 void dispatch(const pjrt::LoadedExecutable_Execute& args) {
   auto submission = std::make_unique<Submission>(args);
-  Queue& queue = per_process<Queues>().of(submission->first_device());
-  if (!runs_inline(*submission, queue)) {
+  const Program& program = *submission->loaded().program;
+  const std::span devices = submission->devices();
+  std::optional<InterruptShield> shield;
+  if (submission->takes_donations()) shield.emplace();
+  Queues& queues = per_process<Queues>();
+  Queue& queue = queues.of(*devices[0]);
+  // A launch may pass earlier ones, but effects on one device keep their order.
+  if (program.has_effects()) {
+    for (auto& earlier : queues.pending_effects(devices)) submission->follow(std::move(earlier));
+  }
+  if (!runs_inline(*submission, queue) && is_safe_to_queue(*submission, queue)) {
     const bool is_brief = std::chrono::duration<double>(submission->loaded().seconds) < tuning::kBriefTime;
-    // Refused now, while the donated arguments are still the caller's.
-    check_fits(*submission->loaded().program);
     const bool is_next = queue.is_idle();
     if (const std::shared_ptr<Outcome> outcome = queue.push(submission, args)) {
+      if (program.has_effects()) queues.note_effect(devices, outcome);
       // A loop that ended quickly last time will likely do so again, sooner than the caller could sleep and wake.
       if (is_brief && is_next) spin_until(tuning::kBriefTime, [&] { return outcome->is_known(); });
       return queue.wait_for_room();
     }
   }
-  if (!submission->loaded().program->calls_host) return submission->run_now(args);
+  if (!program.calls_host) return submission->run_now(args);
   host().unlocked([&] { submission->run_now(args); });
 }
 
 }  // namespace
 
-void drain_launches() { per_process<Queues>().drain(); }
+void await_queued_effects() {
+  for (const auto& outcome : per_process<Queues>().pending_effects({})) outcome->wait();
+}
+
+void drain_launches() {
+  await_queued_effects();
+  per_process<Queues>().close();
+}
 
 void pjrt::define_dispatch(Table& table) {
   table.define([](LoadedExecutable_Execute& args) { dispatch(args); });

@@ -42,13 +42,16 @@ void Outcome::set(std::optional<Error> error) {
   for (const Listener& listener : listeners) listener(this->error());
 }
 
+void Outcome::wait() {
+  if (is_known()) return;
+  host().unlocked([this] {
+    std::unique_lock lock(mutex_);
+    condition_.wait(lock, [this] { return known_.load(); });
+  });
+}
+
 void Outcome::check() {
-  if (!is_known()) {
-    host().unlocked([this] {
-      std::unique_lock lock(mutex_);
-      condition_.wait(lock, [this] { return known_.load(); });
-    });
-  }
+  wait();
   if (const Error* failure = error()) throw *failure;
 }
 

@@ -23,6 +23,7 @@ class Outcome {
 
   void set(std::optional<Error> error);
   bool is_known() const { return known_.load(std::memory_order_acquire) || is_orphan(); }
+  void wait();
   // Waits, and throws the error if there is one.
   void check();
   // Calls the listener now, or later on the thread that sets the outcome.

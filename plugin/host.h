@@ -47,6 +47,8 @@ Host& host();
 // Has the jax_keel package fill in `host()`, and gives the number of devices that its settings ask for.
 int join_session();
 
+// Waits for the queued launches that have effects.
+void await_queued_effects();
 // For the end of the process: lets queued effects happen, cancels the other launches, and waits for them to stop.
 void drain_launches();
 

@@ -43,6 +43,11 @@ void call_host(const Call& call) {
 }
 
 Imports::Handler to_handler(const py::handle& handler) {
+  if (py::hasattr(handler, "users_handler")) {
+    Imports::Handler wrapped = to_handler(handler.attr("users_handler"));
+    wrapped.is_users = true;
+    return wrapped;
+  }
   if (py::isinstance<py::capsule>(handler)) {
     return {reinterpret_cast<XLA_FFI_Handler*>(py::reinterpret_borrow<py::capsule>(handler).get_pointer())};
   }

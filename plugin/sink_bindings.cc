@@ -59,6 +59,7 @@ class FedQueue : public DataQueue {
   void launch(std::shared_ptr<Program> program, std::vector<std::vector<py::array>> carries,
               const py::array_t<int32_t>& finished) {
     join();
+    if (program->has_effects()) await_queued_effects();
     program_ = std::move(program);
     carries_ = std::move(carries);
     key_ = key();

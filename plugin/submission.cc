@@ -55,7 +55,41 @@ std::span<std::shared_ptr<Storage>> Submission::ports_of(size_t device) {
   return std::span(storages_).subspan(device * count, count);
 }
 
-bool Submission::arguments_are_known() const { return std::ranges::all_of(storages_, &Storage::is_known); }
+bool Submission::takes_donations() const {
+  return std::ranges::any_of(program_.results, [](const Port& port) { return port.donor >= 0; });
+}
+
+bool Submission::can_start() const {
+  return std::ranges::all_of(storages_, &Storage::is_known) && std::ranges::all_of(predecessors_, &Outcome::is_known);
+}
+
+bool Submission::would_start() {
+  for (const auto& storage : storages_) {
+    if (storage->is_known()) storage->check();
+  }
+  // The allocator keeps these for the launch, and fresh pages cost nothing until they are touched.
+  std::vector<Block> blocks;
+  try {
+    for (size_t device = 0; device < devices_.size(); ++device) {
+      Allocator& allocator = *devices_[device]->allocator;
+      if (program_.arena_bytes) blocks.push_back(allocator.allocate(program_.arena_bytes));
+      for (const Port& result : program_.results) {
+        const Storage* donor = result.donor < 0 ? nullptr : ports_of(device)[result.donor].get();
+        if (!donor || donor->returned) blocks.push_back(allocator.allocate(result.bytes));
+      }
+    }
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+void Submission::await_predecessors() {
+  for (const auto& earlier : predecessors_) earlier->wait();
+  for (size_t device = 0; device < devices_.size(); ++device) {
+    for (const auto& argument : ports_of(device).first(program_.arguments.size())) argument->check();
+  }
+}
 
 bool Submission::donors_are_shared() const {
   return std::ranges::any_of(
@@ -94,10 +128,7 @@ void Submission::run() {
   for (size_t device = 0; device < devices_.size(); ++device) {
     const auto ports = ports_of(device);
     Allocator& allocator = *devices_[device]->allocator;
-    for (const auto& argument : ports.first(argument_count)) {
-      argument->check();
-      addresses.push_back(argument->data);
-    }
+    for (const auto& argument : ports.first(argument_count)) addresses.push_back(argument->data);
     for (size_t index = 0; index < program_.results.size(); ++index) {
       const Port& port = program_.results[index];
       Storage& result = *ports[argument_count + index];
@@ -113,7 +144,13 @@ void Submission::run() {
   }
 
   const Clock::time_point start = Clock::now();
-  execute(program_, bindings, watch_.start());
+  try {
+    has_started_ = true;
+    execute(program_, bindings, watch_.start());
+  } catch (const NotStarted&) {
+    has_started_ = false;
+    throw;
+  }
   loaded_->seconds.store(std::chrono::duration<double>(Clock::now() - start).count(), std::memory_order_relaxed);
 
   for (size_t device = 0; device < devices_.size(); ++device) {
@@ -127,12 +164,13 @@ void Submission::run() {
 
 void Submission::run_now(const pjrt::LoadedExecutable_Execute& args) {
   // A call that fails before its first task leaves the caller's arrays as they were.
-  for (const auto& storage : storages_) storage->check();
+  await_predecessors();
   for_each_donor(args, [](pjrt::Buffer& buffer, const auto&) { buffer.exchange(nullptr); });
   try {
     run();
-  } catch (const NotStarted&) {
-    for_each_donor(args, [](pjrt::Buffer& buffer, const auto& storage) { buffer.exchange(storage); });
+  } catch (const std::exception&) {
+    if (!has_started_)
+      for_each_donor(args, [](pjrt::Buffer& buffer, const auto& storage) { buffer.exchange(storage); });
     throw;
   }
   hand_out(args, nullptr);
@@ -140,7 +178,9 @@ void Submission::run_now(const pjrt::LoadedExecutable_Execute& args) {
 
 std::shared_ptr<Outcome> Submission::promise(const pjrt::LoadedExecutable_Execute& args) {
   const auto outcome = std::make_shared<Outcome>();
-  for_each_donor(args, [](pjrt::Buffer& buffer, const auto&) { buffer.exchange(nullptr); });
+  for_each_donor(args, [&](pjrt::Buffer& buffer, auto& storage) {
+    buffer.exchange(nullptr, refunds_.emplace_back(std::make_shared<Refund>(), &storage).first);
+  });
   hand_out(args, outcome);
   return outcome;
 }
@@ -148,13 +188,20 @@ std::shared_ptr<Outcome> Submission::promise(const pjrt::LoadedExecutable_Execut
 std::optional<Error> Submission::run_later() {
   std::optional<Error> failure;
   try {
+    await_predecessors();
     run();
   } catch (const std::exception&) {
     failure = current_error();
+    for (const auto& [refund, storage] : refunds_) {
+      if (has_started_) break;
+      refund->storage = *storage;
+      refund->is_due = true;
+    }
     for (size_t device = 0; device < devices_.size(); ++device) {
       for (const auto& result : ports_of(device).subspan(program_.arguments.size())) result->block = Block();
     }
   }
+  refunds_.clear();
   storages_.clear();
   return failure;
 }

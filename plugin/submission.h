@@ -18,14 +18,21 @@ class Submission {
   explicit Submission(const pjrt::LoadedExecutable_Execute& args);
 
   const Loaded& loaded() const { return *loaded_; }
-  const pjrt::Device& first_device() const { return *devices_[0]; }
-  bool arguments_are_known() const;
+  std::span<pjrt::Device* const> devices() const { return devices_; }
+  bool takes_donations() const;
+  // The launch starts only after that one has ended, well or not.
+  void follow(std::shared_ptr<Outcome> earlier) { predecessors_.push_back(std::move(earlier)); }
+  // Whether it need not wait for an argument or an earlier launch.
+  bool can_start() const;
+  // Whether it could get its memory now. Throws if an argument is known to have failed.
+  bool would_start();
   // Whether anything but its buffer still refers to an argument that is about to be donated.
   bool donors_are_shared() const;
 
   // Runs the launch on this thread, and throws if it fails.
   void run_now(const pjrt::LoadedExecutable_Execute& args);
   // Gives the caller results that are pending until `run_later`.
+  // If it then cannot start, the donated arguments become valid again.
   std::shared_ptr<Outcome> promise(const pjrt::LoadedExecutable_Execute& args);
   // Gives the error that the promised outcome must be set to, and lets go of all arrays.
   std::optional<Error> run_later();
@@ -37,6 +44,7 @@ class Submission {
   template <typename Visit>
   void for_each_donor(const pjrt::LoadedExecutable_Execute& args, const Visit& visit);
   void hand_out(const pjrt::LoadedExecutable_Execute& args, const std::shared_ptr<Outcome>& outcome);
+  void await_predecessors();
   void run();
 
   std::shared_ptr<Loaded> loaded_;
@@ -44,6 +52,11 @@ class Submission {
   std::span<pjrt::Device* const> devices_;
   // For each device, the arguments and then the results.
   std::vector<std::shared_ptr<Storage>> storages_;
+  std::vector<std::shared_ptr<Outcome>> predecessors_;
+  // One for each donated argument of a queued launch, with its place in `storages_`.
+  std::vector<std::pair<std::shared_ptr<Refund>, std::shared_ptr<Storage>*>> refunds_;
+  // Until then no argument has been written.
+  bool has_started_ = false;
   Watch watch_;
 };
 

@@ -12,6 +12,7 @@ MODULES = sorted(PACKAGE.rglob("*.py"))
 
 # A part may import itself and the parts on earlier rows.
 LAYERS = [
+    {"forks"},
     {"errors", "config", "_native", "collector", "placement"},
     {"target", "disk_cache", "serialized"},
     {"graph", "bridge"},

@@ -10,14 +10,17 @@ import contextlib
 import gc
 from collections.abc import Iterator
 
+from jax_keel import forks
+
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
     """Of threads that overlap, the first decides when it resumes, so a stream of compilations cannot starve it."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+    with forks.held_off():
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_enabled:
+                gc.enable()

@@ -107,10 +107,14 @@ def _share_client() -> Any:
 
 
 def _make_client() -> Any:
+    connect()
+    from jax_keel import _native
     from jax_keel.bridge import plugin
 
-    connect()
-    return plugin.make_client(_api())
+    client = plugin.make_client(_api())
+    # A NumPy view of an array does not hold jaxlib's client, but reads it when it is released.
+    _native.keep_for_ever(client)
+    return client
 
 
 def connect() -> int:

@@ -13,7 +13,10 @@ from jax_keel.bridge import ffi_targets
 from jax_keel.bridge.request import PROBE, Request
 from jax_keel.errors import KeelError
 from jax_keel.passes.partition import CALLBACK, FALLBACK, report_fallback
+from jax_keel.plan.executable import Users
 
+# The one handler of Keel's own whose state outlasts a launch.
+_DRAW = "keel_draw"
 # Its arrays are views of the launch's memory, and valid only during the call.
 HostCall = Callable[[Sequence[np.ndarray], Sequence[np.ndarray]], None]
 
@@ -25,18 +28,22 @@ def is_known(name: str) -> bool:
 def resolve(name: str, request: Request) -> Any:
     """What `plan.executable.load` takes for the handler of that name."""
     if name.startswith(CALLBACK):
-        return _callback(int(name.removeprefix(CALLBACK)), request)
+        return Users(_callback(int(name.removeprefix(CALLBACK)), request))
     if name.startswith(PROBE):
         return request.probes[int(name.removeprefix(PROBE))]
     if name.startswith(FALLBACK):
-        return _fallback(*name.removeprefix(FALLBACK).split("\n", 1), request=request)
+        return Users(_fallback(*name.removeprefix(FALLBACK).split("\n", 1), request=request))
     if (handler := _find(name)) is None:
         raise KeelError(f'The program calls the FFI target {name!r}. Register it for "cpu" or "keel" before loading.')
     ffi_targets.prepare(name)
-    return handler
+    return handler if name != _DRAW and (_own(name) or ffi_targets.is_jaxlibs(name)) else Users(handler)
 
 
 def _find(name: str) -> Any:
+    return _own(name) or ffi_targets.find(name)
+
+
+def _own(name: str) -> Any:
     if name.startswith("keel_"):
         from jax_keel import _native
 
@@ -44,7 +51,7 @@ def _find(name: str) -> Any:
             return _native.handler(name)
         except (LookupError, RuntimeError, ValueError):
             pass
-    return ffi_targets.find(name)
+    return None
 
 
 def _callback(index: int, request: Request) -> HostCall:
@@ -58,7 +65,7 @@ def _callback(index: int, request: Request) -> HostCall:
     def call(inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
         # Copies, because a callback may keep what it is given.
         arguments = [np.array(x) for x in inputs]
-        # It runs on the caller's thread, but gets arrays of the stock device, which are on no mesh of the caller's.
+        # It may run on the caller's thread, but gets arrays of the stock device, which are on no mesh of the caller's.
         with contextlib.nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None):
             values = function(*arguments)
         for output, value in zip(outputs, values, strict=True):

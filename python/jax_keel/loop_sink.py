@@ -16,7 +16,7 @@ import numpy as np
 from jax_keel import _native, sunk_program
 from jax_keel.bridge import context
 from jax_keel.errors import KeelError
-from jax_keel.sunk_arrays import Batch, Signature, State, to_host, unpack
+from jax_keel.sunk_arrays import Batch, Signature, State, aligned_copy, to_host, unpack
 from jax_keel.sunk_program import Control, Step, SunkProgram
 
 # The queue holds about this much, but always one batch to compute on and one to fill.
@@ -182,12 +182,17 @@ class Sink:
         try:
             for batch in itertools.islice(self._batches, self._sink_size - queue.pushed):
                 leaves, found = flatten(batch)
-                if not (is_plain and found == tree and push(leaves)):
-                    converted = to_host(batch, "batch")
-                    if converted.signature != signature:
-                        self._hold(converted)
-                        return
-                    push(converted.arrays)
+                try:
+                    if not (is_plain and found == tree and push(leaves)):
+                        converted = to_host(batch, "batch")
+                        if converted.signature != signature:
+                            self._hold(converted)
+                            return
+                        push(converted.arrays)
+                except KeelError:
+                    # There is no memory for the step's output.
+                    self._hold(to_host(batch, "batch"))
+                    raise
                 if bar is not None:
                     self._show()
                 if not queue.has_room:
@@ -198,7 +203,9 @@ class Sink:
             self._loader_error = error
 
     def _hold(self, batch: Batch) -> None:
-        self._held = Batch([array.copy() for array in batch.arrays], batch.signature)
+        """If there is no memory for a copy, the batch itself is held, since the loader will not give it again."""
+        self._held = batch
+        self._held = Batch([aligned_copy(array) for array in batch.arrays], batch.signature)
 
     def _wait(self, wait: Callable[[float], bool]) -> None:
         while not wait(_POLL_SECONDS):

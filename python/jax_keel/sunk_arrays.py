@@ -152,7 +152,7 @@ def unpack(records: np.ndarray, signature: Signature) -> Any:
     """From one row of bytes for each step to one stacked array for each leaf."""
     arrays, start = [], 0
     for leaf in signature.leaves:
-        column = np.ascontiguousarray(records[:, start : start + leaf.nbytes])
+        column = aligned_copy(records[:, start : start + leaf.nbytes])
         arrays.append(np.ndarray((len(records), *leaf.shape), leaf.dtype, column))
         start += leaf.nbytes
     return signature.wrap(jax.device_put(arrays))

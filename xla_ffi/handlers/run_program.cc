@@ -39,6 +39,19 @@ void* checked(const Array& array, const Port& port) {
   return array.data();
 }
 
+// The handlers that the program calls are on the device, and in the run, that this one is.
+void inherit_context(const XLA_FFI_CallFrame& frame, Binding& binding) {
+  const auto succeeds = [&](XLA_FFI_Error* error) {
+    XLA_FFI_Error_Destroy_Args args = {sizeof args, nullptr, error};
+    if (error) frame.api->XLA_FFI_Error_Destroy(&args);
+    return !error;
+  };
+  XLA_FFI_DeviceOrdinal_Get_Args device = {sizeof device, nullptr, frame.ctx};
+  if (succeeds(frame.api->XLA_FFI_DeviceOrdinal_Get(&device))) binding.ordinal = device.device_ordinal;
+  XLA_FFI_RunId_Get_Args run = {sizeof run, nullptr, frame.ctx};
+  if (succeeds(frame.api->XLA_FFI_RunId_Get(&run))) binding.run_id = run.run_id;
+}
+
 void run_program(const Call& call) {
   const std::shared_ptr<const Program> program = program_of(call);
   if (!program) {
@@ -53,7 +66,8 @@ void run_program(const Call& call) {
   ports.reserve(call.inputs() + call.outputs());
   for (size_t i = 0; i < call.inputs(); ++i) ports.push_back(checked(call.input(i), program->arguments[i]));
   for (size_t i = 0; i < call.outputs(); ++i) ports.push_back(checked(call.output(i), program->results[i]));
-  const Binding binding{ports, &Allocator::shared()};
+  Binding binding{ports, &Allocator::shared()};
+  if (program->calls_users) inherit_context(*call.frame(), binding);
   Watch watch(*program);
   execute(*program, {&binding, 1}, watch.start());
 }

@@ -4,8 +4,10 @@
 #include <cstring>
 #include <memory>
 #include <optional>
+#include <system_error>
 #include <thread>
 #include <utility>
+#include <vector>
 
 #include "xla_ffi/runtime/ffi_api.h"
 #include "xla_ffi/runtime/instance.h"
@@ -49,15 +51,25 @@ bool arrive_at(Instance& instance, uint32_t event) {
 }
 
 // True if the future is still pending, and the strand is now in its setter's hands.
-bool attach(Frame& frame, XLA_FFI_Error*& error) {
-  XLA_FFI_Future* future = std::exchange(frame.ffi.future, nullptr);
-  TaskGroup& strands = frame.next.instance->launch->strands;
-  future->frame = &frame.ffi;
-  strands.hold();
-  if (!future->other_was_first.exchange(true)) return true;
-  error = std::unique_ptr<XLA_FFI_Future>(future)->error;
-  strands.release();
+bool await_future(Frame& frame, XLA_FFI_Error*& error) {
+  Launch& launch = *frame.next.instance->launch;
+  const auto resume = [&launch, &next = frame.next](XLA_FFI_Error* failure) {
+    failure ? launch.fail(failure, next.previous, kNoCall) : post(next);
+    launch.strands.release();
+  };
+  launch.strands.hold();
+  if (attach(std::exchange(frame.ffi.future, nullptr), resume, error)) return true;
+  launch.strands.release();
   return false;
+}
+
+// Other strands still use the launch, and a worker has nobody to throw to.
+[[gnu::always_inline]] inline XLA_FFI_Error* call_handler(Frame& frame) {
+  try {
+    return frame.handler(&frame.ffi);
+  } catch (const std::exception&) {
+    return report_current_error(&frame.ffi);
+  }
 }
 
 template <typename T>
@@ -82,17 +94,17 @@ void run(Strand strand) {
     if (opcode == Instruction::kCall) [[likely]] {
       Frame& frame = frames[subject];
       const Clock::time_point start = observer ? Clock::now() : Clock::time_point();
-      XLA_FFI_Error* error = frame.handler(&frame.ffi);
+      XLA_FFI_Error* error = call_handler(frame);
       if (observer) observer->record(instance.program, subject, instance.ordinal, start, Clock::now());
       // Another thread may be past a parked call already, so its frame is not looked at.
-      if (error == parked() || (!error && frame.ffi.future && attach(frame, error))) return;
+      if (error == parked() || (!error && frame.ffi.future && await_future(frame, error))) return;
       if (error) return launch.fail(error, subject, previous);
       previous = subject;
       continue;
     }
     switch (opcode) {
       case Instruction::kGoToCaller:
-        if (std::this_thread::get_id() == launch.caller) break;
+        if (std::this_thread::get_id() == launch.caller || (target && launch.instances.size() > 1)) break;
         frames[subject].here = {&instance, position, previous};
         return post(frames[subject].here, true);
       case Instruction::kJump:
@@ -141,7 +153,11 @@ std::unique_ptr<Instance> borrow(const Program& program) {
   std::unique_lock lock(free_list_mutex());
   if (program.idle_instances.empty()) {
     lock.unlock();
-    return std::make_unique<Instance>(program);
+    try {
+      return std::make_unique<Instance>(program);
+    } catch (const std::bad_alloc&) {
+      throw NotStarted(program, current_error().what());
+    }
   }
   std::unique_ptr<Instance> instance = std::move(program.idle_instances.back());
   program.idle_instances.pop_back();
@@ -161,6 +177,38 @@ void prepare(Instance& instance, const Binding& binding) {
     if (result.donor < 0) continue;
     copy_bytes(binding.ports[program.arguments.size() + index], binding.ports[result.donor], result.bytes);
   }
+}
+
+// A user's handler or callback may block until it has been called on another device, as it can in XLA's runtime. With a
+// thread for each device, one is always left for a device that is not blocked.
+std::vector<std::jthread> hire_helpers(Launch& launch) {
+  std::vector<std::jthread> helpers;
+  helpers.reserve(launch.instances.size());
+  try {
+    while (helpers.size() + 1 < launch.instances.size()) {
+      helpers.emplace_back([&launch] {
+        const FloatMode mode(FloatMode::kFlush);
+        launch.strands.assist();
+      });
+    }
+  } catch (const std::system_error&) {
+    // Calls that do not wait for each other need none.
+  }
+  return helpers;
+}
+
+void run_devices(const Program& program, Launch& launch) {
+  const FloatMode mode(FloatMode::kFlush);
+  std::vector<std::jthread> helpers;
+  const bool needs_helpers = program.calls_users && launch.instances.size() > 1;
+  if (needs_helpers) {
+    launch.strands.hold();
+    helpers = hire_helpers(launch);
+  }
+  for (const auto& instance : launch.instances.subspan(1)) post(instance->start);
+  run(launch.instances[0]->start);
+  if (needs_helpers) launch.strands.release();
+  launch.strands.wait();
 }
 
 Error explain(const Program& program, const Launch& launch) {
@@ -191,12 +239,9 @@ void execute(const Program& program, std::span<const Binding> devices, CancelFla
     instance.device = device;
     prepare(instance, devices[device]);
   }
-  {
-    const FloatMode mode(FloatMode::kFlush);
-    for (const auto& instance : instances.subspan(1)) post(instance->start);
-    run(instances[0]->start);
-    launch.strands.wait();
-  }
+  launch.id.store(devices[0].run_id, std::memory_order_relaxed);
+  program.has_run.store(true, std::memory_order_relaxed);
+  run_devices(program, launch);
   // The events of an unfinished instance are in no known state, so it is not used again.
   if (!std::ranges::all_of(instances, &Instance::finished)) throw explain(program, launch);
   for (const auto& instance : instances) {
@@ -264,14 +309,6 @@ void dismiss(const Call& call, std::span<const int64_t> group) {
 }
 
 XLA_FFI_Error* parked() { return reinterpret_cast<XLA_FFI_Error*>(&parked_marker); }
-
-void resume_after(XLA_FFI_Future* future) {
-  const std::unique_ptr<XLA_FFI_Future> owned(future);
-  Strand& next = Frame::of(future->frame).next;
-  Launch& launch = *next.instance->launch;
-  future->error ? launch.fail(future->error, next.previous, kNoCall) : post(next);
-  launch.strands.release();
-}
 
 int64_t run_id(const Instance& instance) {
   static std::atomic<int64_t> last;

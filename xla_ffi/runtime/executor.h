@@ -9,8 +9,6 @@
 #include "xla_ffi/runtime/program.h"
 #include "xla_ffi/runtime/system.h"
 
-struct XLA_FFI_Future;
-
 namespace keel {
 
 // Once it is not zero, no further task starts and generated loops end.
@@ -23,6 +21,8 @@ struct Binding {
   // Lends the arena.
   Allocator* allocator;
   int ordinal = 0;
+  // For a launch that is part of one of XLA's: what handlers are told of that.
+  int64_t run_id = 0;
 };
 
 // Hears of every call that a launch has made, on the thread that made it.
@@ -63,7 +63,6 @@ void dismiss(const Call& call, std::span<const int64_t> group);
 XLA_FFI_Error* parked();
 
 // For the FFI interface.
-void resume_after(XLA_FFI_Future* future);
 int64_t run_id(const Instance& instance);
 
 }  // namespace keel

@@ -9,6 +9,7 @@
 #include "xla_ffi/runtime/executor.h"
 #include "xla_ffi/runtime/instance.h"
 #include "xla_ffi/runtime/thread_pool.h"
+#include "xla_ffi/runtime/user_call.h"
 
 namespace keel {
 namespace {
@@ -24,13 +25,28 @@ XLA_FFI_Error* unsupported(Args*) {
 }
 
 template <typename Args>
-const Instance& instance_of(Args* args) {
-  return *reinterpret_cast<Frame*>(args->ctx)->next.instance;
+Frame& frame_of(Args* args) {
+  return *reinterpret_cast<Frame*>(args->ctx);
+}
+
+// The oldest supported header lacks this function, and a module built against it may serve a later jaxlib. Nothing in
+// JAX sets an option.
+constexpr size_t kCustomOptionsOffset = offsetof(XLA_FFI_Api, XLA_FFI_DeviceOrdinal_Get) + 2 * sizeof(void*);
+struct CustomOptionsArgs {
+  size_t struct_size;
+  void *extension_start, *ctx;
+  const XLA_FFI_Attrs* attrs;
+};
+
+XLA_FFI_Error* get_custom_options(CustomOptionsArgs* args) {
+  static constexpr XLA_FFI_Attrs kNone = {XLA_FFI_Attrs_STRUCT_SIZE};
+  args->attrs = &kNone;
+  return nullptr;
 }
 
 XLA_FFI_Error* set_future(XLA_FFI_Future* future, XLA_FFI_Error* error) {
   future->error = error;
-  if (future->other_was_first.exchange(true)) resume_after(future);
+  if (future->other_was_first.exchange(true)) std::unique_ptr<XLA_FFI_Future>(future)->then(error);
   return nullptr;
 }
 
@@ -72,7 +88,8 @@ PaddedApi make_api() {
     return nullptr;
   };
   api.XLA_FFI_ThreadPool_Schedule = [](auto* args) -> XLA_FFI_Error* {
-    run_soon(args->task, args->data);
+    Frame& frame = frame_of(args);
+    frame.user_call ? schedule_for_user(frame, args->task, args->data) : run_soon(args->task, args->data);
     return nullptr;
   };
   api.XLA_FFI_ThreadPool_NumThreads = [](auto* args) -> XLA_FFI_Error* {
@@ -86,13 +103,16 @@ PaddedApi make_api() {
   api.XLA_FFI_Future_SetAvailable = [](auto* args) { return set_future(args->future, nullptr); };
   api.XLA_FFI_Future_SetError = [](auto* args) { return set_future(args->future, args->error); };
   api.XLA_FFI_RunId_Get = [](auto* args) -> XLA_FFI_Error* {
-    args->run_id = run_id(instance_of(args));
+    args->run_id = run_id(*frame_of(args).next.instance);
     return nullptr;
   };
   api.XLA_FFI_DeviceOrdinal_Get = [](auto* args) -> XLA_FFI_Error* {
-    args->device_ordinal = instance_of(args).ordinal;
+    args->device_ordinal = frame_of(args).next.instance->ordinal;
     return nullptr;
   };
+  const auto custom_options = &get_custom_options;
+  std::memcpy(reinterpret_cast<char*>(&padded) + kCustomOptionsOffset, &custom_options, sizeof custom_options);
+  api.struct_size = std::max(api.struct_size, kCustomOptionsOffset + sizeof custom_options);
   return padded;
 }
 
@@ -101,6 +121,13 @@ PaddedApi make_api() {
 const XLA_FFI_Api* ffi_api() {
   static const PaddedApi padded = make_api();
   return &padded.api;
+}
+
+bool attach(XLA_FFI_Future* future, std::function<void(XLA_FFI_Error*)> then, XLA_FFI_Error*& error) {
+  future->then = std::move(then);
+  if (!future->other_was_first.exchange(true)) return true;
+  error = std::unique_ptr<XLA_FFI_Future>(future)->error;
+  return false;
 }
 
 }  // namespace keel

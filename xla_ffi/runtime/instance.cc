@@ -51,6 +51,10 @@ Instance::Instance(const Program& program)
                  {XLA_FFI_Rets_STRUCT_SIZE, nullptr, call.outputs, result_types.data(), operands + call.inputs},
                  call.attributes->view()};
     frame.handler = call.handler;
+    // To Keel a token is an empty array, and to XLA a scalar.
+    for (XLA_FFI_Buffer& buffer : std::span(buffers).subspan(call.first_operand, call.inputs + call.outputs)) {
+      if (call.users_handler && buffer.dtype == XLA_FFI_DataType_TOKEN) buffer.rank = 0;
+    }
     frame.next = {this, position + 1, instruction.subject};
   }
   for (size_t index = 0; index < pacers.size(); ++index) {

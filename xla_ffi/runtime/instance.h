@@ -17,6 +17,7 @@ namespace keel {
 
 struct Launch;
 class SwapFile;
+class UserCall;
 
 inline constexpr uint32_t kNoCall = UINT32_MAX;
 
@@ -34,6 +35,8 @@ struct Frame {
   XLA_FFI_Handler* handler;
   // Only for a kernel that threads could share.
   const Pacer* pacer = nullptr;
+  // Only for a user's handler: its latest call.
+  std::shared_ptr<UserCall> user_call;
   // At this call, and behind it.
   Strand here, next;
   // How many devices have reached this collective. A group counts in the frame of its first device.

@@ -100,7 +100,7 @@ class Flattener {
   void add_task(const Task& task) {
     switch (task.kind) {
       case Task::kCall:
-        if (task.needs_caller) emit(Instruction::kGoToCaller, task.subject);
+        if (task.needs_caller) emit(Instruction::kGoToCaller, task.subject, task.is_users);
         emit(Instruction::kCall, task.subject);
         break;
       case Task::kWhile: {

@@ -21,6 +21,8 @@ struct Task {
   int64_t trip_count = 0;
   // A callback must see the thread-local state of whoever launched it.
   bool needs_caller = false;
+  // Not so a user's on several devices, which may wait for each other.
+  bool is_users = false;
   // A kernel with enough chunks for several threads.
   bool is_shareable = false;
   // The condition and the body, the body alone, or the branches.
@@ -31,6 +33,7 @@ struct Instruction {
   enum Opcode : uint32_t {
     kCall,        // Makes call `subject`.
     kGoToCaller,  // Moves the strand, which is about to make call `subject`, to the thread that launched it.
+                  // If `target` is set, only in a launch on one device.
     kJump,        // Goes to `target`.
     kJumpIf,      // Goes to `target` if the bool in operand `subject` is set.
     kSwitch,      // Skips as many of the `target` jumps that follow as operand `subject` says.

@@ -7,6 +7,7 @@
 #include "xla_ffi/runtime/handler.h"
 #include "xla_ffi/runtime/program.h"
 #include "xla_ffi/runtime/thread_pool.h"
+#include "xla_ffi/runtime/user_call.h"
 
 namespace keel {
 namespace {
@@ -198,6 +199,8 @@ class Loader {
       call.handler = handler.function;
       call.closure = handler.closure;
       program_.calls_host |= task.needs_caller = handler.closure != nullptr;
+      program_.calls_users |= task.is_users = handler.is_users;
+      if (handler.is_users && !handler.closure) call.users_handler = std::exchange(call.handler, call_users_handler);
       attributes(own, 0);
     }
     task.subject = program_.calls.size();

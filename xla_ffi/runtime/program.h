@@ -45,6 +45,8 @@ struct CallTask {
   // The inputs and then the outputs are a range of Program::operands.
   uint32_t first_operand, inputs, outputs;
   uint32_t stream, site;
+  // If `handler` is `call_users_handler`: the one that it stands for.
+  XLA_FFI_Handler* users_handler = nullptr;
 };
 
 // What a program's names stand for in this process.
@@ -52,6 +54,8 @@ struct Imports {
   struct Handler {
     XLA_FFI_Handler* function;
     void* closure = nullptr;
+    // It may have any effect, and may wait for its call on another device.
+    bool is_users = false;
   };
 
   // While the program runs, an address may be atomically replaced by that of faster code for the same kernel.
@@ -77,6 +81,8 @@ struct Program : std::enable_shared_from_this<Program> {
   uint32_t arena_buffer() const { return arguments.size() + results.size() + constants.size(); }
   // The arena and the scratch of all workers.
   size_t temporary_bytes() const { return arena_bytes + scratch_bytes; }
+  // Whether a launch may leave more behind than its results.
+  bool has_effects() const { return calls_host || calls_users; }
   std::string describe(uint32_t call) const;
   // One line for each of the largest arrays that the program makes.
   std::string describe_largest_arrays() const;
@@ -89,6 +95,8 @@ struct Program : std::enable_shared_from_this<Program> {
   double estimated_seconds = 0;
   // Whether it calls a handler with a closure, such as a Python function.
   bool calls_host = false;
+  bool calls_users = false;
+  mutable std::atomic<bool> has_run = false;
 
   std::vector<int64_t> dimensions;
   std::vector<Operand> operands;

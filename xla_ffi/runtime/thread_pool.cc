@@ -156,12 +156,12 @@ class Pool {
   }
 
   // Serves one group until it is done, or all of them for ever.
-  void serve(TaskGroup* group) {
+  void serve(TaskGroup* group, bool is_owner) {
     const auto done = [&] { return group && group->done(); };
     while (!done()) {
       idle(
-          group ? waiters_ : idle_workers_, [&] { return done() || run_task(group) || visit_job(); },
-          [&] { return done() || has_task(group) || has_job(); });
+          group ? waiters_ : idle_workers_, [&] { return done() || run_task(group, is_owner) || visit_job(); },
+          [&] { return done() || has_task(group, is_owner) || has_job(); });
     }
   }
 
@@ -190,10 +190,11 @@ class Pool {
     const auto main = [](void* data) {
       Pool& pool = *static_cast<Pool*>(data);
       const FloatMode mode(FloatMode::kFlush);
-      thread_index = ++pool.workers_;
-      pool.serve(nullptr);
+      thread_index = ++pool.last_index_;
+      pool.serve(nullptr, false);
     };
-    for (int i = 1; i < threads_; ++i) start_thread("keel-worker", main, this);
+    // A worker counts from here, since it is sure to come for what is posted before it runs.
+    for (int i = 1; i < threads_; ++i) workers_ += start_thread("keel-worker", main, this);
   }
 
   Job* take_job() {
@@ -229,21 +230,21 @@ class Pool {
     return false;
   }
 
-  std::deque<Task>::iterator find_task(TaskGroup* group) {
-    return std::ranges::find_if(tasks_,
-                                [&](const Task& task) { return group ? task.group == group : !task.needs_owner; });
+  std::deque<Task>::iterator find_task(TaskGroup* group, bool is_owner) {
+    return std::ranges::find_if(
+        tasks_, [&](const Task& task) { return (!group || task.group == group) && (is_owner || !task.needs_owner); });
   }
 
-  bool has_task(TaskGroup* group) {
+  bool has_task(TaskGroup* group, bool is_owner) {
     if (task_count_.load() == 0) return false;
     const std::lock_guard lock(task_lock_);
-    return find_task(group) != tasks_.end();
+    return find_task(group, is_owner) != tasks_.end();
   }
 
-  bool run_task(TaskGroup* group) {
+  bool run_task(TaskGroup* group, bool is_owner) {
     if (task_count_.load() == 0) return false;
     std::unique_lock lock(task_lock_);
-    const auto found = find_task(group);
+    const auto found = find_task(group, is_owner);
     if (found == tasks_.end()) return false;
     const Task task = *found;
     tasks_.erase(found);
@@ -292,7 +293,7 @@ class Pool {
 
   const int threads_;
   std::atomic<bool> started_ = false;
-  std::atomic<int> workers_ = 0;
+  std::atomic<int> workers_ = 0, last_index_ = 0;
   std::array<Job, 32> jobs_;
 
   // All that an idle thread polls is in this cache line.
@@ -327,7 +328,9 @@ void TaskGroup::release() {
   if (pending_.fetch_sub(1) == 1) per_process<Pool>().wake_waiters();
 }
 
-void TaskGroup::help() { per_process<Pool>().serve(this); }
+void TaskGroup::help() { per_process<Pool>().serve(this, true); }
+
+void TaskGroup::assist() { per_process<Pool>().serve(this, false); }
 
 void run_soon(TaskFunction function, void* data) {
   if (!per_process<Pool>().post({function, data, nullptr}, true)) function(data);

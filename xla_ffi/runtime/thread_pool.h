@@ -40,6 +40,8 @@ class TaskGroup {
   void wait() {
     if (!done()) help();
   }
+  // Another thread runs the tasks too, but for those that need the owner, until none is left.
+  void assist();
   bool done() const { return pending_.load() == 0; }
 
  private:

@@ -30,9 +30,8 @@ inline constexpr auto kBriefTime = 100us;
 inline constexpr double kUnwatchedSeconds = 100e-6;
 // A launch may finish for this long after Ctrl-C, so that a training loop keeps its donated state.
 inline constexpr auto kInterruptGrace = 500ms;
-// At exit nobody can read a result any more, but a launch that calls a user's handler gets this long to have its
-// effect.
-inline constexpr auto kExitGrace = 2s;
+// Ctrl-C during a donating call reaches Python this long after it, by when the results have been stored.
+inline constexpr auto kInterruptDelay = 2ms;
 // Python may run this many launches ahead.
 inline constexpr size_t kQueueDepth = 32;
 

@@ -58,6 +58,11 @@ def find(name: str) -> Any:
     return stages["execute"]
 
 
+def is_jaxlibs(name: str) -> bool:
+    """These only compute their results."""
+    return name.startswith(("lapack_", "cpu_csr_")) and name.endswith("_ffi")
+
+
 def prepare(name: str) -> None:
     """For a target that a program is about to be bound to."""
     if name.startswith("lapack_"):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import threading
 import weakref
 from collections import OrderedDict
@@ -23,7 +22,6 @@ _RECENT_LIBRARIES = 256
 _lock = threading.RLock()
 _live: weakref.WeakValueDictionary[tuple[str, int, str], Library] = weakref.WeakValueDictionary()
 _recent: OrderedDict[Library, None] = OrderedDict()
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 class Library:

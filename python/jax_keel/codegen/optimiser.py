@@ -10,7 +10,7 @@ import os
 import threading
 import time
 
-from jax_keel import _native
+from jax_keel import _native, forks
 from jax_keel.codegen.jit import Builds, Built
 
 # It waits this long, so that the caller gets its result first and a run of eager ops makes one batch.
@@ -47,7 +47,7 @@ def _work() -> None:
         with _lock:
             jobs, _waiting[:] = _waiting[:], []
         # The cheap code stays right. Whoever needs the optimised code builds it, and hears of the failure.
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(Exception), forks.held_off():
             _replace(jobs)
         with _lock:
             if not _waiting:

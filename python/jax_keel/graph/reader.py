@@ -12,6 +12,7 @@ from jaxlib.mlir import ir
 from jax_keel.errors import KeelError
 from jax_keel.graph import mlir, ops
 from jax_keel.graph.attributes import read_attributes
+from jax_keel.graph.dtypes import TOKEN
 from jax_keel.graph.ir import PARAMETER, Graph, Op, Source, Value, clone, new_ops
 from jax_keel.graph.sources import LazySource, SourceTable, locate
 from jax_keel.graph.vocabulary import COLLECTIVES, CONTROL, MAPS, SOURCES, STRUCTURED, VIEWS
@@ -222,6 +223,9 @@ class _Reader:
                 else:
                     op = Op(name, operands, types, attributes.copy(), (), source)
                     results = op.results
+                # A token says that the call has a place among the effects, and Keel orders those without tokens.
+                if name == "custom_call" and any(x.dtype is TOKEN for x in (*op.operands, *op.results)):
+                    op.attributes["has_side_effect"] = True
                 if blocks:
                     op.regions = [self.region(inner, values, caller) for inner in blocks]
                     _close_regions(op)

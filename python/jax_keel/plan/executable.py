@@ -18,6 +18,13 @@ _native.set_numpy_types({DTYPE_CODES[name]: dtype.numpy for name, dtype in dtype
 
 
 @dataclass(frozen=True)
+class Users:
+    """Marks a handler that may do anything. It is called as XLA would, and its effects keep their order."""
+
+    users_handler: Handler
+
+
+@dataclass(frozen=True)
 class Executable:
     """What the session gives a door."""
 
