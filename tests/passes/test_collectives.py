@@ -127,3 +127,11 @@ def test_an_error_on_one_device_ends_all_and_the_next_launch_works():
     with pytest.raises(jax.errors.JaxRuntimeError, match="device three objects"):
         function(x, True).block_until_ready()
     np.testing.assert_array_equal(function(x, False), X.reshape(4, 4, 8, 4).sum(0))
+
+
+@pytest.mark.parametrize("reduce", [lax.psum, lax.pmax])
+def test_groups_may_differ_in_size(reduce):
+    function = jax.pmap(lambda x: reduce(x, "i", axis_index_groups=[[3, 0, 1], [2]]), "i", devices=devices("keel"))
+    expected, fold = X[:4].copy(), np.sum if reduce is lax.psum else np.max
+    expected[[0, 1, 3]] = fold(X[[0, 1, 3]], axis=0)
+    np.testing.assert_array_equal(function(X[:4]), expected)

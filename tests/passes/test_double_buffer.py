@@ -34,3 +34,10 @@ def test_a_stencil_takes_two_steps_a_trip(loop, steps):
 
 def test_a_carry_that_is_updated_in_place_is_left_alone():
     assert trips(lambda u: lax.fori_loop(0, 10, lambda i, u: u * 3 + i, u)) == [10]
+
+
+def test_a_loop_whose_condition_must_be_asked_is_left_alone():
+    def function(u):
+        return lax.while_loop(lambda s: s[0] < u[0, 5], lambda s: (s[0] + 1, jnp.roll(s[1], 1, 0) + s[1]), (0, u))
+
+    assert_same_bits(function, FIELD)

@@ -100,3 +100,13 @@ def test_any_assignment_gives_the_same_bits(request):
 
     for _ in range(20):
         np.testing.assert_array_equal(on_keel(compiled_anew, *arguments), expected)
+
+
+@pytest.mark.parametrize("is_read", [True, False])
+def test_a_call_runs_in_the_background_only_if_readers_keep_all_its_results_alive(is_read):
+    def function(x):
+        pair = [compute(x), compute(x)]
+        first, second = call("sum", pair, [x.type] * 2, updates=((0, 0), (1, 1)), background=True).results
+        return compute(compute(compute(x)), first, *[second] * is_read)
+
+    assert streams_of(plan(build([64], function)).tasks) == ({0, 1} if is_read else {0})

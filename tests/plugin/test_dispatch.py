@@ -126,3 +126,15 @@ def test_the_profiler_shows_kernels_by_stream(tmp_path):
     dots = [event for event in line.events if event.name.startswith("dot_general at test_dispatch.py:")]
     assert line.name == "Keel stream 0" and len(dots) == 3 and all(event.duration_ns > 0 for event in dots)
     assert all(event.name.endswith("(layer)") for event in dots)
+
+
+def test_a_queued_launch_that_never_starts_gives_its_donated_argument_back():
+    add = jax.jit(lambda state, x: state + x.sum(), donate_argnums=0)
+    state = add(jnp.zeros(3), jnp.ones(3))
+    with blocked_queue() as pending:
+        failed = jax.jit(lambda x: jax.ffi.ffi_call("keel_all_gather", x)(x))(pending + jnp.ones(3))
+        result = add(state, failed)
+        assert state.is_deleted()
+    with pytest.raises(jax.errors.JaxRuntimeError, match="'groups' is missing"):
+        result.block_until_ready()
+    np.testing.assert_array_equal(add(state, jnp.ones(3)), [6, 6, 6])

@@ -51,6 +51,7 @@ def _fill(members: list[Op]) -> Iterator[list[Op]]:
 
 
 def _bucket(graph: Graph) -> None:
+    """All-reduces share a call only if they are of one round and have the same groups. Effects keep their order."""
     rounds = _rounds(graph)
     alike: dict[Hashable, list[Op]] = {}
     places = {op: (rounds[op], position) for position, op in enumerate(graph.ops)}

@@ -57,6 +57,7 @@ def _join(blocks: Value, axis: int, shape: Shape) -> Value:
 
 
 def _gather(x: Value, groups: Groups) -> Value:
+    """The groups must be of one size."""
     return _call("keel_all_gather", x, (len(groups[0]), *x.shape), groups)
 
 
@@ -67,6 +68,26 @@ def _exchange(blocks: Value, groups: Groups) -> Value:
 def _fold(blocks: Value, region: Graph) -> Value:
     parts = [ops.reshape(ops.slice_axis(blocks, 0, i, i + 1), blocks.shape[1:]) for i in range(blocks.shape[0])]
     return functools.reduce(lambda left, right: regions.lift(region, (left, right))[0], parts)
+
+
+def _fold_uneven(x: Value, op: Op) -> Value:
+    """Groups of several sizes cannot be gathered into one shape. So each device picks its group from all blocks."""
+    blocks, device = _gather(x, [range(op.devices)]), _device_index()
+    own = {member: group for group in op.groups for member in group}
+    total = None
+    for rank in range(max(map(len, op.groups))):
+        members = [own[each][rank] if rank < len(own[each]) else -1 for each in range(op.devices)]
+        member = ops.reshape(ops.dynamic_slice(ops.constant(members, dtypes.I32), [device], (1,)), ())
+        block = ops.reshape(ops.dynamic_slice(blocks, [member, *[ops.index(0)] * x.rank], (1, *x.shape)), x.shape)
+        exists = ops.broadcast_in_dim(ops.compare("GE", member, ops.index(0)), x.shape, ())
+        total = block if total is None else ops.select(exists, regions.lift(op.regions[0], (total, block))[0], total)
+    assert total is not None
+    return total
+
+
+def _device_index() -> Value:
+    attributes = {"call_target_name": "keel_device_index", "backend_config": {}, "seconds": 0.0}
+    return Op("custom_call", (), [(dtypes.U32, ())], attributes).result
 
 
 def _summable(x: Value, region: Graph) -> Value | None:
@@ -82,14 +103,15 @@ def _promoted(op: Op) -> list[Value]:
 
 @rule("partition_id", "replica_id")
 def ask_for_device_index(op: Op) -> Replacement:
-    attributes = {"call_target_name": "keel_device_index", "backend_config": {}, "seconds": 0.0}
-    return Op("custom_call", (), [op.result.type], attributes).results
+    return _device_index()
 
 
 @rule("all_reduce")
 def lower_all_reduce(op: Op) -> Replacement:
     def reduce(x: Value) -> Value:
         if (terms := _summable(x, op.regions[0])) is None:
+            if len({*map(len, op.groups)}) > 1:
+                return _fold_uneven(x, op)
             return _fold(_gather(x, op.groups), op.regions[0])
         return ops.convert(_call(ALL_REDUCE, terms, x.shape, op.groups), x.dtype)
 

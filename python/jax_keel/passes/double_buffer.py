@@ -26,7 +26,8 @@ def double_buffer(graph: Graph) -> Graph:
 
 
 def _needs_two_buffers(op: Op) -> bool:
-    if op.name != "while" or op.attributes.get("trip_count", 0) < 4:
+    """Only a loop with a trip count may take two steps at once: its condition is never run. The rest is cost."""
+    if op.name != "while" or (op.attributes.get("trip_count") or 0) < 4:
         return False
     body = op.regions[1]
     if len(body.ops) > MAX_BODY or any(inner.name in ("while", "case") for inner in body.ops):

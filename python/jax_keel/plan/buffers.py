@@ -155,6 +155,7 @@ class _Region:
             readers[place.buffer] = readers.get(place.buffer, 0) + 1
 
         def is_expendable(place: Place) -> bool:
+            """It is all of a buffer that this region may write, and that no later op or other operand reads."""
             buffer = place.buffer
             dies = self.needed_until.get(buffer) == position
             return dies and readers.get(buffer) == 1 and buffer.size == place.value.nbytes

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from jax_keel.graph.ir import Graph, Op, Value
 from jax_keel.graph.rewrite import remove_dead
-from jax_keel.plan.residency import Policy, Residency
+from jax_keel.plan.residency import Policy, Residency, is_repeatable
 from jax_keel.plan.swap import SwapFile, transfer_seconds
 from jax_keel.plan.usage import Usage, trips
 
@@ -23,7 +23,7 @@ _PREFETCH_SHARE = 1 / 3
 
 
 class Thrashing(Exception):
-    """Recomputation has taken longer than the policy allows."""
+    """Recomputation has taken longer than the policy allows, or would repeat an op that must run once."""
 
 
 @dataclass
@@ -75,7 +75,7 @@ class _Player:
             lost = next((value for value in operands if memory.is_lost(value)), None)
             if lost is not None:
                 self.extra_seconds += self.usage.seconds[lost.producer]
-                if self.extra_seconds > self.policy.most_extra_seconds:
+                if self.extra_seconds > self.policy.most_extra_seconds or not is_repeatable(lost.producer):
                     raise Thrashing
                 held.append(lost)
                 memory.locked[lost] += 1

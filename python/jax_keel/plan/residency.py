@@ -26,6 +26,11 @@ class Policy:
     most_extra_seconds: float = math.inf
 
 
+def is_repeatable(op: Op) -> bool:
+    """Only a kernel is sure to give the same bits again, and to do nothing else."""
+    return op.name == "fusion" and not op.has_effect
+
+
 class Residency:
     """Values stay until their memory is wanted, also after their last read."""
 
@@ -114,7 +119,7 @@ class Residency:
         seconds, ops, seen = 0.0, [value.producer], {value.producer}
         for op in ops:
             seconds += usage.seconds[op]
-            if op.name != "fusion" or op.has_effect or seconds > limit:
+            if not is_repeatable(op) or seconds > limit:
                 return math.inf
             for operand in usage.operands[op]:
                 if self.has(operand) or operand.producer in seen:

@@ -60,7 +60,7 @@ def assign_background_stream(layout: Layout) -> bool:
     """Puts the calls that are marked `background` on a stream of their own, and says whether there are any.
 
     Such a call starts no earlier than it stands. Whoever made it keeps its operands alive, by an op that reads its
-    results, until it has finished.
+    results, until it has finished. If nothing reads a result, its memory is free at once, so the call stays in order.
     """
     found = False
     for steps in layout.step_lists():
@@ -68,13 +68,17 @@ def assign_background_stream(layout: Layout) -> bool:
             found = True
             after, previous = hazards(steps), None
             for position, step in enumerate(steps):
-                if step.is_copy or not step.op.attributes.get("background"):
+                if step.is_copy or not step.op.attributes.get("background") or _has_unread_result(step):
                     previous = position
                 else:
                     step.stream = 1
                     after[position].update(() if previous is None else (previous,))
             add_events(steps, after)
     return found
+
+
+def _has_unread_result(step: Step) -> bool:
+    return any(place.buffer.size and place.buffer.last == step.last for place in step.outputs)
 
 
 class _Costs:
