@@ -34,9 +34,9 @@ def in_registers(held: Held) -> Array:
     return array
 
 
-def _unsigned(index: Reg) -> Reg:
-    """Negative numbers become large."""
-    wide = index.lanes == 1 or index.type.bits == 64
+def _unsigned(index: Reg, high: int) -> Reg:
+    """In a type in which negative numbers become larger than `high`."""
+    wide = index.lanes == 1 or index.type.bits == 64 or high >= 1 << 31
     return index.to(I64 if wide else I32).bitcast(U64 if wide else U32)
 
 
@@ -44,8 +44,8 @@ def clamp(index: Reg, high: int) -> Start:
     b = index.builder
     if index.constant is not None or high == 0:
         return min(max(int(index.constant or 0), 0), high)
-    index = _unsigned(b.maximum(index, 0) if index.type.is_signed else index)
-    return b.minimum(index, min(high, (1 << index.type.bits) - 1))
+    index = _unsigned(b.maximum(index, 0) if index.type.is_signed else index, high)
+    return b.minimum(index, high)
 
 
 def _advance(stored: Stored, starts: Sequence[Start]) -> Stored:
@@ -175,7 +175,7 @@ def scatter(bank: Bank, op: Op, operands: Sequence[Held], shape: Shape) -> Held:
         inside = bank.b.constant(BOOL, 1)
         for axis, reference in zip(op.scatter_dims_to_operand_dims, vectors[place], strict=True):
             index, high = bank.number(reference), shape[axis] - sizes[axis]
-            inside &= _unsigned(index) <= high
+            inside &= _unsigned(index, high) <= high
             start = clamp(index, high)
             # Lanes that differ in whether they write need an address each.
             starts[axis] = bank.b.splat(bank.b.constant(I64, 0), index.lanes) if index.lanes > 1 > high else start
