@@ -1,6 +1,9 @@
 """Every kernel family holds a fold's running value in the same way."""
 
 import math
+import os
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -91,3 +94,22 @@ def test_only_squares_of_all_pairs_are_summed_as_a_matrix_product_is():
     x, y = np.float32([[1e8, *[1] * 14, -1e8]] * 9), np.zeros((9, 16), np.float32)
     np.testing.assert_array_equal(on_keel(lambda x, y: (x[:, None] - y).sum(-1), x, y), 14)
     np.testing.assert_allclose(on_keel(lambda x, y: jnp.square(x[:, None] - y).sum(-1), x, y), 2e16, rtol=2e-7)
+
+
+def test_bits_do_not_depend_on_the_thread_count(tmp_path):
+    script = """if True:
+        import hashlib, jax, numpy as np
+        def folds(x):
+            sums = x.sum(), x.sum(0), x.sum(1), x.cumsum(0), x[:, :8].T @ x[:, :16], x[:, 0] @ x
+            return *sums, jax.ops.segment_sum(x, np.arange(len(x)) % 5, 5)
+        for y in jax.jit(folds)(np.random.default_rng(0).standard_normal((3000, 130), np.float32)):
+            print(hashlib.sha256(np.asarray(y)).hexdigest())
+    """
+
+    def run(threads):
+        own = {"JAX_PLATFORMS": "keel", "JAX_KEEL_THREADS": threads, "JAX_KEEL_CACHE_DIR": str(tmp_path / threads)}
+        return subprocess.check_output([sys.executable, "-c", script], env=os.environ | own, text=True).split()
+
+    alone = run("1")
+    assert len(alone) == 7
+    assert run("5") == alone

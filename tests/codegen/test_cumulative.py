@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from families import TARGETS, assert_builds_for_other_cpus, assert_equals_stock, run_family
+from families import TARGETS, assert_builds_for_other_cpus, assert_equals_stock, kernel_of, run_family
 
 rng = np.random.default_rng(0)
 SHAPES = [((3,), 0), ((4, 16), 1), ((3, 101), 1), ((9, 3), 0), ((2, 5, 16), 1), ((4, 3, 23), 0), ((3, 1203), 0)]
@@ -44,3 +44,12 @@ def test_a_long_sum_is_accurate_and_monotonic():
 @pytest.mark.parametrize("axis", [0, 1])
 def test_other_cpus_get_vector_code(axis):
     assert_builds_for_other_cpus("cumulative", lambda x: lax.cumsum(x, axis), np.zeros((5, 101), np.float32))
+
+
+@pytest.mark.parametrize(
+    ("terms", "is_in_place"),
+    [(lambda x: 2 * x, True), (lambda x: x + x.T, False), (lambda x: x + x[0], False), (lambda x: x[::-1], False)],
+)
+def test_an_operand_is_overwritten_only_where_it_has_just_been_read(terms, is_in_place):
+    kernel, _ = kernel_of("cumulative", lambda x: lax.cumsum(terms(x), 0), np.zeros((40, 40), np.float32))
+    assert bool(kernel.reuses) == is_in_place

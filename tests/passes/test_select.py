@@ -56,3 +56,18 @@ def test_an_input_that_two_convolutions_read_is_kept_once():
     gradient = jax.grad(loss, (0, 1))
     assert all(x.shape != (4, 16, 32, 32) for op in fused(gradient, *arguments).ops for x in op.results)
     assert_close(gradient, *arguments, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("compare", [jnp.greater, jnp.greater_equal])
+def test_comparing_the_clipped_value_changes_no_result(compare):
+    x = np.float32([-np.inf, -1, -0.0, 0, 1, np.inf, np.nan] * 9)
+    assert_same_bits(lambda x: (jnp.nan_to_num(jnp.maximum(x, 0)), compare(x, 0)), x)
+
+
+def test_an_input_that_a_convolution_crops_is_not_read_from_the_copy():
+    def function(x, kernel):
+        h = x * x
+        return lax.conv_general_dilated(h, kernel, (1, 1), [(-1, 2), (2, 2)]), h + h[::-1]
+
+    rng = np.random.default_rng(0)
+    assert_same_bits(function, *[rng.integers(1, 4, s).astype(np.float32) for s in [(4, 16, 32, 32), (8, 16, 3, 3)]])

@@ -85,7 +85,7 @@ def _fold(bank: Bank, combiner: str, held: Accumulator, initial: Array, terms: A
 
 
 def _counts_up(bank: Bank, op: Op, indices: Array, initials: list[Array]) -> bool:
-    """Whether an argmax or argmin numbers its inputs from zero without wrapping, and its initial values can never win."""
+    """Whether an argmax or argmin counts from zero without wrapping, and its initial values can never win."""
     dtype, index_type = (result.dtype for result in op.results)
     if dtype.is_complex or not index_type.is_integer or indices.shape[-1] > 1 << index_type.bits - 1:
         return False

@@ -41,7 +41,7 @@ def rebuild_mostly_updated(op: Op) -> Value | None:
 
 
 def _reads(value: Value, array: Value) -> bool:
-    """Whether one of the nearest maps and views behind `value` reads `array`."""
+    """Whether one of the nearest maps and views behind `value` reads `array`. Either answer is safe."""
     found, seen = [value], {value}
     for value in found:
         if len(found) < 64 and (value.producer.name in MAPS or value.producer.name in VIEWS):

@@ -48,7 +48,10 @@ def _block_count(op: Op) -> int:
 
 @rule("reduce", "dot_general")
 def split_long_fold(op: Op) -> Replacement:
-    """fold(x) = fold(the folds of blocks of x), where the order is free"""
+    """fold(x) = fold(the folds of blocks of x), where a combiner says that the operands commute.
+
+    The initial value counts once, but for an argmax's or argmin's, which may be applied again without effect.
+    """
     attributes = op.attributes
     if "blocks" in attributes or attributes.get("family") == "contraction" or attributes.get("is_final"):
         return None

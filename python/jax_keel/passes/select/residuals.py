@@ -11,7 +11,10 @@ KEPT_BYTES = 1 << 18
 
 
 def compare_the_clipped_value(graph: Graph) -> None:
-    """x > c = maximum(x, c) > c, so that a ReLU's gradient needs its output, which is kept anyway, and not x."""
+    """x > c = maximum(x, c) > c, so that a ReLU's gradient needs its output, which is kept anyway, and not x.
+
+    It holds for NaN, where both are false, but neither for >= nor in the total order, where the sign of a NaN counts.
+    """
     clipped: dict[tuple[Value, ...], Value] = {}
     for op in graph.ops:
         if op.name == "maximum" and ops.splat_value(op.operands[1]) is not None:
@@ -21,7 +24,10 @@ def compare_the_clipped_value(graph: Graph) -> None:
 
 
 def read_from_the_padded_copy(graph: Graph) -> None:
-    """x = slice(pad(x)). A convolution keeps its padded input for the gradient, and then x need not be kept too."""
+    """x = slice(pad(x)). A convolution keeps its padded input for the gradient, and then x need not be kept too.
+
+    The pad must neither crop x nor put gaps into it.
+    """
     pads = [
         op.operands[0].producer for op in graph.ops if op.name == "windows" and op.result.size > op.operands[0].size
     ]
