@@ -122,7 +122,10 @@ def test_cross_entropy_of_a_confident_model():
 @pytest.mark.parametrize("dtype", [F32, F64])
 @pytest.mark.parametrize("exponent", [3.0, 4.0])
 def test_constant_powers_are_within_one_unit(exponent, dtype):
-    x = np.random.default_rng(0).uniform(1, 2, 20_000).astype(dtype)
+    x = np.random.default_rng(0).uniform(-2, 2, 20_000).astype(dtype)
+    edges = np.array([-0.0, np.inf, -np.inf, np.nan, -np.finfo(dtype).max, -np.finfo(dtype).tiny], dtype)
     exact = x.astype(np.longdouble) ** exponent
     with jax.enable_x64():
-        assert (abs(on_keel(lambda x: x**exponent, x) - exact) / np.spacing(exact.astype(dtype))).max() <= 1
+        assert (abs(on_keel(lambda x: x**exponent, x) - exact) / np.spacing(abs(exact).astype(dtype))).max() <= 1
+        found, expected = (run(lambda x: x**exponent, edges) for run in (on_keel, on_stock))
+    assert list(map(repr, found)) == list(map(repr, expected))

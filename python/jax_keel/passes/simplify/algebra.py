@@ -7,7 +7,7 @@ import math
 from typing import Any
 
 from jax_keel.graph import ops
-from jax_keel.graph.dtypes import BF16, BOOL, F16, F32, F64, DType, Kind
+from jax_keel.graph.dtypes import BF16, BOOL, F16, F32, F64, I64, DType, Kind
 from jax_keel.graph.ir import Op, Value
 from jax_keel.graph.rewrite import rule, rules_in
 
@@ -84,6 +84,27 @@ def multiply_by_exact_reciprocal(op: Op) -> Value | None:
     return ops.map("multiply", x, ops.splat_like(1 / value, x))
 
 
+def _multiplied(x: Value, exponent: float) -> Value:
+    square = ops.map("multiply", x, x)
+    return ops.map("multiply", square, x if exponent == 3 else square)
+
+
+def _split(x: Value, exponent: float) -> Value:
+    """x^n = h^n + (x - h)(x^(n-1) + ... + h^(n-1)) in float64, where h is x's first 13 bits, so that h^n is exact."""
+    times, plus = (functools.partial(ops.map, name) for name in ("multiply", "add"))
+    bits = ops.bitcast_convert(x, I64)
+    head = ops.bitcast_convert(ops.map("and", bits, ops.splat_like(-1 << 40, bits)), F64)
+    if exponent == 3:
+        slope = plus(times(x, plus(x, head)), times(head, head))
+    else:
+        slope = times(plus(x, head), plus(times(x, x), times(head, head)))
+    close = plus(_multiplied(head, exponent), times(ops.map("subtract", x, head), slope))
+    # Near the ends of the range the second term would vanish or be NaN.
+    plain = _multiplied(x, exponent)
+    is_large = ops.compare("GT", ops.map("abs", plain), ops.splat_like(1e-290, x))
+    return ops.select(ops.map("and", is_large, ops.map("is_finite", plain)), close, plain)
+
+
 @rule("power")
 def expand_small_power(op: Op) -> Value | None:
     """Only forms that round once in the result's type, and so are no worse than the general power."""
@@ -94,10 +115,8 @@ def expand_small_power(op: Op) -> Value | None:
         return ops.map("multiply", x, x)
     if x.dtype not in (F32, F64):
         return None
-    if exponent in (3, 4) and x.dtype is F32:
-        wide = ops.convert(x, F64)
-        square = ops.map("multiply", wide, wide)
-        return ops.convert(ops.map("multiply", square, wide if exponent == 3 else square), F32)
+    if exponent in (3, 4):
+        return ops.convert(_multiplied(ops.convert(x, F64), exponent), F32) if x.dtype is F32 else _split(x, exponent)
     if exponent == -1:
         return ops.map("divide", ops.splat_like(1, x), x)
     if exponent == 0.5:
