@@ -3,8 +3,11 @@
 from support.evaluator.bounded import unsettled
 from support.evaluator.table import apply, meaning, run
 
-# A wrong pass can make a loop endless.
-MOST_TRIPS = 100_000
+MOST_TRIPS = 2000
+
+
+class Endless(Exception):
+    """A loop takes more trips than are worth evaluating. A wrong pass can do that to it, and so can shrinking."""
 
 
 @meaning("while")
@@ -20,7 +23,7 @@ def _while(op, *operands):
             assert claimed in (None, trips), f"{op!r} takes {trips} trips, but its trip_count is {claimed}"
             return carries
         carries = run(body, [*carries, *invariants])
-    raise AssertionError(f"{op!r} has not ended after {MOST_TRIPS} trips")
+    raise Endless(f"{op!r} has not ended after {MOST_TRIPS} trips")
 
 
 @meaning("case", "if")

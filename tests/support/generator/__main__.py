@@ -34,11 +34,6 @@ THREADS, REPEATED = 3, 10
 SEEDS_FOR_COVERAGE = 5000
 
 
-def explain(program, fault, seconds):
-    program, fault = shrink(program, fault, seconds)
-    return f"{fault}\n{program}"
-
-
 def run_seeds(options):
     verify_compilations()
     gc.freeze()
@@ -56,9 +51,9 @@ def run_seeds(options):
                 record |= {"outcome": "refused by JAX", "why": str(error)[:200]}
             except Fault as fault:
                 record["outcome"] = "failed"
-                print(
-                    f"FAIL {seed} {explain(program, fault, options.shrink) if options.shrink else fault}\n", flush=True
-                )
+                print(f"FAIL {seed} {fault}", flush=True)
+                if options.shrink:
+                    print(shrink(program, fault, options.shrink)[0], end="\n\n", flush=True)
             except Exception:
                 record["outcome"] = "failed"
                 print(f"FAIL {seed} in the checker\n{traceback.format_exc(limit=-5)}", flush=True)

@@ -13,13 +13,12 @@ def _others(w):
 def _trips(w, dtype):
     """A narrow counter often gets about as many trips as it has values."""
     if "8" in dtype and not w.depth and w.chance(0.4):
-        return w.choice(127, 130, 256, 260, 260)
+        return np.iinfo(dtype).max + w.choice(0, 1, 5, 5, 5)
     return w.choice(0, 1, 2, 3, 4, 5, 5, 6, 8, 9, 12)
 
 
-def _read_row(w, counter, trips, dtype):
+def _read_row(w, counter, trips, shape, dtype):
     """A row of a table that has one for each trip."""
-    shape = w.choice((), (w.extent(17),), *[(w.extent(8), w.choice(8, 16, 17))] * 3)
     table = w.input((max(trips, 1), *shape), dtype)
     at = w.choice(counter, counter, counter, indexing.indices(w, (), trips))
     wraps = trips < 100 and w.chance(0.5)
@@ -40,17 +39,21 @@ def counted_loop(w, x):
     with w.defining([((), dtype), *[y.type for y in states]]) as body:
         counter, start = body.parameters[0], len(w.visible) - len(states)
         w.depth += trips > 100
-        rows = [_read_row(w, counter, trips, w.choice(x.dtype, "float32")) for _ in range(w.choice(0, 1, 1, 2))]
-        w.visible += rows
-        if rows and rows[-1].rank == 2 and rows[-1].dtype != "bool" and w.chance(0.7):
-            w.visible.append(products.matrix_product(w, rows[-1], rows[0] if rows[0].rank == 2 else None))
-        w.steps(w.choice(0, 0, 1, 2) if rows else w.choice(1, 2, 3))
+        # The backward pass of a recurrent network adds up products of rows.
+        sums_products, depth = w.chance(0.35), w.extent(8)
+        if sums_products:
+            rows = [_read_row(w, counter, trips, (depth, w.choice(8, 16, 17)), "float32") for _ in range(2)]
+            w.visible += [*rows, products.matrix_product(w, *rows)]
+        for _ in range(0 if sums_products else w.choice(0, 1, 2)):
+            shape = w.choice((), (w.extent(17),), (depth, w.extent(17)))
+            w.visible.append(_read_row(w, counter, trips, shape, w.choice(x.dtype, "float32")))
+        w.steps(w.choice(0, 0, 0, 1) if sums_products else w.choice(1, 1, 2, 3))
         own = w.visible[start:]
         body.results = [w.let(f"lax.add({counter}, {number(stride)})", counter)]
-        body.results += [w.result(y.type, own) for y in states]
+        body.results += [w.result(y.type, own[: -1 if sums_products else None]) for y in states]
         blanks = []
-        for y in [w.real(own[-1]), w.real(w.choice(*own))][: w.choice(0, 1, 1, 1, 2)]:
-            is_sum = w.chance(0.5) or not trips
+        for y in [w.real(own[-1]), w.real(w.choice(*own))][: w.choice(sums_products, 1, 1, 1, 2)]:
+            is_sum = w.chance(0.9 if sums_products else 0.4) or not trips
             carry = w.variable(y.shape if is_sum else (trips + w.choice(0, 0, 0, 1), *y.shape), y.dtype)
             write = f"lax.dynamic_update_index_in_dim({carry}, {y}, {counter}, 0, allow_negative_indices=False)"
             body.parameters.append(carry)

@@ -36,15 +36,17 @@ def _subscript(w, x):
 
 def _update_for(w, x, shape):
     """Other data, or elements of `x` itself, maybe after some arithmetic."""
-    if w.chance(0.4):
+    if w.chance(0.35):
         return w.like(shape, x.dtype)
+    if tuple(shape) == x.shape and w.chance(0.4):
+        return x
     if len(shape) == x.rank and all(n <= extent for n, extent in zip(shape, x.shape)) and tuple(shape) != x.shape:
         firsts = [w.choice(0, extent - n, w.random.randint(0, extent - n)) for n, extent in zip(shape, x.shape)]
         part = views.sliced(w, x, [range(first, first + n) for first, n in zip(firsts, shape)])
     else:
         part = w.fit(x, shape, x.dtype)
     for _ in range(w.choice(0, 0, 1, 1, 2)):
-        if w.chance(0.3) and part.dtype == w.real(part).dtype:
+        if w.chance(0.4) and (part.is_float or part.is_integer):
             other = w.choice(arithmetic.long_formula, arithmetic.binary)(w, w.like(*part.type))
             part = w.let("lax.add({}, {})".format(*w.shuffled([part, other])), part)
         else:

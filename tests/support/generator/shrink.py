@@ -5,6 +5,7 @@ import dataclasses
 import re
 import time
 
+from support.evaluator.control import Endless
 from support.generator.check import Fault, Untraceable, check
 from support.generator.program import Assignment
 
@@ -82,6 +83,6 @@ def shrink(program, fault, seconds=30):
                 except Fault as other:
                     if other.stage == fault.stage:
                         program, fault = candidate, other
-                except Untraceable:
+                except (Untraceable, Endless):
                     continue
     return program, fault

@@ -63,12 +63,23 @@ GROUPS = [
 ]
 # The code that other CPUs get, in a form that this one runs.
 TARGETS = {"wide": dict(vector_bytes=64, vector_registers=32, cheap_masks=True), "narrow": dict(vector_bytes=16)}
+# A program that takes one of these steps is likely to shrink the groups with these words in a name.
+FAVOURED = {
+    "attention": ["slabs"],
+    "convolve": ["convolutions", "residuals"],
+    "counted_loop": ["loop_dots", "double_buffer"],
+    "dynamic_update": ["MAX_OPS"],
+    "histogram": ["histograms"],
+    "layer": ["contraction"],
+    "times_vector": ["tall_matrices"],
+}
 
 
-def choose(random):
-    share, chosen = random.choice([0, 0.3, 0.6, 0.9]), {}
+def choose(random, steps):
+    share, chosen = random.choice([0, 0.2, 0.5, 0.8]), {}
+    words = [word for step in steps for word in FAVOURED.get(step, ())]
     for group in GROUPS:
-        if random.random() < share:
+        if random.random() < (0.8 if any(word in name for word in words for name in group) else share):
             chosen |= {name: random.choice(values) for name, values in group.items()}
     if random.random() < 0.15:
         chosen["vectors"] = random.choice(list(TARGETS))

@@ -44,16 +44,17 @@ class Writer:
         # Each program favours a few steps, so that those meet each other often (Groce et al., "Swarm testing").
         self.weights = [each.weight * self.choice(0.2, 0.2, 0.2, 1, 1, 6) for each in STEPS]
         self.function, self.inputs, self.visible, self.count = Function("program", []), {}, [], 0
-        self.depth, self.transforms = 0, frozenset()
+        self.depth, self.transforms, self.taken = 0, frozenset(), set()
 
     def program(self):
         self.visible.append(self.input(self.shape(), self.dtype()))
-        self.steps(self.random.randint(2, 8))
+        self.steps(self.random.randint(2, 7))
         others = self.random.sample(self.visible, self.random.randint(0, min(len(self.visible), 3)))
         self.function.results = [self.visible[-1], *others]
         donated = {x for x in self.inputs if self.chance(0.4)} if self.chance(0.5) else set()
         budget = round(self.random.uniform(0.2, 0.9), 2) if self.chance(0.2) else None
-        program = Program(self.function, self.inputs, donated, self.x64, budget, thresholds.choose(self.random))
+        chosen = thresholds.choose(self.random, self.taken)
+        program = Program(self.function, self.inputs, donated, self.x64, budget, chosen)
         program.drop_dead_code()
         return program
 
@@ -65,7 +66,9 @@ class Writer:
                 * (0.3**self.depth * (self.depth < 2) if each.nests else 1)
                 for each, weight in zip(STEPS, self.weights)
             ]  # fmt: skip
-            result = self.random.choices(STEPS, weights)[0].write(self, x)
+            write = self.random.choices(STEPS, weights)[0].write
+            result = write(self, x)
+            self.taken.add(write.__name__)
             if result and 0 < result.size <= 4 * self.most_elements and result.rank <= 6:
                 self.visible.append(result)
 
@@ -183,5 +186,12 @@ class Writer:
         return function.name
 
     def result(self, wanted, candidates):
+        """Mostly what was computed last, so that the steps before it count."""
         same = [x for x in candidates if x.type == wanted]
-        return self.fit(self.choice(candidates[-1], *same[-3:], *same[-1:]), *wanted)
+        if same and self.chance(0.12):
+            return self.choice(*same)
+        computed = [x for x in same if x not in self.function.parameters]
+        found = self.fit(self.choice(candidates[-1], *computed[-2:]), *wanted)
+        if same and (found.is_float or found.is_integer) and self.chance(0.3):
+            return self.let(f"lax.{self.choice('add', 'sub')}({found}, {same[0]})", found)
+        return found
