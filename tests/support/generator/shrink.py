@@ -22,6 +22,10 @@ def _return_only(x):
     return lambda program: setattr(program.main, "results", [x])
 
 
+def _new_data(x):
+    return f"data{('whole', *x.type, int(x.name[1:]))}"
+
+
 def _replace(target, stand_in):
     """By another variable, or with None by new arguments."""
 
@@ -33,8 +37,18 @@ def _replace(target, stand_in):
                         function.body[position] = Assignment([target], str(stand_in))
                     else:
                         del function.body[position]
-                        program.inputs |= {x: f"data{('whole', *x.type, int(x.name[1:]))}" for x in statement.targets}
+                        program.inputs |= {x: _new_data(x) for x in statement.targets}
                     return
+
+    return edit
+
+
+def _isolate(statement, operands):
+    """The statement alone, on new arguments."""
+
+    def edit(program):
+        program.main.body, program.main.results = [copy.deepcopy(statement)], list(statement.targets)
+        program.inputs = {x: program.inputs.get(x) or _new_data(x) for x in operands}
 
     return edit
 
@@ -53,18 +67,21 @@ def _inline_aliases(program):
 def _edits(program):
     """Those that would remove the most come first."""
     yield from (_set("thresholds", {}), _set("donated", set()), _set("budget", None))
+    names = list(program.thresholds)
+    yield from (_forget(names[at : at + 6]) for at in range(0, len(names), 6))
     yield from [_return_only(x) for line in program.main.body for x in getattr(line, "targets", ()) if x.size][:40]
     yield from map(_return_only, program.main.results)
     assignments = [x for function in program.main.functions() for x in function.body if isinstance(x, Assignment)]
-    variables = [*program.inputs, *[x for function in program.main.functions() for x in function.parameters]]
+    variables = [x for function in program.main.functions() for x in function.parameters]
     variables += [x for statement in assignments for x in statement.targets]
+    for statement in assignments:
+        if len(operands := [x for x in variables if x.name in statement.used()]) == len(statement.used()) > 0:
+            yield _isolate(statement, operands)
     for statement in reversed(assignments):
         yield _replace(target := statement.targets[0], None)
         if not statement.unpacks:
             yield from (_replace(target, x) for x in variables if x.name in statement.used() and x.type == target.type)
-    names = list(program.thresholds)
-    for length in (8, 3, 1):
-        yield from (_forget(names[at : at + length]) for at in range(0, len(names), length))
+    yield from (_forget([name]) for name in program.thresholds)
 
 
 def shrink(program, fault, seconds=30):
