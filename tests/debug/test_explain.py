@@ -54,6 +54,7 @@ def test_shapes_can_be_explained_but_not_profiled():
 def test_precision_changes_are_listed():
     (kernel,) = jax_keel.explain(jnp.tanh, W.astype(jnp.bfloat16)).kernels
     assert kernel.precision == ("bfloat16 raised to float32",)
+    assert jax_keel.explain(jnp.sum, W).kernels[0].precision == ("float32 raised to float64",)
 
 
 def test_fallbacks_are_reported_with_their_reason_even_where_they_are_errors():

@@ -13,10 +13,10 @@ import numpy as np
 from jax_keel import compiled, loading, session
 from jax_keel.bridge import lowering
 from jax_keel.bridge.request import request
+from jax_keel.codegen.accumulators import accumulator, arithmetic_type
 from jax_keel.debug.report import Allocation, Fallback, Kernel, Report, Stage, Timing
 from jax_keel.debug.summaries import to_numpy
 from jax_keel.errors import KeelError
-from jax_keel.graph import dtypes
 from jax_keel.graph.ir import Graph, Op, Source
 from jax_keel.graph.reader import read
 from jax_keel.graph.vocabulary import MAPS, SOURCES, STRIDED_VIEWS, STRUCTURED
@@ -157,10 +157,10 @@ def _precision_change(op: Op) -> str | None:
         return None
     if op.name == "convert":
         used = op.result.dtype
-    elif op.name == "cumulative" and op.combiner == "add":
-        used = dtypes.F64
+    elif op.name in ("reduce", "cumulative", "dot_general"):
+        used = arithmetic_type(accumulator(op).dtype)
     else:
-        used = max(given, op.result.dtype if op.name == "dot_general" else given, dtypes.F32, key=lambda x: x.bits)
+        used = arithmetic_type(given)
     if not used.is_float or used is given:
         return None
     return f"{given} {'raised' if used.bits > given.bits else 'reduced'} to {used}"
