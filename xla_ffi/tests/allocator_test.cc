@@ -1,9 +1,13 @@
 #include "xla_ffi/runtime/allocator.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
+#include <filesystem>
+#include <fstream>
 #include <thread>
 
+#include "xla_ffi/runtime/system.h"
 #include "xla_ffi/runtime/tuning.h"
 #include "xla_ffi/tests/testing.h"
 
@@ -43,6 +47,24 @@ void too_much_is_refused() {
   }
 }
 
+void the_tightest_control_group_is_named() {
+  std::string folder = std::filesystem::temp_directory_path() / "keel-XXXXXX";
+  const std::string folders[] = {std::string(mkdtemp(folder.data())) + "/inner.", folder + "/outer."};
+  const auto holds = [&](size_t bytes, std::string_view origin) {
+    const MemoryLimit limit = memory_limit(1000, 50, folders);
+    return limit.bytes == bytes && limit.origin.ends_with(origin);
+  };
+  std::ofstream(folders[0] + "memory.max") << "max\n";
+  CHECK(holds(1050, "this machine"));
+  std::ofstream(folders[1] + "memory.max") << "600\n";
+  CHECK(holds(650, "memory.max"));
+  std::ofstream(folders[0] + "memory.swap.max") << "0\n";
+  CHECK(holds(600, "memory.max"));
+  std::ofstream(folders[0] + "memory.memsw.limit_in_bytes") << "500\n";
+  CHECK(holds(500, "memory.memsw.limit_in_bytes"));
+  std::filesystem::remove_all(folder);
+}
+
 void scratch_is_kept_and_nests() {
   const std::byte* first = Scratch(1000).data();
   const Scratch outer(500), inner(500);
@@ -58,5 +80,6 @@ int main() {
   a_freed_block_is_used_again_and_later_given_back();
   ever_new_sizes_do_not_pile_up();
   too_much_is_refused();
+  the_tightest_control_group_is_named();
   scratch_is_kept_and_nests();
 }
