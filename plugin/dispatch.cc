@@ -1,4 +1,6 @@
 // Decides where a launch runs: a short one on the caller's thread, a long one from a queue while the caller goes on.
+#include <unistd.h>
+
 #include <algorithm>
 #include <cmath>
 #include <condition_variable>
@@ -171,7 +173,15 @@ bool is_safe_to_queue(Submission& submission, Queue& queue) {
   return false;
 }
 
+// jaxlib crashes if a daemon thread asks for the lock of an interpreter that is ending, so such a call never returns.
+struct StayAtExit {
+  ~StayAtExit() {
+    while (!host().is_alive && std::this_thread::get_id() != host().last_thread) pause();
+  }
+};
+
 void dispatch(const pjrt::LoadedExecutable_Execute& args) {
+  const StayAtExit stay;
   auto submission = std::make_unique<Submission>(args);
   const Program& program = *submission->loaded().program;
   const std::span devices = submission->devices();

@@ -8,6 +8,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -36,6 +37,8 @@ struct Compiled {
 struct Host {
   // False once the interpreter is ending. From then on, a thread that asks for its lock may never get it.
   std::atomic<bool> is_alive = true;
+  // The thread that ends it. Set before `is_alive` is cleared.
+  std::thread::id last_thread;
   std::array<int64_t, 3> stablehlo_version;
   std::function<Compiled(std::string_view code, std::string_view options)> compile, deserialize;
   // Runs a blocking function without the interpreter's lock, which a callback may need.

@@ -36,12 +36,16 @@ struct Hold {
 
   std::atomic<bool> is_shielded = false, is_held = false, has_timer = false;
   timer_t timer;
+  // These are the main thread's alone.
+  bool is_in_call = false, awaits_python = false;
+  // Held since an earlier call. A loop of nothing but such calls leaves the timer no gap to end in.
+  bool is_overdue = false;
 } hold;
 
 void make_timer() {
   // A child of fork inherits no timer.
-  [[maybe_unused]] static const int forgets =
-      pthread_atfork(nullptr, nullptr, [] { hold.is_shielded = hold.is_held = hold.has_timer = false; });
+  [[maybe_unused]] static const int forgets = pthread_atfork(
+      nullptr, nullptr, [] { hold.is_in_call = hold.is_shielded = hold.is_held = hold.has_timer = false; });
   sigevent event = {};
   event.sigev_notify = SIGEV_SIGNAL;
   event.sigev_signo = SIGINT;
@@ -65,9 +69,19 @@ void on_signal(int signal) {
   python_handler.load()(signal);
 }
 
-// Python makes pending calls where it looks for signals, but afterwards. So this one is seen at the next such place.
-int raise_next_time(void*) {
-  PyErr_SetInterrupt();
+// Python runs this when the call has returned, just after it has looked for signals. So one that is raised here is
+// seen at the next such place, when the results have been stored.
+int after_call(void*) {
+  hold.awaits_python = false;
+  if (hold.is_in_call) return 0;
+  hold.is_shielded = false;
+  if (!hold.is_held || !hold.stop()) return 0;
+  if (hold.is_overdue) {
+    hold.is_held = false;
+    PyErr_SetInterrupt();
+  } else {
+    hold.start(tuning::kInterruptDelay);
+  }
   return 0;
 }
 
@@ -107,24 +121,22 @@ void arm_keyboard_interrupt() {
 }
 
 InterruptShield::InterruptShield() {
-  if (!is_main_thread() || hold.is_shielded) return;
+  if (!is_main_thread() || hold.is_in_call) return;
   arm_keyboard_interrupt();
   if (!hold.has_timer) make_timer();
-  is_outermost_ = hold.is_shielded = true;
-  was_held_ = hold.is_held && hold.stop() && hold.start(tuning::kInterruptGrace);
+  is_outermost_ = hold.is_in_call = hold.is_shielded = true;
+  hold.is_overdue = hold.is_held && hold.stop() && hold.start(tuning::kInterruptGrace);
 }
 
+// The shield lasts while jaxlib takes the interpreter's lock again and wraps the results.
 InterruptShield::~InterruptShield() {
   if (!is_outermost_) return;
+  hold.is_in_call = false;
+  const bool lasts = !std::uncaught_exceptions() && host().is_alive &&
+                     (hold.awaits_python || (hold.awaits_python = Py_AddPendingCall(after_call, nullptr) == 0));
+  if (lasts) return;
   hold.is_shielded = false;
-  if (std::uncaught_exceptions()) release_held_interrupt();
-  if (!hold.is_held || !hold.stop()) return;
-  // A loop of nothing but such calls leaves the timer no gap to end in.
-  if (was_held_ && Py_AddPendingCall(raise_next_time, nullptr) == 0) {
-    hold.is_held = false;
-  } else {
-    hold.start(tuning::kInterruptDelay);
-  }
+  release_held_interrupt();
 }
 
 void release_held_interrupt() {

@@ -15,7 +15,7 @@ class InterruptShield {
   ~InterruptShield();
 
  private:
-  bool is_outermost_ = false, was_held_ = false;
+  bool is_outermost_ = false;
 };
 
 // Python is about to wait for a result.

@@ -18,6 +18,7 @@ bool is_exiting() {
 void shut_down() {
   if (!is_exiting()) return;
   host().unlocked(drain_launches);
+  host().last_thread = std::this_thread::get_id();
   host().is_alive = false;
   for (const py::handle function : last_calls) function();
 }

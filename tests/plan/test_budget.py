@@ -165,3 +165,20 @@ def test_no_swap_file_outlives_a_killed_process():
         run(x).block_until_ready()
     """)
     assert (process.returncode, left) == (-9, []), process.stderr
+
+
+def test_a_callback_is_never_repeated_to_save_memory(keel):
+    calls, x = [], np.arange(1 << 16, dtype=np.float32)
+
+    def function(x):
+        saved = [x]
+        for _ in range(12):
+            saved.append(jax.pure_callback(lambda x: (calls.append(1), np.asarray(x) + 1)[1], x, saved[-1]))
+        for y in saved[::-1]:
+            x = jnp.roll(x, 3) + y
+        return x
+
+    expected = np.asarray(jax.jit(function)(x))
+    with jax_keel.options(memory_budget=5 * x.nbytes):
+        np.testing.assert_array_equal(jax.jit(function)(x), expected)
+    assert len(calls) == 24

@@ -6,8 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from fused_graphs import RandomGraphs, array, build, call, compute, loop, plan
+from fused_graphs import RandomGraphs, array, build, call, compute, loop, plan, update
 from jax_keel.plan import streams
+from jax_keel.plan.memory import lay_out
 from plan_checker import check_races
 from stock import on_keel
 
@@ -110,3 +111,14 @@ def test_a_call_runs_in_the_background_only_if_readers_keep_all_its_results_aliv
         return compute(compute(compute(x)), first, *[second] * is_read)
 
     assert streams_of(plan(build([64], function)).tasks) == ({0, 1} if is_read else {0})
+
+
+@pytest.mark.parametrize("atomic", [True, False])
+def test_an_atomic_loop_writes_its_state_only_when_calls_in_the_background_have_succeeded(atomic):
+    def body(other, state):
+        read, written = call("read", [other], [other.type], background=True).result, update(state)
+        return compute(read, written), written
+
+    layout = lay_out(build([64, 64], lambda *carries: loop(carries, body, trip_count=5, atomic=atomic)), {})
+    ((read, write, *_),) = [step.regions[1] for step in layout.steps if step.regions]
+    assert (read.stream, write.op.kernel.updates, write.waits) == (1, ((0, 0),), (0,) if atomic else ())

@@ -63,7 +63,9 @@ def assign_background_stream(layout: Layout) -> bool:
     results, until it has finished. If nothing reads a result, its memory is free at once, so the call stays in order.
     """
     found = False
+    atomic: set[int] = set()
     for steps in layout.step_lists():
+        atomic.update(id(step.regions[1]) for step in steps if step.regions and step.op.attributes.get("atomic"))
         if any(step.op.attributes.get("background") for step in steps):
             found = True
             after, previous = hazards(steps), None
@@ -73,8 +75,17 @@ def assign_background_stream(layout: Layout) -> bool:
                 else:
                     step.stream = 1
                     after[position].update(() if previous is None else (previous,))
+            if id(steps) in atomic:
+                _await_failures(steps, after)
             add_events(steps, after)
     return found
+
+
+def _await_failures(steps: Sequence[Step], after: list[set[int]]) -> None:
+    """An atomic body may write its state behind its last step that can fail. By then all such must have finished."""
+    fallible = [position for position, step in enumerate(steps) if not step.is_copy and aliases.can_fail(step.op)]
+    if fallible and fallible[-1] + 1 < len(steps):
+        after[fallible[-1] + 1].update(fallible)
 
 
 def _has_unread_result(step: Step) -> bool:
