@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from support.evaluator.bounded import Bounded, are_exact, is_float, moved, within
+from support.evaluator.bounded import Bounded, are_exact, is_float, limits, moved, within
 from support.evaluator.maps import convert, select, total_order
 from support.evaluator.sums import bounded_sum, with_open_zeros
 from support.evaluator.table import apply, meaning
@@ -24,10 +24,11 @@ def _single_op(region):
 
 def _in_any_order(region, results, steps):
     """The errors are those of a tree. Another order may round as many times as there are steps."""
-    exact = ("maximum", "minimum", "select", "compare", "and", "or", "constant")
+    exact = ("maximum", "minimum", "select", "compare", "and", "or", "constant", "optimization_barrier")
     if all(op.name in exact for op in region.ops):
         return results
-    return [within(x.value, x.error * steps) if x.error is not None and is_float(x.dtype) else x for x in results]
+    loosened = lambda x: (x.errors + limits(x.dtype)[0] * np.nan_to_num(abs(x.wide), posinf=0)) * steps
+    return [within(x.value, loosened(x)) if is_float(x.dtype) else x for x in results]
 
 
 def _joined(*parts):

@@ -28,7 +28,7 @@ def _dimension_size(op, x):
     return Bounded(np.int32(x.shape[op.dimension]))
 
 
-@meaning("optimization_barrier")
+@meaning("optimization_barrier", elementwise=True)
 def _barrier(op, *operands):
     return operands
 

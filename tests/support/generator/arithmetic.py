@@ -137,4 +137,4 @@ def random_bits(w, x):
         return w.let(f"jax.random.bits({key}, {x.shape}, 'uint32')", x, dtype="uint32")
     algorithm = f"lax.RandomAlgorithm.{w.choice('RNG_DEFAULT', 'RNG_THREE_FRY', 'RNG_PHILOX')}"
     text = f"lax.rng_bit_generator({w.input((4,), 'uint32')}, {x.shape}, 'uint32', {algorithm})"
-    return w.let_all(text, [((4,), "uint32"), (x.shape, "uint32")]) if w.chance(0.3) and not w.depth else None
+    return w.let_all(text, [((4,), "uint32"), (x.shape, "uint32")]) if not w.depth else None

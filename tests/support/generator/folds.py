@@ -40,7 +40,11 @@ def normalise(w, x):
 
 def _monoids(x):
     """The texts of identities and functions, for integers."""
-    functions = ["first_nonzero", "lambda a, b: first_nonzero(b, a)", "lambda a, b: a + b + a * b"]
+    functions = [
+        "first_nonzero",
+        "lambda a, b: first_nonzero(*lax.optimization_barrier((b, a)))",
+        "lambda a, b: a + b + a * b",
+    ]
     return [
         (f"{x.dtype}(0)", text) for text in (*functions, "lambda a, b: lax.cond(a > b, lambda: a + b, lambda: b + a)")
     ]
@@ -53,6 +57,11 @@ def reduce_by_function(w, x):
     if w.chance(0.3):
         x = w.real(x)
         initial, function = w.number(x.dtype), w.choice("lax.max", "lax.min")
+    elif w.chance(0.4):
+        # Within these limits no order of the steps overflows or underflows.
+        x = w.cast(x, w.choice("float32", "bfloat16"))
+        x = w.let(f"lax.clamp({x.dtype}(0.25), {x}, {x.dtype}(8))", x)
+        initial, function = f"{x.dtype}(0)", "lambda a, b: lax.sqrt(a * a + b * b)"
     else:
         x = x if x.is_integer else w.cast(x, "int32")
         on_arrays = f"{x.dtype}(0)", "lambda a, b: lax.reduce_sum(jnp.stack([a, b]), (0,))"

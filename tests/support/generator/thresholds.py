@@ -6,11 +6,13 @@ No choice here may change what is a right result.
 import contextlib
 import dataclasses
 import importlib
+import math
 import pkgutil
 import sys
 
 import jax_keel
 from jax_keel import session
+from jax_keel.codegen import contraction
 from jax_keel.codegen.nest import templates
 from jax_keel.target import host_target
 
@@ -83,6 +85,8 @@ def choose(random, steps):
             chosen |= {name: random.choice(values) for name, values in group.items()}
     if random.random() < 0.15:
         chosen["vectors"] = random.choice(list(TARGETS))
+    if "convolve" in steps and random.random() < 0.5:
+        chosen["winograd"] = True
     return chosen
 
 
@@ -97,14 +101,17 @@ def holders(path):
 
 @contextlib.contextmanager
 def applied(chosen):
-    changes = [(*holder, value) for path, value in chosen.items() if path != "vectors" for holder in _HOLDERS[path]]
+    changes = [(*holder, value) for path, value in chosen.items() for holder in _HOLDERS.get(path, ())]
     if "vectors" in chosen:
         target = dataclasses.replace(host_target(), **TARGETS[chosen["vectors"]])
         changes.append((session, "host_target", lambda: target))
+    # The option's rewrites are exact. Its kernel has no bound for each element, and so is never chosen.
+    changes.append((contraction, "_LEAST_WINOGRAD_CYCLES", math.inf))
     originals = [(module, name, getattr(module, name)) for module, name, _ in changes]
     try:
         _assign(changes)
-        yield
+        with jax_keel.options(winograd="winograd" in chosen):
+            yield
     finally:
         _assign(originals)
 
