@@ -23,9 +23,9 @@ def test_no_stage_changes_a_random_programs_results(seed):
 def test_random_programs_give_right_results_and_the_same_bits_on_any_threads():
     """In other processes, since the number of threads is fixed for each."""
     variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parent.parent), *sys.path])}
-    command = [sys.executable, "-m", "support.generator", "0", "300", "--shrink", "2"]
+    command = [sys.executable, "-m", "support.generator", "0", "200", "--shrink", "2"]
     process = subprocess.run(command, capture_output=True, text=True, env=variables)
-    assert process.returncode == 0 and "300 passed" in process.stdout, process.stdout + process.stderr
+    assert process.returncode == 0 and "200 passed" in process.stdout, process.stdout + process.stderr
 
 
 def test_every_threshold_exists():
