@@ -139,9 +139,10 @@ void* address_of(pjrt::Buffer& buffer) {
 
 }  // namespace
 
-int pjrt_type(XLA_FFI_DataType dtype) {
-  // JAX holds a token as an empty array of bool.
-  return std::ranges::find(kTypes, dtype == XLA_FFI_DataType_TOKEN ? XLA_FFI_DataType_PRED : dtype) - kTypes;
+int pjrt_type(XLA_FFI_DataType dtype) { return std::ranges::find(kTypes, dtype) - kTypes; }
+
+std::span<const int64_t> pjrt_shape(const Port& port) {
+  return port.dtype == XLA_FFI_DataType_TOKEN ? std::span<const int64_t>() : port.shape;
 }
 
 std::shared_ptr<Storage> pjrt::Buffer::share() {
@@ -171,8 +172,8 @@ void pjrt::define_buffers(Table& table) {
   table.define([](Buffer_CopyToMemory& args) { args.dst_buffer = copy_to(*args.buffer, args.dst_memory); });
   table.define([](Buffer_Destroy& args) { destroy(args.buffer); });
   table.define([](Buffer_ElementType& args) { args.type = pjrt_type(args.buffer->port.dtype); });
-  table.define([](Buffer_Dimensions& args) { args.dims = args.buffer->port.shape; });
-  table.define([](Buffer_UnpaddedDimensions& args) { args.unpadded_dims = args.buffer->port.shape; });
+  table.define([](Buffer_Dimensions& args) { args.dims = pjrt_shape(args.buffer->port); });
+  table.define([](Buffer_UnpaddedDimensions& args) { args.unpadded_dims = pjrt_shape(args.buffer->port); });
   table.define([](Buffer_DynamicDimensionIndices& args) { args.dynamic_dim_indices = std::span<const size_t>(); });
   table.define([](Buffer_OnDeviceSizeInBytes& args) { args.on_device_size_in_bytes = args.buffer->port.bytes; });
   table.define([](Buffer_Device& args) { args.device = args.buffer->memory->device; });

@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <mutex>
+#include <span>
 #include <vector>
 
 #include "plugin/client.h"
@@ -63,5 +64,7 @@ struct pjrt::Buffer {
 
 // PJRT numbers element types differently from the rest of XLA.
 int pjrt_type(XLA_FFI_DataType dtype);
+// A token is an empty vector to Keel, and has no dimensions in PJRT.
+std::span<const int64_t> pjrt_shape(const Port& port);
 
 }  // namespace keel

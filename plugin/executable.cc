@@ -20,7 +20,7 @@ void lay_out(const std::vector<Port>& ports, const std::vector<std::vector<int64
              std::vector<pjrt::Layout*>& layouts, std::vector<pjrt::Layout*>& spelled) {
   for (size_t index = 0; index < ports.size(); ++index) {
     layouts.push_back(index < orders.size() ? layout_of(orders[index]) : nullptr);
-    spelled.push_back(spelled_out(layouts.back(), ports[index].shape.size()));
+    spelled.push_back(spelled_out(layouts.back(), pjrt_shape(ports[index]).size()));
   }
 }
 
@@ -72,8 +72,9 @@ Loaded::Loaded(Compiled compiled, const pjrt::Client& client)
   lay_out(program->results, result_orders, result_layouts, spelled_result_layouts);
   for (const Port& port : program->results) {
     result_types.push_back(pjrt_type(port.dtype));
-    result_dimensions.insert(result_dimensions.end(), port.shape.begin(), port.shape.end());
-    result_ranks.push_back(port.shape.size());
+    const std::span shape = pjrt_shape(port);
+    result_dimensions.insert(result_dimensions.end(), shape.begin(), shape.end());
+    result_ranks.push_back(shape.size());
   }
   argument_memories.resize(program->arguments.size(), std::string(pjrt::kMemoryKinds[0]));
   result_memories.resize(program->results.size(), std::string(pjrt::kMemoryKinds[0]));

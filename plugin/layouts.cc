@@ -90,7 +90,7 @@ pjrt::Extension_Base* pjrt::layouts_extension(Extension_Base* next) {
   table.define(
       [](Layouts_PJRT_Topology_GetDefaultLayout& args) { args.layout = spelled_out(nullptr, args.dims.size); });
   table.define([](Layouts_PJRT_Buffer_MemoryLayout& args) {
-    args.layout = spelled_out(args.buffer->layout, args.buffer->port.shape.size());
+    args.layout = spelled_out(args.buffer->layout, pjrt_shape(args.buffer->port).size());
   });
   table.define([](Layouts_PJRT_Executable_GetOutputLayouts& args) {
     args.num_outputs = args.executable->loaded->spelled_result_layouts.size();

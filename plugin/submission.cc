@@ -21,6 +21,22 @@ std::span<pjrt::Device* const> devices_of(const pjrt::LoadedExecutable_Execute& 
   return loaded.placement;
 }
 
+// Keel could copy the array first, but a program that relied on that would fail on the CPU that it stands in for.
+void refuse_reused_donors(const Loaded& loaded, std::span<pjrt::Buffer* const> arguments,
+                          const pjrt::ExecuteOptions* options) {
+  std::vector<pjrt::Buffer*> sorted;
+  for (const Port& result : loaded.program->results) {
+    if (result.donor < 0 || (options && std::ranges::count(options->non_donatable_input_indices, result.donor)))
+      continue;
+    if (sorted.empty()) std::ranges::sort(sorted = {arguments.begin(), arguments.end()});
+    if (std::ranges::equal_range(sorted, arguments[result.donor]).size() > 1) {
+      throw Error(Code::kInvalidArgument,
+                  "Argument " + std::to_string(result.donor) + " of " + loaded.name +
+                      " is donated, but the same array is another argument too. Pass a copy there.");
+    }
+  }
+}
+
 bool may_overwrite(const std::shared_ptr<Storage>& storage) {
   if (storage.use_count() != 1 || !storage->block.data()) return false;
   // Taking a reference orders us behind whoever dropped the last other one, which reading the count does not.
@@ -33,6 +49,8 @@ Submission::Submission(const pjrt::LoadedExecutable_Execute& args)
     : loaded_(args.executable->loaded), program_(*loaded_->program), devices_(devices_of(args)), watch_(program_) {
   storages_.reserve(devices_.size() * (program_.arguments.size() + program_.results.size()));
   for (size_t device = 0; device < devices_.size(); ++device) {
+    if (devices_[device]->kind == "cpu")
+      refuse_reused_donors(*loaded_, {args.argument_lists[device], args.num_args}, args.options);
     for (size_t index = 0; index < args.num_args; ++index) {
       pjrt::Buffer& buffer = *args.argument_lists[device][index];
       if (const size_t bytes = program_.arguments[index].bytes; bytes && buffer.port.bytes != bytes) {

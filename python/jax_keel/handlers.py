@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_keel.bridge import ffi_targets
+from jax_keel.bridge import context, ffi_targets
 from jax_keel.bridge.request import PROBE, Request
 from jax_keel.errors import KeelError
 from jax_keel.passes.partition import CALLBACK, FALLBACK, report_fallback
@@ -65,8 +65,8 @@ def _callback(index: int, request: Request) -> HostCall:
     def call(inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
         # Copies, because a callback may keep what it is given.
         arguments = [np.array(x) for x in inputs]
-        # It may run on the caller's thread, but gets arrays of the stock device, which are on no mesh of the caller's.
-        with contextlib.nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None):
+        # It may run on the caller's thread, but gets arrays of one device, which are on no mesh of the caller's.
+        with contextlib.nullcontext() if jax.sharding.get_abstract_mesh().empty else context.without_mesh():
             values = function(*arguments)
         for output, value in zip(outputs, values, strict=True):
             output[...] = value

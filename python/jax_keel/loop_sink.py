@@ -130,7 +130,7 @@ class Sink:
             if self._held is None:
                 return
             signature = self._held.signature
-        loop = self._compile(signature, context.current(), *self._state.storage)
+        loop = self._compile(signature, context.current())
         queue = self._queue_for(signature, loop)
         carries = []
         for control, shards in zip(self._state.control, self._state.shards, strict=True):

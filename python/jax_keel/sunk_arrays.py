@@ -62,32 +62,21 @@ class State:
         self.mesh, self.shardings = _shardings(tree)
         self._devices = list(self.mesh.devices.flat) if self.mesh else [None]
         self.control = [[aligned_copy(np.zeros((), np.int32)) for _ in range(counters)] for _ in self._devices]
-        self._store(arrays, self.shardings)
-
-    def _store(self, arrays: Sequence[np.ndarray], storage: list[Any]) -> None:
-        """`storage` is how the memory is cut, and `shardings` how the step and the caller see it."""
-        places = [s.devices_indices_map(x.shape) if s else {None: ...} for x, s in zip(arrays, storage, strict=True)]
-        shards = [[aligned_copy(x[at[d]]) for x, at in zip(arrays, places, strict=True)] for d in self._devices]
-        self.shards, self.storage = shards, storage
-
-    def store_whole(self) -> None:
-        """Gives every device all of each leaf."""
-        assert self.mesh
-        arrays = [np.asarray(array) for array in self._copies()]
-        self._store(arrays, [NamedSharding(self.mesh, PartitionSpec())] * len(arrays))
+        pairs = zip(arrays, self.shardings, strict=True)
+        places = [s.devices_indices_map(x.shape) if s else {None: ...} for x, s in pairs]
+        self.shards = [[aligned_copy(x[at[d]]) for x, at in zip(arrays, places, strict=True)] for d in self._devices]
 
     def _copies(self) -> list[jax.Array]:
         copies = [[aligned_copy(shard) for shard in shards] for shards in self.shards]
         if self.mesh is None:
             return jax.device_put(copies[0])
         placed = [jax.device_put(*pair) for pair in zip(copies, self._devices, strict=True)]
-        leaves = zip(self.signature.leaves, self.storage, zip(*placed, strict=True), strict=True)
+        leaves = zip(self.signature.leaves, self.shardings, zip(*placed, strict=True), strict=True)
         return [jax.make_array_from_single_device_arrays(x.shape, s, list(shards)) for x, s, shards in leaves]
 
     def read(self) -> Any:
         """A copy: on the mesh if there is one, and otherwise on the default device."""
-        arrays = self._copies()
-        return self.signature.wrap(arrays if self.storage is self.shardings else jax.device_put(arrays, self.shardings))
+        return self.signature.wrap(self._copies())
 
 
 def _shardings(tree: Any) -> tuple[Mesh | None, list[Any]]:

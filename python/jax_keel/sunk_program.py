@@ -70,15 +70,15 @@ def compile_loop(step: Step, state: State, batch: Signature) -> SunkProgram:
             )
             control = control._replace(cur_loop=control.cur_loop + one)
             return control, list(
-                map(_placed, [unwrap(jnp.asarray(x))[0] for x in jax.tree.leaves(after)], state.storage)
+                map(_placed, [unwrap(jnp.asarray(x))[0] for x in jax.tree.leaves(after)], state.shardings)
             )
 
         return jax.lax.while_loop(has_batch, body, (control, arrays))
 
     launch.__name__ = f"sunk_{getattr(step, '__name__', 'step')}"
     counter, key = (Leaf(np.dtype(dtype), ()).struct(replicated) for dtype in (np.int32, np.uint32))
-    arrays = [leaf.struct(sharding) for leaf, sharding in zip(state.signature.leaves, state.storage, strict=True)]
-    jitted = jax.jit(launch, donate_argnums=(0, 1), keep_unused=True, out_shardings=(replicated, state.storage))
+    arrays = [leaf.struct(sharding) for leaf, sharding in zip(state.signature.leaves, state.shardings, strict=True)]
+    jitted = jax.jit(launch, donate_argnums=(0, 1), keep_unused=True, out_shardings=(replicated, state.shardings))
     with jax.set_mesh(state.mesh) if state.mesh else contextlib.nullcontext():
         arguments = Control._make([counter] * 3), arrays, key
         if any(isinstance(constant, jax.Ref) for constant in jitted.trace(*arguments).jaxpr.consts):
@@ -92,12 +92,7 @@ def compile_loop(step: Step, state: State, batch: Signature) -> SunkProgram:
     if state.mesh:
         from jax_keel.passes.spmd import partition_module
 
-        local = partition_module(code, len(state.shards))
-        # The loop would carry gathered copies, and a failure would lose them.
-        if local.is_gathered and not all(sharding.is_fully_replicated for sharding in state.storage):
-            state.store_whole()
-            return compile_loop(step, state, batch)
-        code = local.code
+        code = partition_module(code, len(state.shards)).code
     program = session.compile_module(code).program
     return SunkProgram(program, len(program.donors) - len(Control._fields) - len(arrays), outputs[-1])
 

@@ -30,6 +30,8 @@ def test_programs_see_what_they_see_on_stock():
 
         w = jnp.asarray(x)
         print(jax.jit(lambda x: jax.pure_callback(lambda y: y + w, x, x) + np.from_dlpack(w))(w))
+        with pytest.raises(RuntimeError, match="donated"):
+            jax.jit(jnp.add, donate_argnums=0)(w, w).block_until_ready()
 
         memory = np.arange(64, dtype=np.float32)
         start = -memory.ctypes.data % 64 // 4

@@ -18,7 +18,6 @@ RNG = np.random.default_rng(0)
 X, W = RNG.standard_normal((8, 12), np.float32), RNG.standard_normal((12, 8), np.float32)
 ROWS = RNG.integers(-2, 10, 8, np.int32)
 ARGUMENTS = ((X, P("a", "b")), (W, None), (ROWS, P("a")))
-SPLITS = jax.__version_info__ >= (0, 12)
 
 
 def loss(w, x):
@@ -51,17 +50,21 @@ PROGRAMS = {
 }
 
 
+@pytest.fixture(params=["shardy", "keel"])
+def splitter(request, monkeypatch):
+    """Has that one split the ops, and no other."""
+    if request.param == "keel":
+        monkeypatch.setattr(shardy, "split", lambda *_: None)
+    elif jax.__version_info__ < (0, 12):
+        pytest.skip("Shardy splits nothing before jax 0.12")
+    else:
+        monkeypatch.setattr(spmd, "split_ops", lambda *_: pytest.fail("Shardy did not split the program"))
+    jax.clear_caches()
+
+
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_automatic_axes_agree_with_stock(name, monkeypatch):
-    if SPLITS:
-        monkeypatch.setattr(spmd, "run_gathered", lambda *_: pytest.fail("the program was not split"))
+def test_automatic_axes_agree_with_stock(name, splitter):
     assert_as_stock(PROGRAMS[name], *ARGUMENTS, a=2, b=2)
-
-
-@pytest.mark.parametrize("name", ["gradient", "constraint", "partly_manual"])
-def test_what_shardy_cannot_split_runs_gathered(name, monkeypatch):
-    monkeypatch.setattr(shardy, "split", lambda *_: None)
-    assert_as_stock(lambda *xs: PROGRAMS[name](*xs), *ARGUMENTS, a=2, b=2)
 
 
 @pytest.mark.parametrize("size", [2, 4])
@@ -128,7 +131,7 @@ def test_a_function_with_its_own_partitioner_is_split_like_any_other():
 
 def test_an_executable_shows_its_collectives():
     x = jax.device_put(X, NamedSharding(mesh_of(a=2), P("a")))
-    assert ("all-reduce" if SPLITS else "all-gather") in jax.jit(jnp.sum).lower(x).compile().as_text()
+    assert "all-reduce" in jax.jit(jnp.sum).lower(x).compile().as_text()
 
 
 def test_each_shard_is_donated_in_place():

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+from jax._src import core
 
 from jax_keel import config
 
@@ -44,6 +45,15 @@ def changed(**fields: Any) -> Iterator[None]:
             _variable = jax.make_user_context(None)
     context = dataclasses.replace(current(), **fields)
     with _variable(None if context == _DEFAULT else context):
+        yield
+
+
+@contextlib.contextmanager
+def without_mesh() -> Iterator[None]:
+    """`jax.set_mesh(None)`, which JAX itself refuses inside an eager `shard_map`."""
+    with core.set_current_trace(None):
+        unset = jax.set_mesh(None)
+    with unset:
         yield
 
 

@@ -46,7 +46,7 @@ PATCHES = {
 NAMES = {
     "jax._src.api": "_post_hook_state.swap_local",
     "jax._src.compilation_cache": "is_cache_used",
-    "jax._src.core": "Jaxpr Literal Primitive abstract_token jaxprs_in_params physical_aval",
+    "jax._src.core": "Jaxpr Literal Primitive abstract_token jaxprs_in_params physical_aval set_current_trace",
     "jax._src.custom_partitioning": "custom_partitioning_p",
     "jax._src.distributed": "global_state",
     "jax._src.dlpack": "DLDeviceType",

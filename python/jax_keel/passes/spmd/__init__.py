@@ -1,7 +1,7 @@
 """From a module over whole arrays to the one that each device runs on its shards. It works on MLIR, before `read`.
 
-Shardy decides the shardings, as it does for stock JAX. Where it can also split the ops, it does. Otherwise the code in
-shard_map stays split, and the rest runs on gathered arrays.
+Shardy decides the shardings, as it does for stock JAX. Where it can also split the ops, it does. Otherwise
+`splitter` does.
 """
 
 from __future__ import annotations
@@ -13,9 +13,9 @@ from jaxlib.mlir import ir
 from jax_keel.errors import KeelError
 from jax_keel.graph import mlir
 from jax_keel.passes.spmd import shardy
-from jax_keel.passes.spmd.gathered import run_gathered
 from jax_keel.passes.spmd.modules import bytecode, main_of, make_plain_constant, port_attributes, walk
 from jax_keel.passes.spmd.observers import serve_observers
+from jax_keel.passes.spmd.splitter import split_ops
 from jax_keel.passes.spmd.tiling import Meshes, Tiling
 
 
@@ -24,8 +24,6 @@ class Partitioned:
     code: bytes
     arguments: list[Tiling]
     results: list[Tiling]
-    # Whether sharded arguments are gathered at the start, and results cut at the end.
-    is_gathered: bool
 
 
 def partition_module(code: bytes, devices: int) -> Partitioned:
@@ -45,10 +43,9 @@ def partition_module(code: bytes, devices: int) -> Partitioned:
             ]
             for side, types in (("arg", signature.inputs), ("res", signature.results))
         )
-        split = shardy.split(module, meshes)
-        local = split or run_gathered(module, meshes, arguments, results)
+        local = shardy.split(module, meshes) or split_ops(module, meshes, arguments, results)
         _make_plain(local, Meshes(local, devices))
-        return Partitioned(bytecode(local), arguments, results, split is None)
+        return Partitioned(bytecode(local), arguments, results)
 
 
 def _make_plain(module: ir.Module, meshes: Meshes) -> None:

@@ -9,9 +9,10 @@ import jaxlib.version
 from jaxlib.mlir import ir, passmanager
 from jaxlib.mlir.dialects import sdy
 
+from jax_keel.passes.spmd.builder import Builder
 from jax_keel.passes.spmd.check import can_run_on_shards
-from jax_keel.passes.spmd.gathered import Builder
 from jax_keel.passes.spmd.modules import bytecode, replace, walk
+from jax_keel.passes.spmd.rules import batch_dimensions, factors
 from jax_keel.passes.spmd.tiling import Meshes
 
 # Shardy's passes for halo exchanges and for padding abort the process on some programs, so neither is ever needed here.
@@ -65,7 +66,7 @@ def split(module: ir.Module, meshes: Meshes) -> ir.Module | None:
         return None
     for op in operations:
         if _SOLE_DEVICE in op.attributes:
-            Builder(meshes.devices).confine([op], list(op.results), int(op.attributes[_SOLE_DEVICE].value))
+            Builder(meshes.devices).confine(op, int(op.attributes[_SOLE_DEVICE].value))
     return local
 
 
@@ -82,15 +83,6 @@ def _open_composite(op: Any) -> None:
     replace(op, "stablehlo.custom_call" if target else "func.call", attributes)
 
 
-def _dimensions(op: Any) -> list[list[Hashable]]:
-    """For each operand and then each result, a name for each dimension. The sharding rule says which are one."""
-    if "sdy.sharding_rule" not in op.attributes:
-        return [[object() for _ in getattr(x.type, "shape", ())] for x in (*op.operands, *op.results)]
-    rule = sdy.OpShardingRuleAttr(op.attributes["sdy.sharding_rule"])
-    mappings = map(sdy.TensorMappingAttr, (*rule.operand_mappings, *rule.result_mappings))
-    return [[tuple(sdy.DimMappingAttr(axis).factor_indices) for axis in mapping.dim_mappings] for mapping in mappings]
-
-
 def _regroups(op: Any) -> bool:
     """Whether it is a reshape that does more than split and merge dimensions."""
     if op.name != "stablehlo.reshape" or "sdy.sharding_rule" not in op.attributes:
@@ -100,20 +92,19 @@ def _regroups(op: Any) -> bool:
 
 
 def _batch_shardings(op: Any) -> dict[Hashable, Any]:
-    """A handler can be trusted only with the dimensions that run from its operands through all its results."""
-    if not op.results or "sdy.sharding" not in op.attributes or "sdy.sharding_rule" not in op.attributes:
+    if "sdy.sharding" not in op.attributes or not (batch := batch_dimensions(op)):
         return {}
-    rule, dimensions = sdy.OpShardingRuleAttr(op.attributes["sdy.sharding_rule"]), _dimensions(op)
-    operands, results = dimensions[: len(op.operands)], dimensions[len(op.operands) :]
-    batch = set().union(*operands).intersection(*results)
-    batch -= {(factor,) for factor in (*rule.need_replication_factors, *rule.permutation_factors)}
     first = sdy.TensorShardingAttr(sdy.TensorShardingPerValueAttr(op.attributes["sdy.sharding"]).shardings[0])
-    return {name: cut for name, cut in zip(results[0], first.dimension_shardings, strict=True) if name in batch}
+    return {
+        name: cut
+        for name, cut in zip(factors(op)[len(op.operands)], first.dimension_shardings, strict=True)
+        if name in batch
+    }
 
 
 def _keep_whole(op: Any, meshes: Meshes, cuts: dict[Hashable, Any]) -> None:
     """Gathers the op's operands, except along these dimensions. Its users take their shards from its results."""
-    shardings = [meshes.sharding([cuts.get(name) for name in names]) for names in _dimensions(op)]
+    shardings = [meshes.sharding([cuts.get(name) for name in names]) for names in factors(op)]
     if cuts:
         op.attributes["sdy.sharding"] = sdy.TensorShardingPerValueAttr.get(shardings[len(op.operands) :])
     elif "sdy.sharding" in op.attributes:

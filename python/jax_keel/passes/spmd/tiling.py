@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Collection, Sequence
@@ -13,6 +14,9 @@ from jaxlib import xla_client
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import sdy
 
+SUM = "stablehlo.add"
+# By the value of Shardy's ReductionOp, which jax 0.10.2 does not have.
+_COMBINERS = (SUM, "stablehlo.maximum", "stablehlo.minimum")
 # A sunk loop has one data queue.
 _QUEUE_CALLS = ("keel_await_batch", "keel_dequeue", "keel_emit")
 
@@ -26,6 +30,41 @@ class Axis(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Cut:
+    """A dimension, or a sum, in so many parts, of which device d holds part `index[d]`."""
+
+    parts: int
+    index: tuple[int, ...]
+
+    @staticmethod
+    def whole(devices: int) -> Cut:
+        return Cut(1, (0,) * devices)
+
+    @staticmethod
+    def joined(cuts: Sequence[Cut]) -> Cut:
+        """The combinations of their parts, numbered in row-major order."""
+        first, *others = cuts
+        for cut in others:
+            if cut.parts > 1:
+                first = Cut(first.parts * cut.parts, tuple(m * cut.parts + n for m, n in zip(first.index, cut.index)))
+        return first
+
+    @property
+    def is_even(self) -> bool:
+        """Whether every part is on as many devices."""
+        return len(set(np.bincount(self.index, minlength=self.parts))) == 1
+
+    def refines(self, other: Cut) -> bool:
+        """Whether each device's part lies inside its part of the other."""
+        ratio, rest = divmod(self.parts, other.parts)
+        return not rest and all(mine // ratio == theirs for mine, theirs in zip(self.index, other.index))
+
+    def determines(self, other: Cut) -> bool:
+        """Whether devices that agree in this cut agree in the other too."""
+        return len(set(zip(self.index, other.index))) == self.parts
+
+
+@dataclass(frozen=True)
 class Tiling:
     """The array is cut into `counts` tiles along its dimensions, and is the sum of `terms` arrays.
 
@@ -35,6 +74,18 @@ class Tiling:
     counts: tuple[int, ...]
     terms: int
     held: tuple[int, ...]
+    # The op that joins the terms, which may also be a maximum or a minimum.
+    combiner: str = SUM
+
+    @staticmethod
+    def of(cuts: Sequence[Cut], combiner: str = SUM) -> Tiling:
+        *counts, terms = (cut.parts for cut in cuts)
+        return Tiling(tuple(counts), terms, Cut.joined(cuts).index, combiner if terms > 1 else SUM)
+
+    @property
+    def cuts(self) -> tuple[Cut, ...]:
+        """Of each dimension, and then of the sum."""
+        return _cuts(self)
 
     @property
     def is_replicated(self) -> bool:
@@ -65,6 +116,12 @@ class Tiling:
         return sharding
 
 
+@functools.lru_cache(maxsize=256)
+def _cuts(tiling: Tiling) -> tuple[Cut, ...]:
+    sizes = (*tiling.counts, tiling.terms)
+    return tuple(Cut(n, tuple(index.tolist())) for n, index in zip(sizes, np.unravel_index(tiling.held, sizes)))
+
+
 class Meshes:
     def __init__(self, module: ir.Module, devices: int) -> None:
         self.devices = devices
@@ -89,7 +146,8 @@ class Meshes:
             index, count = self._index(mesh, axes)
             held = held * count + index
             counts.append(count)
-        return Tiling(tuple(counts[:-1]), counts[-1], tuple(held.tolist()))
+        kind = getattr(sharding, "reduction_op", 0) if counts[-1] > 1 else 0
+        return Tiling(tuple(counts[:-1]), counts[-1], tuple(held.tolist()), _COMBINERS[getattr(kind, "value", kind)])
 
     def sharding(self, dimensions: Sequence[Any], unreduced: Sequence[Any] = ()) -> Any:
         """None stands for a dimension that is whole. There must be one mesh with axes."""
