@@ -45,7 +45,9 @@ def test_programs_see_what_they_see_on_stock():
             jnp.from_dlpack(shifted, copy=False)
         print(is_keel(jnp.ones(1)))
     """
-    (*ours, on_keel), (*stock, on_stock) = (fresh(source, JAX_KEEL_AS_CPU=x, JAX_NUM_CPU_DEVICES="2") for x in "10")
+    (*ours, on_keel), (*stock, on_stock) = (
+        fresh(source, quiet=x == "1", JAX_KEEL_AS_CPU=x, JAX_NUM_CPU_DEVICES="2") for x in "10"
+    )
     assert ours == stock and (on_keel, on_stock) == ("True", "False")
 
 

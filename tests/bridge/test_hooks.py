@@ -43,6 +43,7 @@ def test_merely_installed_keel_starts_nothing_and_wraps_only_what_tells_it_that_
         import sys, jax, jax.extend.backend, jax.extend.xla
         jax.extend.xla.register_hlo_module_transformation(lambda _: None, name="mine")
         jax.numpy.linalg.inv(jax.numpy.eye(2))
+        assert "keel/" not in jax.jit(jax.numpy.sin).lower(1.0).as_text(debug_info=True).replace(sys.prefix, "")
         from jax_keel.bridge import hooks
         print(*jax.extend.backend.backends(), "jax_keel._native" in sys.modules, jax.config.jax_platforms)
         print(*sorted(path.split(":")[1] for path in hooks.applied))

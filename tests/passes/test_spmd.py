@@ -113,6 +113,13 @@ def test_a_partitioned_callback_runs_once_on_each_shard(in_loop):
     assert sorted(seen) == sorted((half.tolist(), ()) for half in np.split(2 * X, 2))
 
 
+def test_a_callback_runs_in_an_eager_shard_map():
+    flip = lambda x: jax.pure_callback(lambda y: jnp.flip(y, 0), jax.ShapeDtypeStruct(x.shape, x.dtype), x)
+    with jax.set_mesh(mesh_of(a=2)):
+        found = jax.shard_map(flip, in_specs=P("a"), out_specs=P("a"))(jax.device_put(X, P("a")))
+    np.testing.assert_array_equal(found, X.reshape(2, 4, 12)[:, ::-1].reshape(8, 12))
+
+
 def test_an_inspection_is_told_the_sharding_that_stock_tells():
     def specs(platform):
         seen = []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -26,7 +27,12 @@ def listen() -> None:
             f"Keel cannot run on jax {jax.__version__}, which has no {hook}. "
             f"Upgrade jax-keel, or install a jax from {_supported()}."
         )
+    from jax._src import source_info_util
+
     from jax_keel.bridge import backends, ffi_targets
+
+    # Keel's own lines are no more the user's than JAX's are, and those of its wrappers would show in every module.
+    source_info_util.register_exclusion(os.path.dirname(os.path.dirname(__file__)) + os.sep)
 
     def lower(stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         if not backends.lowers_for_keel(keywords):
@@ -45,9 +51,8 @@ def listen() -> None:
 def install() -> None:
     """Hooks Keel into JAX, for when it is about to be used."""
     listen()
-    from jax_keel.bridge import cost_analysis, ffi_targets, inspection, lowering, persistent_cache
+    from jax_keel.bridge import cost_analysis, ffi_targets, inspection, persistent_cache
 
-    lowering.install()
     ffi_targets.install()
     inspection.install()
     cost_analysis.install()

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax._src import core
+from jax._src import mesh, sharding_impls
 
 from jax_keel import config
 
@@ -51,9 +51,10 @@ def changed(**fields: Any) -> Iterator[None]:
 @contextlib.contextmanager
 def without_mesh() -> Iterator[None]:
     """`jax.set_mesh(None)`, which JAX itself refuses inside an eager `shard_map`."""
-    with core.set_current_trace(None):
-        unset = jax.set_mesh(None)
-    with unset:
+    with (
+        jax.sharding.use_abstract_mesh(mesh.empty_abstract_mesh),
+        sharding_impls._internal_use_concrete_mesh(mesh.empty_concrete_mesh),
+    ):
         yield
 
 

@@ -46,7 +46,7 @@ PATCHES = {
 NAMES = {
     "jax._src.api": "_post_hook_state.swap_local",
     "jax._src.compilation_cache": "is_cache_used",
-    "jax._src.core": "Jaxpr Literal Primitive abstract_token jaxprs_in_params physical_aval set_current_trace",
+    "jax._src.core": "Jaxpr Literal Primitive abstract_token jaxprs_in_params physical_aval",
     "jax._src.custom_partitioning": "custom_partitioning_p",
     "jax._src.distributed": "global_state",
     "jax._src.dlpack": "DLDeviceType",
@@ -54,8 +54,10 @@ NAMES = {
     "jax._src.interpreters.mlir": """LoweringParameters _lowerings _platform_specific_lowerings custom_call
         dtype_to_ir_type i64_attr lower_fun lower_with_sharding_in_types multi_broadcast_in_dim register_lowering""",
     "jax._src.interpreters.pxla": "ExecuteReplicated",
+    "jax._src.mesh": "empty_abstract_mesh empty_concrete_mesh",
     "jax._src.pjit": "jit_p _infer_params",
     "jax._src.random.threefry2x32": "threefry2x32_p _threefry2x32_lowering_rule",
+    "jax._src.sharding_impls": "_internal_use_concrete_mesh",
     "jax._src.source_info_util": "register_exclusion",
     "jax._src.xla_bridge": """backends backends_are_initialized get_backend make_cpu_client make_pjrt_c_api_client
         register_backend_factory _backends _backend_errors _backend_factories _backend_lock _default_backend

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import os
 from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax._src import pjit, source_info_util
+from jax._src import pjit
 from jax._src.export import _export
 from jax._src.interpreters import mlir
 from jax._src.random import threefry2x32
@@ -23,11 +22,6 @@ from jax_keel.bridge.backends import PLATFORM
 from jax_keel.errors import KeelError
 
 _FULL_USE_BYTES = 1 << 15
-
-
-def install() -> None:
-    # Keel's own lines are no more the user's than JAX's are.
-    source_info_util.register_exclusion(os.path.dirname(os.path.dirname(__file__)) + os.sep)
 
 
 def lower_module(stock: Callable[..., Any], keywords: dict[str, Any]) -> Any:
