@@ -39,7 +39,9 @@ def test_programs_see_what_they_see_on_stock():
         aligned, shifted = (memory[start + n : start + n + 6].reshape(2, 3) for n in (0, 1))
         for tensor, copy in (aligned, None), (aligned.T, False), (aligned, True), (shifted, None), (shifted.T, None):
             array = jnp.from_dlpack(tensor, copy=copy)
-            print(array + 1, np.from_dlpack(array), array.unsafe_buffer_pointer() == tensor.ctypes.data)
+            print(array + 1, np.from_dlpack(array))
+            is_shared = array.unsafe_buffer_pointer() == tensor.ctypes.data
+            assert is_shared == (tensor.ctypes.data % 64 == 0 and not copy) or not is_keel(array)
             assert is_keel(array) == is_keel(jnp.ones(1))
         with pytest.raises(ValueError, match="requires a copy"):
             jnp.from_dlpack(shifted, copy=False)

@@ -23,13 +23,14 @@ def install() -> None:
 
 
 def _import(stock: Callable[..., Any], capsule: Any, device: Any, stream: Any, copy: bool | None, *more: Any) -> Any:
-    """jaxlib can have a plugin view a tensor but not copy one, so the stock client makes the copy."""
+    """jaxlib can have a plugin view a tensor but not copy one, so a copy goes by way of the stock client."""
     if copy is False or not backends.is_keel(device.client):
         return stock(capsule, device, stream, copy, *more)
     if copy is None:
         with contextlib.suppress(JaxRuntimeError):
             return stock(capsule, device, stream, False, *more)
-    return _moved(stock(capsule, backends.stock_client().local_devices()[0], stream, copy, *more), device)
+    viewed = stock(capsule, backends.stock_client().local_devices()[0], stream, None, *more)
+    return _moved(np.array(viewed, copy=copy), device)
 
 
 def _export(stock: Callable[..., Any], array: Any, **keywords: Any) -> Any:
