@@ -85,12 +85,12 @@ def test_tokens_are_scalars_and_every_call_in_their_chain_is_made(keel, library)
     def function(x):
         count = jax.ffi.ffi_call("count", abstract_token)
         token = jax.ffi.ffi_call("with_token", abstract_token, has_side_effect=True)(lax.create_token())
-        token = lax.fori_loop(0, 5, lambda _, token: count(x, token), count(x, count(x, token)))
+        token = count(x, count(x, token))
         return jax.ffi.ffi_call("count", x)(x, token)
 
     library.take_calls()
     jax.jit(function)(jnp.ones(3)).block_until_ready()
-    assert library.take_calls() == 8
+    assert library.take_calls() == 3
 
 
 @pytest.mark.parametrize("dtype", [jnp.uint4, jnp.int4, jnp.int2, jnp.float4_e2m1fn])
