@@ -59,9 +59,10 @@ void describe_program(pjrt::Executable_OptimizedProgram& args) {
 }  // namespace
 
 Loaded::Loaded(Compiled compiled, const pjrt::Client& client)
-    : Compiled(std::move(compiled)), fingerprint(std::to_string(program->key)), seconds(program->estimated_seconds) {
+    : Compiled(std::move(compiled)), seconds(program->estimated_seconds) {
   const int partitions = devices.size() / replicas;
   for (int position = 0; position < std::ssize(devices); ++position) {
+    fingerprint += ":" + std::to_string(devices[position]);
     placement.push_back(client.device(devices[position]));
     logical_ids.push_back({position / partitions, position % partitions});
   }

@@ -26,7 +26,6 @@ struct Loaded : Compiled {
   // The first two are null for row-major.
   std::vector<pjrt::Layout*> argument_layouts, result_layouts, spelled_argument_layouts, spelled_result_layouts;
   pjrt::TextList argument_memory_texts, result_memory_texts, argument_sharding_texts, result_sharding_texts;
-  std::string fingerprint;
 
   // Made on request.
   std::mutex text_mutex;

@@ -19,7 +19,7 @@ namespace keel {
 // device.py's `Loaded`.
 struct Compiled {
   std::shared_ptr<const Program> program;
-  std::string name;
+  std::string name, fingerprint;
   std::vector<std::pair<std::string, float>> cost;
   int64_t code_bytes = 0;
   std::function<std::string()> serialize, stablehlo;

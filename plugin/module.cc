@@ -37,6 +37,7 @@ Compiled to_compiled(const py::object& loaded) {
   Compiled compiled = {
       .program = executable.attr("program").cast<std::shared_ptr<Program>>(),
       .name = executable.attr("name").cast<std::string>(),
+      .fingerprint = executable.attr("fingerprint").cast<std::string>(),
       .code_bytes = executable.attr("code_bytes").cast<int64_t>(),
       .serialize = text_source(loaded.attr("serialize")),
       .stablehlo = text_source(executable.attr("stablehlo")),

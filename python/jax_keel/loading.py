@@ -73,4 +73,6 @@ def load(product: Compiled, origin: Origin) -> Executable:
         return plain_text(code)
 
     cost: dict[str, float] = {"flops": product.flops, "bytes accessed": product.bytes_accessed}
-    return Executable(program, origin.name, serialize, cost, product.built.code_bytes, stablehlo)
+    return Executable(
+        program, origin.name, serialize, cost, product.built.code_bytes, stablehlo, key or str(program.key)
+    )

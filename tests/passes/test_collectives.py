@@ -135,3 +135,15 @@ def test_groups_may_differ_in_size(reduce):
     expected, fold = X[:4].copy(), np.sum if reduce is lax.psum else np.max
     expected[[0, 1, 3]] = fold(X[[0, 1, 3]], axis=0)
     np.testing.assert_array_equal(function(X[:4]), expected)
+
+
+@pytest.mark.parametrize("size", [1, 4])
+def test_asynchronous_collectives_give_what_the_plain_ones_do(size):
+    def body(x):
+        keywords = {"psum": {}, "all_gather": {}, "psum_scatter": {"tiled": True}, "ppermute": {"perm": ring("a")}}
+        starts = [getattr(jax._src.lax.parallel, f"{name}_start")(x, "a", **more) for name, more in keywords.items()]
+        plain = [getattr(lax, name)(x, "a", **more) for name, more in keywords.items()]
+        return x + sum(abs(start.done() - y).sum() for start, y in zip(starts, plain))
+
+    (found,) = run(mesh_of(a=size), jax.shard_map(body, in_specs=P("a"), out_specs=P("a")), (X, P("a")))
+    np.testing.assert_array_equal(found, X)

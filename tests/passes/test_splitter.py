@@ -104,6 +104,25 @@ def test_each_device_holds_the_term_of_an_unreduced_sum_that_it_holds_on_stock()
     assert shards("keel") == shards("cpu")
 
 
+def test_gspmds_annotations_are_followed_too():
+    seen = []
+
+    def function(x):
+        total = jax.shard_map(lambda x: lax.psum(x, "a") * x, in_specs=P("a"), out_specs=P("a"))(x)
+        jax.debug.callback(lambda y: seen.append(y.shape), total)
+        return 2 * x, lax.with_sharding_constraint(total.T, P(None, ("b", "a")))
+
+    with jax._src.config.use_shardy_partitioner(False):
+        doubled, total = run(mesh := mesh_of(a=2, b=2), function, (X, P("a", "b")))
+    assert seen == [X.shape]
+    for found, expected, spec in (
+        (doubled, 2 * X, P("a", "b")),
+        (total, (np.tile(X[:4] + X[4:], (2, 1)) * X).T, P(None, ("b", "a"))),
+    ):
+        np.testing.assert_array_equal(found, expected)
+        assert found.sharding.is_equivalent_to(NamedSharding(mesh, spec), 2)
+
+
 def test_a_data_parallel_gradient_gathers_nothing():
     loss = lambda w, x: jnp.tanh(pool(jax.nn.relu(x @ w))).mean()
     x = jax.device_put(X, NamedSharding(mesh_of(a=4), P("a")))

@@ -45,7 +45,7 @@ PATCHES = {
 # the entry of `jit_p` in `_lowerings`.
 NAMES = {
     "jax._src.api": "_post_hook_state.swap_local",
-    "jax._src.compilation_cache": "is_cache_used",
+    "jax._src.compilation_cache": "is_cache_used _get_cache",
     "jax._src.core": "Jaxpr Literal Primitive abstract_token jaxprs_in_params physical_aval",
     "jax._src.custom_partitioning": "custom_partitioning_p",
     "jax._src.distributed": "global_state",
@@ -54,6 +54,7 @@ NAMES = {
     "jax._src.interpreters.mlir": """LoweringParameters _lowerings _platform_specific_lowerings custom_call
         dtype_to_ir_type i64_attr lower_fun lower_with_sharding_in_types multi_broadcast_in_dim register_lowering""",
     "jax._src.interpreters.pxla": "ExecuteReplicated",
+    "jax._src.lax.parallel": "all_gather_start_p all_gather_done_p",
     "jax._src.mesh": "empty_abstract_mesh empty_concrete_mesh",
     "jax._src.pjit": "jit_p _infer_params",
     "jax._src.random.threefry2x32": "threefry2x32_p _threefry2x32_lowering_rule",

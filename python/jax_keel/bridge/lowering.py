@@ -11,6 +11,7 @@ import jax
 from jax._src import pjit
 from jax._src.export import _export
 from jax._src.interpreters import mlir
+from jax._src.lax import parallel
 from jax._src.random import threefry2x32
 from jaxlib import _jax
 from jaxlib.mlir import ir
@@ -22,6 +23,8 @@ from jax_keel.bridge.backends import PLATFORM
 from jax_keel.errors import KeelError
 
 _FULL_USE_BYTES = 1 << 15
+# Asynchronous collectives are lowered as calls that only XLA knows. Before, they are StableHLO's own ops.
+_ASYNC_CALLS_SINCE = (0, 12)
 
 
 def lower_module(stock: Callable[..., Any], keywords: dict[str, Any]) -> Any:
@@ -37,6 +40,7 @@ def lower_module(stock: Callable[..., Any], keywords: dict[str, Any]) -> Any:
         is_whole = keywords.get("num_partitions", 1) == 1
         rules.append((threefry2x32.threefry2x32_p, _threefry if is_whole else threefry2x32._threefry2x32_lowering_rule))
         rules += [(jax.lax.erf_p, _erf), (jax.lax.erf_inv_p, _erf_inv)] if is_whole else [_unpartitioned()]
+        rules += _synchronous_collectives()
     keywords["platforms"] = tuple("cpu" if platform == PLATFORM else platform for platform in platforms)
     keywords["lowering_parameters"] = dataclasses.replace(parameters, override_lowering_rules=tuple(rules))
     if keywords["backend"] is not None or not parameters.for_export:
@@ -111,6 +115,21 @@ def _unpartitioned() -> tuple[Any, Callable[..., Any]]:
         return mlir.lower_fun(jaxpr_as_fun(call), multiple_results=True)(ctx, *operands)
 
     return custom_partitioning_p, rule
+
+
+@functools.cache
+def _synchronous_collectives() -> list[tuple[Any, Callable[..., Any]]]:
+    """The start of an asynchronous one does all its work. Keel's streams overlap it with the rest as they do any."""
+    if jax.__version_info__ < _ASYNC_CALLS_SINCE:
+        return []
+
+    def start(primitive: Any, ctx: Any, x: ir.Value, **parameters: Any) -> Any:
+        ctx = ctx.replace(avals_out=[future.inner_aval for future in ctx.avals_out])
+        return mlir._lowerings[primitive].rule(ctx, x, **parameters, is_async=False)
+
+    starts = [x for name, x in vars(parallel).items() if name.endswith("_start_p")]
+    ends = [x for name, x in vars(parallel).items() if name.endswith("_done_p")]
+    return [*[(x, functools.partial(start, x)) for x in starts], *[(x, lambda _, future: [future]) for x in ends]]
 
 
 def _call_exported(ctx: Any, *operands: ir.Value, exported: Any) -> Any:

@@ -6,7 +6,6 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-import jax
 from jax._src import compilation_cache
 
 from jax_keel.bridge import backends, hooks
@@ -29,6 +28,6 @@ def _cache_key(
         # JAX keeps its first answer, for all backends.
         compilation_cache.is_cache_used(_LISTED_BACKEND)
         # It would hash the whole module even when there is no cache to look in.
-        if not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
+        if compilation_cache._get_cache(backend) is None:
             return None
     return stock(options, backend, computation, *more, **keywords)

@@ -96,6 +96,9 @@ def opened(code: Code) -> Iterator[ir.Module]:
 def array_type(text: str) -> tuple[DType, Shape]:
     if text == dtypes.TOKEN.mlir:
         return dtypes.TOKEN, (0,)
+    # The result of an asynchronous collective, which Keel's streams overlap with other work as they do any.
+    if future := re.fullmatch(r"!stablehlo\.future<(tensor<[^,]*)>", text):
+        return array_type(future[1])
     match = re.fullmatch(r"tensor<((?:\d+x)*)(.+)>", text)
     if match and match[2] in _DTYPES:
         return _DTYPES[match[2]], tuple(map(int, match[1].split("x")[:-1]))

@@ -201,6 +201,8 @@ class _Reader:
             if name == "call" or name == "composite":
                 callee = self.function(attributes["callee" if name == "call" else "decomposition"])
                 results = self.inline(callee, operands, {}, out, source)
+            elif name == "async_start" or name == "async_done":
+                results = self.inline(blocks[0], operands, values, out, caller) if blocks else operands
             elif name == "tuple":
                 results = [operands]
             elif name == "get_tuple_element":

@@ -34,6 +34,8 @@ class Executable:
     cost: dict[str, float]
     code_bytes: int
     stablehlo: Callable[[], str]
+    # Equal for programs that compile to the same, in any process.
+    fingerprint: str
 
 
 def load(

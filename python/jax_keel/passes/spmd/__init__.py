@@ -10,7 +10,6 @@ from dataclasses import dataclass
 
 from jaxlib.mlir import ir
 
-from jax_keel.errors import KeelError
 from jax_keel.graph import mlir
 from jax_keel.passes.spmd import shardy
 from jax_keel.passes.spmd.modules import bytecode, main_of, make_plain_constant, port_attributes, walk
@@ -30,20 +29,24 @@ def partition_module(code: bytes, devices: int) -> Partitioned:
     # Passes change a context for good, so it is not one of the shared ones.
     with mlir.new_context() as context, ir.Location.unknown():
         module = mlir.parse(code, context)
-        if not Meshes(module, devices).are_declared and b"mhlo.sharding" in code:
-            raise KeelError("Keel splits programs with Shardy. Leave jax_use_shardy_partitioner at its default, True.")
-        shardy.propagate(module)
+        # GSPMD's annotations come of `jax_use_shardy_partitioner=False`, or of an export made with it.
+        is_gspmd = not Meshes(module, devices).are_declared and b"mhlo.sharding" in code
+        shardy.open_composites(module)
+        if not is_gspmd:
+            shardy.propagate(module)
         meshes, main = Meshes(module, devices), main_of(module)
         serve_observers(module, meshes)
-        signature = main.type
+        name = "mhlo.sharding" if is_gspmd else "sdy.sharding"
         arguments, results = (
-            [
-                meshes.tiling(sharding, type)
-                for sharding, type in zip(port_attributes(main, side, "sdy.sharding"), types)
-            ]
-            for side, types in (("arg", signature.inputs), ("res", signature.results))
+            [meshes.tiling(sharding, type) for sharding, type in zip(port_attributes(main, side, name), types)]
+            for side, types in (("arg", main.type.inputs), ("res", main.type.results))
         )
-        local = shardy.split(module, meshes) or split_ops(module, meshes, arguments, results)
+        if (local := shardy.split(module, meshes)) is None:
+            # Nothing has propagated GSPMD's, so a result that has none stays as it comes to lie.
+            wanted = [
+                None if is_gspmd and x is None else y for x, y in zip(port_attributes(main, "res", name), results)
+            ]
+            local, results = module, split_ops(module, meshes, arguments, wanted)
         _make_plain(local, Meshes(local, devices))
         return Partitioned(bytecode(local), arguments, results)
 

@@ -52,6 +52,8 @@ def sharding_of(x: Any) -> Any:
     if op.name == "func.func":
         port = op.attributes["arg_attrs"][position] if "arg_attrs" in op.attributes else {}
         return port["sdy.sharding"] if "sdy.sharding" in port else None
+    if op.name == "stablehlo.custom_call" and "mhlo.sharding" in op.attributes and len(op.results) == 1:
+        return op.attributes["mhlo.sharding"]
     for name in ("out_sharding", "sharding"):
         if op.name.startswith("sdy.") and name in op.attributes:
             return op.attributes[name]

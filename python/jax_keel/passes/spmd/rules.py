@@ -181,6 +181,10 @@ def _custom_call(op: Any, shapes: Shapes) -> Rule | None:
     target = op.attributes["call_target_name"].value
     if target in _MAP_CALLS or target == "mhlo.topk":
         return _aligned(shapes, [len(shapes[0]) - 1] if target == "mhlo.topk" else [])
+    if "sdy.sharding_rule" not in op.attributes:
+        # The older way in which a handler says that it can take part of a batch.
+        count = int(_attribute(op, "mhlo.frontend_attributes", {}).get("num_batch_dims", 0))
+        return _aligned(shapes, range(count, max(map(len, shapes)))) if count and op.results else None
     batch = batch_dimensions(op)
     return Rule([[x if x in batch else None for x in names] for names in factors(op)]) if batch else None
 

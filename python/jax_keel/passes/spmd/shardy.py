@@ -29,11 +29,14 @@ _GENERATORS = ("stablehlo.rng", "stablehlo.rng_bit_generator")
 _SOLE_DEVICE = "keel.sole_device"
 
 
-def propagate(module: ir.Module) -> None:
-    """Gives every array a sharding."""
+def open_composites(module: ir.Module) -> None:
     for op in walk(module.operation):
         if op.name == "stablehlo.composite":
             _open_composite(op)
+
+
+def propagate(module: ir.Module) -> None:
+    """Gives every array a sharding."""
     _run("sdy-propagation-pipeline", module)
 
 

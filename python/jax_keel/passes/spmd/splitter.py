@@ -36,10 +36,12 @@ _EXTENTS = {
 }
 
 
-def split_ops(module: ir.Module, meshes: Meshes, arguments: Sequence[Tiling], results: Sequence[Tiling]) -> ir.Module:
-    """Edits the module in place."""
+def split_ops(
+    module: ir.Module, meshes: Meshes, arguments: Sequence[Tiling], results: Sequence[Tiling | None]
+) -> list[Tiling]:
+    """Edits the module in place, and gives the tilings of its results. None leaves one as it comes to lie."""
     splitter = _Splitter(module, meshes)
-    splitter.function(main_of(module).operation, arguments, results, is_manual=False)
+    tilings = splitter.function(main_of(module).operation, arguments, results, is_manual=False)
     for op in splitter.emptied:
         op.erase()
     comparators = {
@@ -50,7 +52,7 @@ def split_ops(module: ir.Module, meshes: Meshes, arguments: Sequence[Tiling], re
     }
     for name in {name for name, *_ in splitter.callees} - comparators:
         splitter.symbols.erase(splitter.symbols[name])
-    return module
+    return tilings
 
 
 def _shape(x: Any) -> list[int]:
@@ -107,12 +109,13 @@ class _Splitter:
             self.tilings[moved] = wanted
         return self.moved[x, wanted]
 
-    def move_operands(self, op: Any, tilings: Sequence[Tiling]) -> None:
+    def move_operands(self, op: Any, tilings: Sequence[Tiling | None]) -> None:
         for position, tiling in enumerate(tilings):
-            op.operands[position] = self.move(op.operands[position], tiling)
+            if tiling is not None:
+                op.operands[position] = self.move(op.operands[position], tiling)
 
     def function(
-        self, op: Any, arguments: Sequence[Tiling], results: Sequence[Tiling] | None, is_manual: bool
+        self, op: Any, arguments: Sequence[Tiling], results: Sequence[Tiling | None], is_manual: bool
     ) -> list[Tiling]:
         block = op.regions[0].blocks[0]
         end = self.block(block, arguments, results, is_manual)
@@ -120,25 +123,37 @@ class _Splitter:
         op.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(*types))
         return [self.tiling(x) for x in end.operands]
 
-    def block(self, block: Any, arguments: Sequence[Tiling], results: Sequence[Tiling] | None, is_manual: bool) -> Any:
-        """Gives its terminator. Without `results`, they stay as they lie."""
+    def block(self, block: Any, arguments: Sequence[Tiling], results: Sequence[Tiling | None], is_manual: bool) -> Any:
+        """Gives its terminator. Results that have no tiling here stay as they lie."""
         for argument, tiling in zip(block.arguments, arguments):
             self.place(argument, tiling)
         *body, end = [op.operation for op in block.operations]
         for op in body:
-            if op.name in _ANNOTATIONS:
+            target = op.attributes["call_target_name"].value if op.name == "stablehlo.custom_call" else None
+            if op.name in _ANNOTATIONS or target == "Sharding":
                 self.annotation(op, is_manual)
+            elif target in ("SPMDFullToShardShape", "SPMDShardToFullShape"):
+                self.border(op, is_entry=target == "SPMDFullToShardShape")
             elif op.name == "sdy.manual_computation":
                 self.shard_map(op, is_manual)
             else:
                 self.op(op, is_manual)
-        self.move_operands(end, results or ())
+        self.move_operands(end, results)
         return end
 
     def annotation(self, op: Any, is_manual: bool) -> None:
         x = op.operands[0]
         if sharding_of(op.result) is not None:
             x = self.move(x, self.declared(op.result, is_manual))
+        op.result.replace_all_uses_with(x)
+        op.erase()
+
+    def border(self, op: Any, is_entry: bool) -> None:
+        """Of a shard_map in GSPMD's form. An annotation has cut what enters, and from here on that counts as whole."""
+        with ir.InsertionPoint(op), op.location:
+            x = stablehlo.reshape(op.operands[0].type, op.operands[0])
+        if not is_entry:
+            self.tilings[x] = self.declared(op.result, is_manual=False)
         op.result.replace_all_uses_with(x)
         op.erase()
 
@@ -153,7 +168,7 @@ class _Splitter:
             for name, values in (("in_shardings", op.operands), ("out_shardings", op.results))
         )
         block = op.regions[0].blocks[0]
-        end = self.block(block, (), None, is_manual=True)
+        end = self.block(block, (), (), is_manual=True)
         for parameter, x, tiling in zip(block.arguments, op.operands, arguments, strict=True):
             parameter.replace_all_uses_with(self.move(x, tiling))
         for inner in list(block.operations)[:-1]:
@@ -179,7 +194,7 @@ class _Splitter:
                 self.place(result, self.tiling(x))
         else:
             for region in op.regions:
-                self.block(region.blocks[0], (), None, is_manual=True)
+                self.block(region.blocks[0], (), (), is_manual=True)
             tilings = [*map(self.tiling, op.operands), *declared]
             if not all(tiling.is_replicated for tiling in tilings):
                 shapes = [[n * count for n, count in zip(_shape(x), self.tiling(x).counts)] for x in op.operands]
@@ -188,7 +203,7 @@ class _Splitter:
                     self.cut(op, rule, shapes, tilings)
                 else:
                     self.move_operands(op, [self.whole(x) for x in op.operands])
-        for name in ("sdy.sharding", "sdy.sharding_rule"):
+        for name in ("sdy.sharding", "sdy.sharding_rule", "mhlo.sharding"):
             if name in op.attributes:
                 del op.attributes[name]
         if device is not None:
@@ -198,7 +213,7 @@ class _Splitter:
         name, arguments = op.attributes["callee"].value, tuple(map(self.tiling, op.operands))
         if (key := (name, arguments, is_manual)) not in self.callees:
             copy = self.symbols[name].operation.clone(ip=ir.InsertionPoint(self.module.body)).operation
-            results = self.function(copy, arguments, None, is_manual)
+            results = self.function(copy, arguments, (), is_manual)
             copy.attributes["sym_name"] = ir.StringAttr.get(own := f"{name}.split{len(self.callees)}")
             self.callees[key] = own, results
         own, results = self.callees[key]

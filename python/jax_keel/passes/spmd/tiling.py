@@ -1,4 +1,4 @@
-"""Which part of an array each device holds, from Shardy's meshes and shardings."""
+"""Which part of an array each device holds, from Shardy's meshes and shardings, or from GSPMD's."""
 
 from __future__ import annotations
 
@@ -135,6 +135,8 @@ class Meshes:
     def tiling(self, sharding: Any, type: Any, only: Collection[str] | None = None) -> Tiling:
         """No sharding means replicated. With `only`, other axes cut nothing."""
         rank = type.rank if isinstance(type, ir.RankedTensorType) else 0
+        if isinstance(sharding, ir.StringAttr):
+            return self._from_gspmd(xla_client.HloSharding.from_string(sharding.value), rank)
         sharding = None if sharding is None else sdy.TensorShardingAttr(sharding)
         if sharding is None or not (sharding.dimension_shardings or sharding.unreduced_axes):
             return Tiling((1,) * rank, 1, (0,) * self.devices)
@@ -184,6 +186,9 @@ class Meshes:
         """The device that alone must run this op, such as a callback."""
         if op.name == "stablehlo.custom_call" and op.attributes["call_target_name"].value in _QUEUE_CALLS:
             return 0
+        if "mhlo.sharding" in op.attributes:
+            device = re.search(r"maximal device=(\d+)", op.attributes["mhlo.sharding"].value)
+            return int(device[1]) if device and op.name == "stablehlo.custom_call" else None
         if "sdy.sharding" not in op.attributes or op.name.startswith(("sdy.", "func.")):
             return None
         for sharding in sdy.TensorShardingPerValueAttr(op.attributes["sdy.sharding"]).shardings:
@@ -206,6 +211,14 @@ class Meshes:
         places = self._places(mesh)
         group = places - sum(places // stride % count * stride for stride, count in _digits(mesh, axes))
         return np.lexsort((rank, group)).reshape(-1, size)
+
+    def _from_gspmd(self, sharding: Any, rank: int) -> Tiling:
+        """Inside a shard_map, where it has manual axes, nothing is cut further."""
+        if not sharding.is_tiled() or xla_client.OpSharding.Type.MANUAL in sharding.subgroup_types():
+            return Tiling((1,) * rank, 1, (0,) * self.devices)
+        counts = tuple(sharding.tile_assignment_dimensions()[:rank])
+        held = np.argsort(sharding.tile_assignment_devices()) // (self.devices // math.prod(counts))
+        return Tiling(counts, 1, tuple(held.tolist()))
 
     def _main(self) -> str:
         return max(self._declared, key=lambda name: len(self._declared[name].axes))

@@ -21,6 +21,9 @@ def replace_known_call(op: Op) -> Replacement:
     target, types = op.call_target_name, [result.type for result in op.results]
     if target in _ANNOTATIONS and types == [x.type for x in op.operands]:
         return op.operands
+    if target == "control_dep" and not types:
+        # A hint for XLA's scheduler.
+        return []
     if target == "keel.threefry2x32":
         return Op("threefry2x32", op.operands, types).results
     if target in _MAPS:
