@@ -130,10 +130,17 @@ def test_an_inspection_is_told_the_sharding_that_stock_tells():
     assert specs("keel") == specs("cpu") and len(set(specs("keel"))) == 3
 
 
-def test_a_function_with_its_own_partitioner_is_split_like_any_other():
-    running_sum = custom_partitioning(lambda x: jnp.cumsum(x, 1))
-    running_sum.def_partition(partition=lambda *_: pytest.fail("XLA's partitioner ran"), sharding_rule="i j -> i j")
-    np.testing.assert_allclose(run(mesh_of(a=2), running_sum, (X, P("a")))[0], X.cumsum(1), atol=1e-5)
+def test_a_function_with_its_own_partitioner_runs_the_code_that_it_gives():
+    def partition(mesh, operands, results):
+        assert operands[0].sharding.spec == P("a", "b")
+        rows, whole = NamedSharding(mesh, P("a")), NamedSharding(mesh, P())
+        return mesh, lambda x: (jnp.cumsum(x, 1), lax.psum(x.sum(), "a")), (rows, whole), (rows,)
+
+    sums = custom_partitioning(lambda x: (x, x[0, 0]))
+    sums.def_partition(partition=partition, sharding_rule="i j -> i j, ")
+    found = run(mesh_of(a=2, b=2, reverse=True), lambda x: jax.tree.map(jnp.negative, sums(x)), (X, P("a", "b")))
+    np.testing.assert_allclose(found[0], -X.cumsum(1), atol=1e-5)
+    np.testing.assert_allclose(found[1], -X.sum(), atol=1e-5)
 
 
 def test_an_executable_shows_its_collectives():

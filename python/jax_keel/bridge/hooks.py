@@ -47,12 +47,13 @@ NAMES = {
     "jax._src.api": "_post_hook_state.swap_local",
     "jax._src.compilation_cache": "is_cache_used _get_cache",
     "jax._src.core": "Jaxpr Literal Primitive abstract_token jaxprs_in_params physical_aval",
-    "jax._src.custom_partitioning": "custom_partitioning_p",
+    "jax._src.custom_partitioning": "custom_partitioning_p _custom_partitioning_partition",
     "jax._src.distributed": "global_state",
     "jax._src.dlpack": "DLDeviceType",
     "jax._src.export._export": "call_exported_p _call_exported_lowering",
     "jax._src.interpreters.mlir": """LoweringParameters _lowerings _platform_specific_lowerings custom_call
-        dtype_to_ir_type i64_attr lower_fun lower_with_sharding_in_types multi_broadcast_in_dim register_lowering""",
+        dtype_to_ir_type i64_attr lower_fun lower_with_sharding_in_types merge_mlir_modules multi_broadcast_in_dim
+        register_lowering""",
     "jax._src.interpreters.pxla": "ExecuteReplicated",
     "jax._src.lax.parallel": "all_gather_start_p all_gather_done_p",
     "jax._src.mesh": "empty_abstract_mesh empty_concrete_mesh",

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 from jax._src import pjit
+from jax._src.custom_partitioning import custom_partitioning_p
 from jax._src.export import _export
 from jax._src.interpreters import mlir
 from jax._src.lax import parallel
@@ -39,7 +40,8 @@ def lower_module(stock: Callable[..., Any], keywords: dict[str, Any]) -> Any:
         # Shardy knows no way to split a custom call.
         is_whole = keywords.get("num_partitions", 1) == 1
         rules.append((threefry2x32.threefry2x32_p, _threefry if is_whole else threefry2x32._threefry2x32_lowering_rule))
-        rules += [(jax.lax.erf_p, _erf), (jax.lax.erf_inv_p, _erf_inv)] if is_whole else [_unpartitioned()]
+        rules += [(jax.lax.erf_p, _erf), (jax.lax.erf_inv_p, _erf_inv)] if is_whole else []
+        rules.append((custom_partitioning_p, _custom_partitioning))
         rules += _synchronous_collectives()
     keywords["platforms"] = tuple("cpu" if platform == PLATFORM else platform for platform in platforms)
     keywords["lowering_parameters"] = dataclasses.replace(parameters, override_lowering_rules=tuple(rules))
@@ -105,16 +107,13 @@ def _erf_inv(ctx: Any, x: ir.Value) -> Any:
     return stablehlo.CustomCallOp([x.type], [x], "keel.erf_inv").results
 
 
-@functools.cache
-def _unpartitioned() -> tuple[Any, Callable[..., Any]]:
-    """A custom partitioner is for XLA to call. The function that it stands for can be split like any other."""
-    from jax._src.custom_partitioning import custom_partitioning_p
+def _custom_partitioning(ctx: Any, *operands: ir.Value, call: Any, **parameters: Any) -> Any:
+    """Inside a shard_map Keel cuts nothing further, so there the function stands for itself."""
     from jax.extend.core import jaxpr_as_fun
 
-    def rule(ctx: Any, *operands: ir.Value, call: Any, **_: Any) -> Any:
+    if getattr(ctx.module_context.axis_context, "device_assignment", None) is None:
         return mlir.lower_fun(jaxpr_as_fun(call), multiple_results=True)(ctx, *operands)
-
-    return custom_partitioning_p, rule
+    return mlir._lowerings[custom_partitioning_p].rule(ctx, *operands, call=call, **parameters)
 
 
 @functools.cache

@@ -34,8 +34,8 @@ def partition_module(code: bytes, devices: int) -> Partitioned:
         shardy.open_composites(module)
         if not is_gspmd:
             shardy.propagate(module)
+        serve_observers(module, Meshes(module, devices))
         meshes, main = Meshes(module, devices), main_of(module)
-        serve_observers(module, meshes)
         name = "mhlo.sharding" if is_gspmd else "sdy.sharding"
         arguments, results = (
             [meshes.tiling(sharding, type) for sharding, type in zip(port_attributes(main, side, name), types)]

@@ -44,7 +44,10 @@ def split(module: ir.Module, meshes: Meshes) -> ir.Module | None:
     """A copy in which every op works on one device's shards, if Shardy can make one."""
     if jaxlib.version.__version_info__ < _SPLITS_SINCE or meshes.count != 1:
         return None
-    local = ir.Module.parse(bytecode(module))
+    # It does not follow GSPMD's annotations.
+    if b"SPMDShardToFullShape" in (code := bytecode(module)):
+        return None
+    local = ir.Module.parse(code)
     try:
         _run("func.func(sdy-populate-op-sharding-rules)", local)
         for op in walk(local.operation):
