@@ -5,12 +5,12 @@ python benchmarks/runtime_overhead.py
 
 import timeit
 
-from jax_keel.codegen.jit import build
-from jax_keel.codegen.kernel import Code, Kernel
-from jax_keel.graph.dtypes import F32
+from jax_keel.driver.kernels import build
+from jax_keel.ir.dtypes import F32
+from jax_keel.ir.kernel import Code, Kernel
+from jax_keel.machine.target import host_target
 from jax_keel.plan.executable import load
 from jax_keel.plan.program import Launch, Operand, Program, Space, While
-from jax_keel.target import host_target
 
 TRIPS = 20_000
 X = Operand(Space.ARENA, 0, 0, F32, (4,))

@@ -6,9 +6,9 @@ import importlib
 import jax
 
 from graphs import graph_of
-from jax_keel.codegen import jit
-from jax_keel.graph.ir import Op
-from jax_keel.target import AVX512, NEON, host_target
+from jax_keel.driver import kernels
+from jax_keel.ir.graph import Op
+from jax_keel.machine.target import AVX512, NEON, host_target
 from kernels import run_kernel
 from support.compare import assert_agrees
 
@@ -40,4 +40,4 @@ def assert_equals_stock(family, function, *arguments, target=TARGETS["host"]):
 
 def assert_builds_for_other_cpus(family, function, *arguments):
     for target, register in ((AVX512, "zmm"), (NEON, "\tq")):
-        assert register in jit.assembly([kernel_of(family, function, *arguments, target=target)[0].code], target)
+        assert register in kernels.assembly([kernel_of(family, function, *arguments, target=target)[0].code], target)

@@ -5,10 +5,10 @@ import random
 
 import numpy as np
 
-from jax_keel.codegen.kernel import Code, Kernel
-from jax_keel.graph import ops
-from jax_keel.graph.dtypes import BOOL, F32, I32
-from jax_keel.graph.ir import Graph, Op, Value
+from jax_keel.ir import ops
+from jax_keel.ir.dtypes import BOOL, F32, I32
+from jax_keel.ir.graph import Graph, Op, Value
+from jax_keel.ir.kernel import Code, Kernel
 from jax_keel.plan.emit import emit
 from jax_keel.plan.memory import lay_out
 from jax_keel.plan.order import order

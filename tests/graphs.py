@@ -7,11 +7,11 @@ import numpy as np
 
 from jax_keel.bridge import lowering
 from jax_keel.bridge.stock import compile_on_stock
-from jax_keel.graph.reader import read
-from jax_keel.graph.verifier import verify
-from jax_keel.graph.writer import write
+from jax_keel.ir.stablehlo.reader import read
+from jax_keel.ir.stablehlo.writer import write
+from jax_keel.ir.verifier import verify
+from jax_keel.passes.canonical import unify
 from jax_keel.passes.simplify import simplify
-from jax_keel.passes.unify import unify
 from support.compare import assert_agrees
 
 

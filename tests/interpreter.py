@@ -7,13 +7,13 @@ import numpy as np
 
 from graphs import graph_of
 from jax_keel.codegen.schedule import schedule
-from jax_keel.graph.verifier import verify
-from jax_keel.passes.fuse import fuse
-from jax_keel.passes.fuse_tiny import fuse_tiny
-from jax_keel.passes.multiply_adds import join_multiply_adds
-from jax_keel.passes.scan_outputs import blank_scan_outputs
+from jax_keel.ir.verifier import verify
+from jax_keel.machine.target import host_target
+from jax_keel.passes.fusion import fuse
+from jax_keel.passes.fusion.multiply_adds import join_multiply_adds
+from jax_keel.passes.fusion.tiny import fuse_tiny
+from jax_keel.passes.loops.outputs import blank_scan_outputs
 from jax_keel.passes.select import select
-from jax_keel.target import host_target
 from kernels import run_kernel
 
 # The code that AVX-512 gets, in a form that any CPU runs.

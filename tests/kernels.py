@@ -6,8 +6,8 @@ import mmap
 
 import numpy as np
 
-from jax_keel.codegen import jit
-from jax_keel.target import host_target
+from jax_keel.driver import kernels
+from jax_keel.machine.target import host_target
 
 _FILL = 0xA5
 _SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 2, *[ctypes.c_void_p] * 2)
@@ -37,7 +37,7 @@ def run_kernel(kernel, inputs, output_types, target=None):
 
     Chunks run in several ranges, last first. Outputs and scratch start as junk.
     """
-    built = jit.build([kernel], target or host_target())
+    built = kernels.build([kernel], target or host_target())
     inputs = [np.asarray(array) for array in inputs]
     operands = [Guarded(array.dtype, array.shape) for array in inputs]
     for operand, array in zip(operands, inputs, strict=True):

@@ -6,9 +6,9 @@ import numpy as np
 
 from jax_keel.codegen import elements
 from jax_keel.codegen.builder import KernelBuilder
-from jax_keel.graph import dtypes
-from jax_keel.graph.ir import Op, Value
-from jax_keel.target import SSE2, host_target
+from jax_keel.ir import dtypes
+from jax_keel.ir.graph import Op, Value
+from jax_keel.machine.target import SSE2, host_target
 from kernels import run_kernel
 from support.compare import assert_agrees
 
@@ -41,7 +41,7 @@ def map_kernel(ops, size, lanes, target=HOST):
         arguments = [load(position, dtype) for position, dtype in enumerate(types)]
         position = len(arguments)
         for op in ops:
-            values = elements.apply(b, op, arguments[: len(op.operands)], only_here=op.attributes.get("only_here"))
+            values = elements.apply(b, op, arguments[: len(op.operands)], only_here=op.only_here)
             for result, value in zip(op.results, values, strict=True):
                 if result.dtype.is_complex:
                     real, imag = (b.splat(part, lanes) for part in value)

@@ -11,7 +11,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jaxlib import xla_client
 
 import jax_keel
-from jax_keel import device
+from jax_keel.api import device
 
 
 @functools.cache

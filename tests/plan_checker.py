@@ -69,7 +69,7 @@ class GraphRun(Run):
         if op.name == "case":
             return self.run(op.regions[self.branch(inputs[0], len(op.regions))], inputs[1:], depth)
         if op.name == "while":
-            count, inputs = op.attributes.get("trip_count"), list(inputs)
+            count, inputs = op.trip_count, list(inputs)
             for trips_left in range(self.trips(count, depth), -1, -1):
                 if count is None:
                     self.tests.add(self.run(op.regions[0], inputs, depth + 1)[0])
@@ -149,10 +149,10 @@ class ProgramRun(Run):
         check_sharing(task, set(updates), set(reuses))
         inputs = tuple(self.load(span(operand)) for operand in task.inputs)
         if name == "keel_swap_out":
-            self.swapped[int(task.attributes["offset"])] = inputs[0]
+            self.swapped[int(task.offset)] = inputs[0]
             outputs = [None]
         elif name == "keel_swap_in":
-            outputs = [self.swapped[int(task.attributes["offset"])]]
+            outputs = [self.swapped[int(task.offset)]]
         else:
             outputs = self.call(name, inputs, task.outputs, op.has_effect)
         for operand, contents in zip(task.outputs, outputs, strict=True):

@@ -9,7 +9,7 @@ from jax.lax import optimization_barrier as barrier
 
 from graphs import find, graph_of, names
 from interpreter import fused
-from jax_keel import session
+from jax_keel.driver import session
 from jax_keel.plan.memory import lay_out
 from stock import assert_same_bits, on_keel
 

@@ -15,9 +15,11 @@ import pytest
 from jax.experimental import serialize_executable
 
 import jax_keel
-from jax_keel import KeelError, _native, compiled, device, serialized, session
+from jax_keel import KeelError, _native
+from jax_keel.api import device
 from jax_keel.bridge import lowering
-from jax_keel.codegen import jit, libraries, native, optimiser
+from jax_keel.codegen.llvm import native
+from jax_keel.driver import artifacts, kernels, libraries, optimiser, serialized, session
 
 X = np.linspace(-1, 1, 64, dtype=np.float32).reshape(8, 8)
 FIXTURES = sorted((Path(__file__).parent / "fixtures").glob("*.keelexec"))
@@ -84,7 +86,7 @@ def test_a_new_shape_of_an_eager_op_needs_no_llvm(work):
 @pytest.mark.parametrize(("cores", "first_level"), [(1, libraries.OPTIMISED), (2, libraries.CHEAP)])
 def test_a_small_programs_cheap_code_is_replaced_while_it_runs(work, monkeypatch, cores, first_level):
     forget()
-    monkeypatch.setattr(jit, "_cores", lambda: cores)
+    monkeypatch.setattr(kernels, "_cores", lambda: cores)
     add, added, replace, replaced = libraries.add, [], _native.replace_kernels, []
     monkeypatch.setattr(libraries, "add", lambda *a, **k: added.append(add(*a, **k)) or added[-1])
     monkeypatch.setattr(_native, "replace_kernels", lambda key, new: replace(key, new) or replaced.extend(new))
@@ -123,7 +125,7 @@ def test_the_key_covers_options_the_build_and_the_code_generator(work, monkeypat
     assert [compile_once(), compile_once()] == [1, 1]
     with jax_keel.options(memory_budget="1GB"):
         assert compile_once() == 2
-    monkeypatch.setattr(compiled, "_build_fingerprint", lambda: "a later build")
+    monkeypatch.setattr(artifacts, "_build_fingerprint", lambda: "a later build")
     assert compile_once() == 3
     monkeypatch.setattr(native, "fingerprint", lambda target: "another LLVM or CPU")
     assert compile_once() == 4
@@ -185,7 +187,7 @@ def test_a_product_that_cannot_be_used_is_rebuilt_from_the_stablehlo(work, code,
     data = session.compile_module(code).serialize()
     monkeypatch.setenv("JAX_KEEL_CACHE_DIR", str(tmp_path / "empty"))
     if change == "build":
-        monkeypatch.setattr(compiled, "_build_fingerprint", lambda: "a later build")
+        monkeypatch.setattr(artifacts, "_build_fingerprint", lambda: "a later build")
     elif change == "version":
         data = data[:8] + struct.pack("<I", serialized.VERSION + 1) + data[12:]
     else:

@@ -143,17 +143,17 @@ def test_concurrent_calls_do_not_share_scratch():
 
 
 def test_a_program_is_freed_with_its_function():
-    from jax_keel import custom_call
+    from jax_keel.api import jit
 
-    before = set(custom_call._calls)
+    before = set(jit._calls)
     function = jax_keel.jit(lambda x: x * 17)
     function(X)
     gc.collect()
-    (digest,) = set(custom_call._calls) - before
+    (digest,) = set(jit._calls) - before
     del function
     jax.clear_caches()
     gc.collect()
-    assert digest not in custom_call._calls
+    assert digest not in jit._calls
 
 
 def sharded_loss(jit, mesh):

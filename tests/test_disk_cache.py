@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from jax_keel import disk_cache
+from jax_keel.driver import disk_cache
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from jax import lax
 from jax.experimental import checkify, io_callback
 
 import jax_keel
-from jax_keel.passes import partition
+from jax_keel.passes.canonical import partition
 from support.compare import assert_agrees
 
 pytestmark = pytest.mark.usefixtures("keel")

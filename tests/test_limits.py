@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jax_keel import session
+from jax_keel.driver import session
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,5 @@
-from jax_keel import __main__, _native, disk_cache
+from jax_keel import __main__, _native
+from jax_keel.driver import disk_cache
 
 
 def test_the_report_names_versions_target_and_cache_and_passes_its_self_test(capsys, monkeypatch):

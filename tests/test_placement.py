@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from jaxlib import xla_client
 
-from jax_keel.placement import read_placement
+from jax_keel.bridge.placement import read_placement
 
 
 @pytest.mark.parametrize("devices", [[[0]], [[3]], [[1, 0, 2]], [[2], [0]], [[0, 1], [2, 300]]])

@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 from jaxlib import xla_client
 
-from jax_keel import device
+from jax_keel.api import device
 from jax_keel.bridge import lowering
 
 TESTS = Path(__file__).parent.parent / "tests"

@@ -11,21 +11,21 @@ from typing import TYPE_CHECKING, Any
 from jax_keel.errors import FallbackWarning, KeelError
 
 if TYPE_CHECKING:
+    from jax_keel.api.jit import jit
+    from jax_keel.api.sink.loop import Sink, sink
+    from jax_keel.api.sink.program import Control
     from jax_keel.bridge.context import options
-    from jax_keel.custom_call import jit
     from jax_keel.debug.dump import dump
     from jax_keel.debug.explain import explain
     from jax_keel.debug.extra_pass import extra_pass
     from jax_keel.debug.monitor import monitor
+    from jax_keel.debug.probes.observe import Event
     from jax_keel.debug.report import Report
     from jax_keel.debug.summaries import summaries, summary
-    from jax_keel.loop_sink import Sink, sink
-    from jax_keel.passes.probes.observe import Event
     from jax_keel.plan.planner import plan_memory
-    from jax_keel.sunk_program import Control
 
 _HOMES = {
-    "Event": "passes.probes.observe",
+    "Event": "debug.probes.observe",
     "Report": "debug.report",
     "explain": "debug.explain",
     "dump": "debug.dump",
@@ -33,10 +33,10 @@ _HOMES = {
     "monitor": "debug.monitor",
     "summaries": "debug.summaries",
     "summary": "debug.summaries",
-    "Control": "sunk_program",
-    "Sink": "loop_sink",
-    "sink": "loop_sink",
-    "jit": "custom_call",
+    "Control": "api.sink.program",
+    "Sink": "api.sink.loop",
+    "sink": "api.sink.loop",
+    "jit": "api.jit",
     "options": "bridge.context",
     "plan_memory": "plan.planner",
 }
@@ -68,7 +68,7 @@ def enable(*, as_cpu: bool = False) -> None:
     With `as_cpu`, Keel becomes JAX's `cpu` platform instead, so that libraries take the branches that they take on the
     stock CPU. That must come before the first array is made.
     """
-    from jax_keel import device
+    from jax_keel.api import device
 
     device.enable(as_cpu)
 

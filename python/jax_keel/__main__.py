@@ -10,8 +10,9 @@ from collections.abc import Callable
 from typing import Any
 
 import jax_keel
-from jax_keel import config, disk_cache
-from jax_keel.target import host_target
+from jax_keel import config
+from jax_keel.driver import disk_cache
+from jax_keel.machine.target import host_target
 
 
 def _version(distribution: str) -> str:

@@ -21,7 +21,7 @@ def test_enable_moves_functions_that_were_already_jitted():
     source = """if True:
         import sys, jax, jax_keel
         f = jax.jit(lambda: jax.numpy.ones(2) + 1)
-        print(f().device.platform, "llvmlite" in sys.modules or "jax_keel.session" in sys.modules)
+        print(f().device.platform, "llvmlite" in sys.modules or "jax_keel.driver.session" in sys.modules)
         jax_keel.enable()
         print(f().device.platform, jax.devices()[0].platform, f()[0])"""
     assert run(source) == ["cpu", "False", "keel", "keel", "2.0"]

@@ -27,7 +27,7 @@ def in_each_family(fold, x):
         return lax.map(fold, rows)
 
     rows = np.stack([x] * 8)
-    assert "registers" in [op.attributes.get("family") for op in fused(in_loop, rows, tiny=True).ops]
+    assert "registers" in [op.family for op in fused(in_loop, rows, tiny=True).ops]
     return [
         interpret(fold, x)[0],
         interpret(fold, x, generic=True)[0],

@@ -5,14 +5,15 @@ import dataclasses
 import numpy as np
 import pytest
 
-from jax_keel import target as targets
-from jax_keel.codegen import contraction, jit
-from jax_keel.codegen.contraction import micro, problem, tiling
-from jax_keel.codegen.contraction.blocks import Blocks
+from jax_keel.codegen.families import contraction
+from jax_keel.codegen.families.contraction import micro, problem, tiling
+from jax_keel.codegen.families.contraction.blocks import Blocks
 from jax_keel.codegen.lowering import Lowering
-from jax_keel.codegen.machine import F32, U32
-from jax_keel.graph import dtypes, ops
-from jax_keel.graph.ir import Op
+from jax_keel.codegen.types import F32, U32
+from jax_keel.driver import kernels
+from jax_keel.ir import dtypes, ops
+from jax_keel.ir.graph import Op
+from jax_keel.machine import target as targets
 from kernels import run_kernel
 
 HOST = targets.host_target()
@@ -127,7 +128,7 @@ def test_maps_pads_and_concatenations_are_applied_while_packing(axes):
 
     def function(x, y):
         wider = ops.pad(ops.concatenate([y, y], 0), ops.constant(2, y.dtype), (-24, 3), (1, 4))
-        return ops.dot_general(ops.map("abs", x), wider, ([axes[0]], [axes[1]]))
+        return ops.dot_general(ops.Abs.of(x), wider, ([axes[0]], [axes[1]]))
 
     wider = np.pad(np.concatenate([y, y])[24:], ((0, 1), (3, 4)), constant_values=2)
     check(function, [x, y], np.tensordot(abs(x), wider, axes), exhaustive=True)
@@ -146,8 +147,8 @@ def test_gathered_rows_and_dynamic_slices_are_operands():
 
 
 def layer(x, y, bias, skip):
-    total = ops.map("add", matmul(x, y), ops.broadcast_in_dim(bias, skip.shape, [1]))
-    return ops.reshape(ops.map("maximum", total, skip), [skip.size]), ops.compare("GT", total, skip)
+    total = ops.Add.of(matmul(x, y), ops.broadcast_in_dim(bias, skip.shape, [1]))
+    return ops.reshape(ops.Maximum.of(total, skip), [skip.size]), ops.compare("GT", total, skip)
 
 
 @pytest.mark.parametrize("target", [HOST, WIDE, CRAMPED], ids=["host", "wide", "cramped"])
@@ -161,7 +162,7 @@ def test_an_epilogue_gives_several_results(depth, target):
 @pytest.mark.parametrize("depth", [20, 1030])
 def test_a_product_is_added_to_an_array(depth):
     x, y, skip = arrays = [integers(45, depth), integers(depth, 43), integers(45, 43)]
-    check(lambda x, y, skip: ops.map("add", skip, matmul(x, y)), arrays, x @ y + skip, exhaustive=True)
+    check(lambda x, y, skip: ops.Add.of(skip, matmul(x, y)), arrays, x @ y + skip, exhaustive=True)
 
 
 def test_a_result_may_overwrite_only_what_the_epilogue_reads_in_step():
@@ -195,7 +196,7 @@ def test_bfloat16_is_taken_in_pairs_where_the_cpu_can(axes, depth, monkeypatch):
         return ops.dot_general(x, y, ([axes[0]], [axes[1]]), dtype=dtypes.F32)
 
     code = contraction.schedule(fusion_of(function, arrays), targets.AVX512_BF16).code
-    assert ("vdpbf16ps" in jit.assembly([code], targets.AVX512_BF16)) == (depth % 2 == 0)
+    assert ("vdpbf16ps" in kernels.assembly([code], targets.AVX512_BF16)) == (depth % 2 == 0)
     monkeypatch.setattr(micro, "add_pair_products", emulated_pair_products)
     # Tile functions are cached by target, so this one must equal no real CPU.
     emulated = dataclasses.replace(WIDE, name="emulated", has_bf16_dot=True)
@@ -232,4 +233,4 @@ def test_a_large_product_has_work_for_many_threads(target):
 @pytest.mark.parametrize("target", targets.TARGETS.values(), ids=targets.TARGETS)
 def test_code_is_generated_for_every_target(target):
     fusion = fusion_of(layer, [integers(45, 300), integers(300, 75), integers(75), integers(45, 75)])
-    assert jit.object_code([kernel.code for kernel in every_way(fusion, target)], target).startswith(b"\x7fELF")
+    assert kernels.object_code([kernel.code for kernel in every_way(fusion, target)], target).startswith(b"\x7fELF")

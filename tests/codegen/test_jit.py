@@ -4,12 +4,13 @@ import weakref
 import numpy as np
 import pytest
 
-from jax_keel.codegen import jit, libraries, native, optimiser
 from jax_keel.codegen.builder import Builder, KernelBuilder
-from jax_keel.codegen.kernel import Code
-from jax_keel.codegen.machine import F16, F32
+from jax_keel.codegen.llvm import native
+from jax_keel.codegen.types import F16, F32
+from jax_keel.driver import kernels, libraries, optimiser
 from jax_keel.errors import KeelError
-from jax_keel.target import NEON, SSE2, host_target
+from jax_keel.ir.kernel import Code
+from jax_keel.machine.target import NEON, SSE2, host_target
 from kernels import run_kernel
 
 
@@ -27,8 +28,8 @@ def scaling(factor, target=None):
 
 
 def test_equal_kernels_share_their_code():
-    first = jit.build([elementwise(lambda b, x: x + 1), elementwise(lambda b, x: x + 2)], host_target())
-    second = jit.build([elementwise(lambda b, x: x + 2)] * 2, host_target())
+    first = kernels.build([elementwise(lambda b, x: x + 1), elementwise(lambda b, x: x + 2)], host_target())
+    second = kernels.build([elementwise(lambda b, x: x + 2)] * 2, host_target())
     assert second.addresses == [first.addresses[1]] * 2
 
 
@@ -37,7 +38,9 @@ def test_a_callee_is_linked_from_an_earlier_batch():
     for addend in (1, 2):
         kernel = elementwise(lambda b, x, addend=addend: b.evaluate(scaling(3), [x], F32) + addend)
         np.testing.assert_array_equal(run_kernel(kernel, [x], [(np.float32, (5,))])[0], x * 3 + addend)
-    assert sum(scaling(3).name in library.addresses for library in jit.build([kernel], host_target()).libraries) == 1
+    assert (
+        sum(scaling(3).name in library.addresses for library in kernels.build([kernel], host_target()).libraries) == 1
+    )
 
 
 @pytest.mark.skipif(host_target().architecture != "x86_64", reason="runs x86-64 code")
@@ -50,8 +53,8 @@ def test_calls_that_llvm_adds_are_resolved():
 
 def test_object_code_can_be_made_for_another_architecture():
     kernel = elementwise(lambda b, x: b.evaluate(scaling(3, NEON), [x], F32), target=NEON)
-    assert jit.object_code([kernel.code], NEON)[18] == 183
-    assert "fmul\ts0" in jit.assembly([kernel.code], NEON)
+    assert kernels.object_code([kernel.code], NEON)[18] == 183
+    assert "fmul\ts0" in kernels.assembly([kernel.code], NEON)
 
 
 def forget():
@@ -78,7 +81,7 @@ def generated(tmp_path, monkeypatch):
 def test_code_is_freed_with_its_last_user_and_comes_back_from_disk(generated):
     x = np.arange(5, dtype=np.float32)
     kernels = [elementwise(lambda b, x, n=n: b.evaluate(scaling(11), [x], F32) + n) for n in (1, 2)]
-    built = [jit.build([kernel], host_target()) for kernel in kernels]
+    built = [kernels.build([kernel], host_target()) for kernel in kernels]
     references = [weakref.ref(library) for library in built[1].libraries]
     forget()
     assert len(references) == 2 and all(reference() for reference in references)
@@ -93,7 +96,7 @@ def test_a_stored_kernel_whose_callee_was_evicted_is_built_again(generated, tmp_
     x = np.arange(5, dtype=np.float32)
     kernels = [elementwise(lambda b, x, n=n: b.evaluate(scaling(13), [x], F32) + n) for n in (1, 2)]
     for kernel in kernels:
-        jit.build([kernel], host_target())
+        kernels.build([kernel], host_target())
     forget()
     next(tmp_path.glob(f"*{scaling(13).name}*")).unlink()
     np.testing.assert_array_equal(run_kernel(kernels[1], [x], [(np.float32, (5,))])[0], x * 13 + 2)
@@ -104,7 +107,9 @@ def test_only_code_that_does_little_work_is_built_cheaply(generated):
     light, heavy = (elementwise(lambda b, x, n=n: x * n).code for n in (17, 19))
 
     def levels(light_seconds, heavy_seconds):
-        built = jit.Builds(host_target()).finish([light, heavy], {light.name: light_seconds, heavy.name: heavy_seconds})
+        built = kernels.Builds(host_target()).finish(
+            [light, heavy], {light.name: light_seconds, heavy.name: heavy_seconds}
+        )
         return [home.level for home in built.homes]
 
     assert levels(1e-6, 1.0) == [libraries.CHEAP, libraries.OPTIMISED]
@@ -114,10 +119,10 @@ def test_only_code_that_does_little_work_is_built_cheaply(generated):
 
 
 def test_batches_on_several_threads_link_with_each_other(generated, monkeypatch):
-    monkeypatch.setattr(jit, "_cores", lambda: 4)
-    monkeypatch.setitem(jit._BATCH_CHARACTERS, libraries.OPTIMISED, 2000)
+    monkeypatch.setattr(kernels, "_cores", lambda: 4)
+    monkeypatch.setitem(kernels._BATCH_CHARACTERS, libraries.OPTIMISED, 2000)
     kernels = [elementwise(lambda b, x, n=n: b.evaluate(scaling(100 + n // 7), [x], F32) + n) for n in range(40)]
-    builds = jit.Builds(host_target())
+    builds = kernels.Builds(host_target())
     for kernel in kernels:
         builds.start(kernel)
     built = builds.finish([kernel.code for kernel in kernels])
@@ -131,4 +136,4 @@ def test_batches_on_several_threads_link_with_each_other(generated, monkeypatch)
 def test_invalid_code_is_an_error(body):
     code = Code("keel_invalid", f"define void @keel_invalid() {{\n{body}\n}}", frozenset())
     with pytest.raises(KeelError, match="invalid code"):
-        jit.Builds(host_target()).finish([code])
+        kernels.Builds(host_target()).finish([code])

@@ -9,10 +9,10 @@ import pytest
 from jax import lax
 
 from interpreter import WIDE, fused, interpret
-from jax_keel.codegen import jit
-from jax_keel.codegen.nest import templates
+from jax_keel.codegen.families.nest import templates
 from jax_keel.codegen.schedule import schedule
-from jax_keel.target import AVX2, AVX512, NEON, host_target
+from jax_keel.driver import kernels
+from jax_keel.machine.target import AVX2, AVX512, NEON, host_target
 from support.compare import assert_agrees
 
 
@@ -101,7 +101,7 @@ def kernels_of(function, arguments, target, generic=False):
 def test_code_is_generated_for_other_cpus(target):
     for function, *shapes in CASES.values():
         codes = [kernel.code for kernel in kernels_of(function, arguments_of(shapes), target)]
-        assert jit.object_code(codes, target).startswith(b"\x7fELF")
+        assert kernels.object_code(codes, target).startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize("function", [jnp.sin, jnp.sum, jnp.mean, jnp.var, jnp.argmax, jnp.transpose, jax.nn.softmax])

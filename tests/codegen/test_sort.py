@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 
-from jax_keel.codegen import jit, sort
-from jax_keel.graph import dtypes, ops
-from jax_keel.graph.ir import Op
-from jax_keel.target import NEON, host_target
+from jax_keel.codegen.families import sort
+from jax_keel.driver import kernels
+from jax_keel.ir import dtypes, ops
+from jax_keel.ir.graph import Op
+from jax_keel.machine.target import NEON, host_target
 from kernels import run_kernel
 
 rng = np.random.default_rng(0)
@@ -26,13 +27,13 @@ def run_sort(comparator, axis, *arrays):
 
 def test_it_builds_for_aarch64():
     kernel = sort_kernel(lambda x, y: ops.compare("LT", x, y), 0, [np.zeros(9, np.float32)], NEON)
-    assert "fcmp" in jit.assembly([kernel.code], NEON)
+    assert "fcmp" in kernels.assembly([kernel.code], NEON)
 
 
 @pytest.mark.parametrize(("shape", "axis"), [((2,), 0), ((64,), 0), ((3, 101), 1), ((2, 37, 3), 1)])
 def test_a_comparator_that_is_no_plain_order_sorts_stably(shape, axis):
     def by_difference(_x, _y, left, right):
-        return ops.compare("LT", ops.map("subtract", left, right), ops.constant(0, left.dtype))
+        return ops.compare("LT", ops.Subtract.of(left, right), ops.constant(0, left.dtype))
 
     keys, payload = rng.integers(9, size=shape, dtype=np.int16), rng.standard_normal(shape).astype(np.complex64)
     order = np.argsort(keys, axis, kind="stable")

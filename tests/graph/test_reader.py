@@ -9,10 +9,11 @@ from jax import lax
 from graphs import assert_same_bits, find, names, raw_graph, run_on_stock, unified_graph
 from jax_keel import KeelError
 from jax_keel.bridge import lowering
-from jax_keel.graph import dtypes, mlir, ops
-from jax_keel.graph.reader import read
-from jax_keel.graph.verifier import verify
-from jax_keel.graph.writer import write
+from jax_keel.ir import dtypes, ops
+from jax_keel.ir.stablehlo import mlir
+from jax_keel.ir.stablehlo.reader import read
+from jax_keel.ir.stablehlo.writer import write
+from jax_keel.ir.verifier import verify
 
 X = np.arange(24, dtype=np.float32).reshape(1, 4, 6)
 TYPES = "bool int4 uint4 int8 uint32 float8_e4m3fn float8_e5m2 bfloat16 float16 float32 complex64".split()
@@ -76,6 +77,6 @@ def test_dynamic_shapes_are_refused():
 
 
 def test_the_verifier_names_the_stage_and_the_op():
-    graph = ops.build([(dtypes.F32, (3,)), (dtypes.F32, (4,))], lambda x, y: ops.map("add", x, y))
+    graph = ops.build([(dtypes.F32, (3,)), (dtypes.F32, (4,))], lambda x, y: ops.Add.of(x, y))
     with pytest.raises(KeelError, match="After fuse, add at .* cannot make"):
         verify(graph, "fuse")

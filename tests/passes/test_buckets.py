@@ -5,9 +5,9 @@ import pytest
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from jax_keel import session
-from jax_keel.passes import buckets
-from jax_keel.passes.collectives import ALL_REDUCE
+from jax_keel.driver import session
+from jax_keel.passes.distributed import buckets
+from jax_keel.passes.distributed.collectives import ALL_REDUCE
 from meshes import assert_as_stock
 
 RNG = np.random.default_rng(0)

@@ -62,8 +62,8 @@ def test_groups_may_be_listed_by_index():
 
 
 def test_broadcast_sends_the_source_to_its_group():
-    from jax_keel.graph import dtypes, ops
-    from jax_keel.passes.collectives import lower_collectives
+    from jax_keel.ir import dtypes, ops
+    from jax_keel.passes.distributed.collectives import lower_collectives
 
     send = lambda x: ops.make("collective_broadcast", [x], *x.type, replica_groups=((2, 0, 1),))
     (call,) = lower_collectives(ops.build([(dtypes.F32, (3,))], send), 4).ops

@@ -23,10 +23,10 @@ def windows(op, x):
 def dot(op, lhs, rhs):
     left = list(range(lhs.ndim))
     right = list(range(lhs.ndim, lhs.ndim + rhs.ndim))
-    shared = op.lhs_batching_dimensions + op.lhs_contracting_dimensions
-    for axis, other in zip(shared, op.rhs_batching_dimensions + op.rhs_contracting_dimensions, strict=True):
+    shared = op.lhs.batch + op.lhs.contracting
+    for axis, other in zip(shared, op.rhs.batch + op.rhs.contracting, strict=True):
         right[other] = axis
-    result = [*op.lhs_batching_dimensions, *(axis for axis in left + right if axis not in shared)]
+    result = [*op.lhs.batch, *(axis for axis in left + right if axis not in shared)]
     return np.einsum(lhs, left, rhs, right, result)
 
 
@@ -98,9 +98,7 @@ def test_any_convolution_keeps_its_results(seed):
 
 def products(graph):
     dots = find(graph, "dot_general")
-    return sum(
-        op.result.size * math.prod(op.operands[0].shape[a] for a in op.lhs_contracting_dimensions) for op in dots
-    )
+    return sum(op.result.size * math.prod(op.operands[0].shape[a] for a in op.lhs.contracting) for op in dots)
 
 
 def strided(stride):

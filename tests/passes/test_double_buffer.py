@@ -5,8 +5,8 @@ from jax import lax
 
 from interpreter import fused
 from jax_keel.codegen.schedule import schedule
-from jax_keel.passes.double_buffer import double_buffer
-from jax_keel.target import host_target
+from jax_keel.machine.target import host_target
+from jax_keel.plan.double_buffer import double_buffer
 from stock import assert_same_bits
 
 FIELD = np.arange(100 * 90, dtype=np.int32).reshape(100, 90)

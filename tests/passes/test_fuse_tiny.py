@@ -4,8 +4,8 @@ import numpy as np
 from jax import lax
 
 from graphs import graph_of, names
-from jax_keel.graph.verifier import verify
-from jax_keel.passes.fuse_tiny import fuse_tiny
+from jax_keel.ir.verifier import verify
+from jax_keel.passes.fusion.tiny import fuse_tiny
 
 TINY, LARGE = np.ones(3, np.float32), np.ones((300, 3), np.float32)
 

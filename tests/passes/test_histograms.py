@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from graphs import find, graph_of
+from jax_keel.machine.target import host_target
 from jax_keel.passes.select import select
-from jax_keel.target import host_target
 from stock import assert_same_bits
 
 rng = np.random.default_rng(0)

@@ -7,10 +7,10 @@ import pytest
 from jax import lax
 
 from graphs import find, graph_of
-from jax_keel.graph.verifier import verify
-from jax_keel.passes.loop_dots import defer_loop_dots
-from jax_keel.passes.narrow_dots import narrow_dots
-from jax_keel.target import host_target
+from jax_keel.ir.verifier import verify
+from jax_keel.machine.target import host_target
+from jax_keel.passes.loops.products import defer_loop_dots
+from jax_keel.passes.simplify.narrowing import narrow_dots
 from stock import assert_close, assert_same_bits, on_keel
 
 
@@ -84,7 +84,7 @@ def test_an_invariant_matrix_is_transposed_before_the_loop(rows):
     graph = defer_loop_dots(graph_of(function, *arguments), host_target())
     verify(graph, "loop_dots")
     assert [op.name for op in graph.ops].count("transpose") == 1
-    assert [op.rhs_contracting_dimensions for op in find(graph, "dot_general")] == [(0,)]
+    assert [op.rhs.contracting for op in find(graph, "dot_general")] == [(0,)]
     assert_same_bits(function, *arguments)
 
 

@@ -4,8 +4,8 @@ import pytest
 
 from graphs import graph_of, names
 from interpreter import interpret
-from jax_keel.passes.multiply_adds import join_multiply_adds
-from jax_keel.target import AVX2, SSE2
+from jax_keel.machine.target import AVX2, SSE2
+from jax_keel.passes.fusion.multiply_adds import join_multiply_adds
 
 X = np.full(100, 1 + 2.0**-12, np.float32)
 

@@ -4,7 +4,7 @@ import pytest
 from jax import lax
 
 from graphs import find, graph_of
-from jax_keel.passes.scan_outputs import blank_scan_outputs
+from jax_keel.passes.loops.outputs import blank_scan_outputs
 
 X = np.ones((100, 3), np.float32)
 

@@ -10,9 +10,9 @@ from jax import lax
 
 from graphs import find, graph_of, names
 from interpreter import WIDE, interpret
-from jax_keel.graph.verifier import verify
+from jax_keel.ir.verifier import verify
+from jax_keel.machine.target import host_target
 from jax_keel.passes.select.dots import arrange_dots
-from jax_keel.target import host_target
 from stock import assert_same_bits
 
 
@@ -115,7 +115,7 @@ def test_a_large_convolution_of_small_integers_is_exact():
 
 def test_neighbouring_summed_axes_are_split_as_one():
     function, arguments = partial(jnp.einsum, "tsbm,btsn->bmn"), (integers(79, 26, 2, 20), integers(2, 79, 26, 9))
-    assert [len(op.lhs_contracting_dimensions) for op in find(arranged(function, *arguments), "dot_general")][0] == 1
+    assert [len(op.lhs.contracting) for op in find(arranged(function, *arguments), "dot_general")][0] == 1
     check(function, *arguments)
 
 

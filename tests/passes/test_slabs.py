@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from graphs import graph_of, names, run_on_stock
-from jax_keel.graph.verifier import verify
-from jax_keel.passes import slabs
+from jax_keel.ir.verifier import verify
+from jax_keel.passes.loops import slabs
 
 
 @pytest.fixture(autouse=True)

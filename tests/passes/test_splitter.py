@@ -10,7 +10,7 @@ from jax import lax
 from jax.sharding import NamedSharding, reshard
 from jax.sharding import PartitionSpec as P
 
-from jax_keel.passes.spmd import shardy
+from jax_keel.passes.distributed.spmd import shardy
 from meshes import assert_as_stock, mesh_of, run
 
 X = np.random.default_rng(0).integers(-9, 9, (8, 12)).astype(np.float32)

@@ -10,8 +10,8 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding, reshard
 from jax.sharding import PartitionSpec as P
 
-from jax_keel.passes import spmd
-from jax_keel.passes.spmd import shardy
+from jax_keel.passes.distributed import spmd
+from jax_keel.passes.distributed.spmd import shardy
 from meshes import assert_as_stock, devices, mesh_of, run
 
 RNG = np.random.default_rng(0)

@@ -3,8 +3,8 @@ import numpy as np
 from jax import lax
 
 from graphs import find, graph_of
-from jax_keel.graph.verifier import verify
-from jax_keel.passes.tall_matrices import transpose_tall_matrices
+from jax_keel.ir.verifier import verify
+from jax_keel.passes.layout.tall_matrices import transpose_tall_matrices
 from stock import assert_close
 
 X = np.random.default_rng(0).standard_normal((203, 7)).astype(np.float32)

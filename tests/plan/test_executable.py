@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jax_keel import KeelError, _native
-from jax_keel.graph.dtypes import BOOL, F32, I32
+from jax_keel.ir.dtypes import BOOL, F32, I32
 from jax_keel.plan.encode import encode
 from jax_keel.plan.executable import load
 from jax_keel.plan.program import Call, Case, Copy, Operand, Port, Program, Space, While

@@ -1,7 +1,7 @@
 import functools
 
 from fused_graphs import array, build, call, compute, elementwise, loop, plan, update
-from jax_keel.graph.ir import Graph
+from jax_keel.ir.graph import Graph
 from jax_keel.plan.order import order
 from jax_keel.plan.program import Copy
 

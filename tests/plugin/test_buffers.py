@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jax_keel import _native
-from jax_keel.graph import dtypes
+from jax_keel.ir import dtypes
 
 pytestmark = pytest.mark.usefixtures("keel")
 increment = jax.jit(lambda x: x + 1, donate_argnums=0)

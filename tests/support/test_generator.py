@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from jax_keel import session
-from jax_keel.graph import ops
-from jax_keel.graph.rewrite import rewrite, rule
+from jax_keel.driver import session
+from jax_keel.ir import ops
+from jax_keel.ir.rewrite import rewrite, rule
 from support.generator import coverage, program_of, thresholds
 from support.generator.check import Fault, check
 from support.generator.shrink import shrink
@@ -33,10 +33,10 @@ def test_every_threshold_exists():
 
 
 def test_a_wrong_rule_is_counted_found_blamed_on_its_stage_and_shrunk(monkeypatch):
-    @rule("subtract")
+    @rule(ops.Subtract)
     def commute_difference(op):
         x, y = op.operands
-        return ops.map("add", y, ops.map("negate", x))
+        return ops.Add.of(y, ops.Negate.of(x))
 
     monkeypatch.setitem(session.STAGES, "buckets", lambda graph, _: rewrite(graph, commute_difference))
     with coverage.counting() as counts, pytest.raises(Fault) as caught:

@@ -3,8 +3,8 @@
 import itertools
 
 import plan_checker
-from jax_keel import session
-from jax_keel.graph.verifier import verify
+from jax_keel.driver import session
+from jax_keel.ir.verifier import verify
 from jax_keel.plan.emit import emit
 
 

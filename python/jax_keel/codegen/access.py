@@ -10,9 +10,9 @@ from jax_keel.codegen import elements
 from jax_keel.codegen.builder import KernelBuilder
 from jax_keel.codegen.elements import Element
 from jax_keel.codegen.index import Atom, Index, Quotient
-from jax_keel.codegen.instructions import Reg
-from jax_keel.codegen.machine import BOOL, I32, I64, U32, U64, Type
-from jax_keel.graph.dtypes import DType
+from jax_keel.codegen.llvm.instructions import Reg
+from jax_keel.codegen.types import BOOL, I32, I64, U32, U64, Type
+from jax_keel.ir.dtypes import DType
 
 # Lanes that lie within this many vectors' worth of memory are moved by whole vectors and a shuffle.
 SHUFFLE_SPAN = 4

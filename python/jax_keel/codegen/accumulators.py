@@ -16,11 +16,10 @@ from jax_keel.codegen import elements
 from jax_keel.codegen.builder import Builder
 from jax_keel.codegen.elements import Element
 from jax_keel.codegen.elements.floats import absolute
-from jax_keel.codegen.instructions import Reg
-from jax_keel.graph import dtypes, ops
-from jax_keel.graph.dtypes import C128, F32, F64, DType
-from jax_keel.graph.ir import Graph, Op, Value
-from jax_keel.graph.vocabulary import CHEAP_MAPS
+from jax_keel.codegen.llvm.instructions import Reg
+from jax_keel.ir import dtypes, ops
+from jax_keel.ir.dtypes import C128, F32, F64, DType
+from jax_keel.ir.graph import Graph, Op, Value
 
 # Up to this many terms are added in order, in their own type. Converting them would take longer than adding them.
 FEW_TERMS = 4
@@ -57,16 +56,16 @@ def accumulator(op: Op) -> Accumulator:
     """For the first result of a reduce, a cumulative op or a dot."""
     dtype, combiner = op.result.dtype, op.attributes.get("combiner", "add")
     if combiner is None:
-        return Accumulator(dtype, is_ordered=op.name == "reduce" or rounds(op.regions[0]))
+        return Accumulator(dtype, is_ordered=isinstance(op, ops.Reduce) or rounds(op.regions[0]))
     if combiner not in ("add", "multiply") or not (dtype.is_float or dtype.is_complex):
         return Accumulator(dtype)
     own, is_sum = arithmetic_type(dtype), combiner == "add"
     wide = Accumulator(C128 if dtype.is_complex else F64, is_compensated=is_sum and dtypes.component(dtype) is F64)
-    if op.name == "cumulative":
+    if isinstance(op, ops.Cumulative):
         return wide
-    shape, reduced = ops.iteration_space(op)
+    shape, reduced = op.iteration_space()
     steps = math.prod([shape[axis] for axis in reduced])
-    if op.name == "dot_general":
+    if isinstance(op, ops.Product):
         # A product with a matrix is bound by its arithmetic. One of two vectors is a sum like any other.
         if steps <= FEW_TERMS or any(x.size < math.prod(shape) for x in op.operands):
             return Accumulator(own, uses_fma=True)
@@ -74,7 +73,7 @@ def accumulator(op: Op) -> Accumulator:
         if steps <= DISTANCE_TERMS:
             return Accumulator(own, uses_fma=True)
         return wide._replace(uses_fma=True, run_type=own)
-    elif steps <= FEW_TERMS or op.attributes.get("in_order"):
+    elif steps <= FEW_TERMS or op.in_order:
         return Accumulator(own, is_ordered=True)
     return wide._replace(uses_fma=True, run_type=own) if is_sum and steps > MANY_TERMS else wide
 
@@ -82,13 +81,13 @@ def accumulator(op: Op) -> Accumulator:
 def _are_distances(terms: Value) -> bool:
     """Whether they are squares, so that nothing cancels, of every pair from smaller arrays: (x[:, None] - y) ** 2."""
     square = terms.producer
-    if square.name != "multiply" or square.operands[0] is not square.operands[1] or not terms.dtype.is_float:
+    if not isinstance(square, ops.Multiply) or square.operands[0] is not square.operands[1] or not terms.dtype.is_float:
         return False
     found = square.operands[:1]
     for x in found:
         if x.producer.name in CHEAP_MAPS and len(found) < 8:
             found += x.producer.operands
-        elif x.producer.name != "broadcast_in_dim" or x.producer.operands[0].size == x.size:
+        elif not isinstance(x.producer, ops.BroadcastInDim) or x.producer.operands[0].size == x.size:
             return False
     return True
 
@@ -109,9 +108,9 @@ def rounds(region: Graph) -> bool:
     found = [x for x in region.results if x.dtype.is_float or x.dtype.is_complex]
     for value in found:
         op = value.producer
-        if op.name not in ("parameter", "constant", "select", "maximum", "minimum", "abs"):
+        if not isinstance(op, (ops.Parameter, ops.Constant, ops.Select, ops.Maximum, ops.Minimum, ops.Abs)):
             return True
-        found += [x for x in op.operands[op.name == "select" :] if x not in found]
+        found += [x for x in op.operands[isinstance(op, ops.Select) :] if x not in found]
     return False
 
 

@@ -15,10 +15,10 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from jax_keel.codegen.instructions import Block, Instructions, Reg, digest, spell
-from jax_keel.codegen.kernel import Code, Kernel, grain
-from jax_keel.codegen.machine import I8, I64, POINTER, Type
-from jax_keel.target import Target
+from jax_keel.codegen.llvm.instructions import Block, Instructions, Reg, digest, spell
+from jax_keel.codegen.types import I8, I64, POINTER, Type
+from jax_keel.ir.kernel import Code, Kernel, grain
+from jax_keel.machine.target import Target
 
 
 @dataclass

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from jax_keel.codegen.accumulators import Accumulator
 from jax_keel.codegen.index import Atom, Axis, Index
-from jax_keel.graph.dtypes import DType
-from jax_keel.graph.ir import Graph, Op
+from jax_keel.ir import ops
+from jax_keel.ir.dtypes import DType
+from jax_keel.ir.graph import Graph, Op
 
 
 class Node:
@@ -103,7 +103,7 @@ class Fold(Node):
     starts: list[Node]
     combiner: str | None
     region: Graph | None
-    held: Accumulator
+    held: ops.Accumulator
 
     @property
     def steps(self) -> int:

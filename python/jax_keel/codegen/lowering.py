@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from jax_keel.analysis.numerics import accumulator, arithmetic_type, is_exactly
 from jax_keel.codegen import index as indexing
-from jax_keel.codegen.accumulators import accumulator, arithmetic_type, is_exactly, neutral
 from jax_keel.codegen.expression import Apply, Constant, Fold, Guard, Load, Lookup, Node, Pick, Position
 from jax_keel.codegen.index import ZERO, Axis, Index
-from jax_keel.graph import dtypes, ops, regions
-from jax_keel.graph.dtypes import DType
-from jax_keel.graph.ir import PARAMETER, Graph, Op, Value
-from jax_keel.graph.vocabulary import MAPS
+from jax_keel.ir import dtypes, ops, regions
+from jax_keel.ir.dtypes import DType
+from jax_keel.ir.graph import PARAMETER, Graph, Op, Value
 
 Place = tuple[Index, ...]
 
@@ -36,7 +35,7 @@ class Lowering:
         if node is None:
             if op is PARAMETER:
                 node = Load(value.dtype, self.buffers[value], value.size, indexing.flatten(place, value.shape))
-            elif op.name in MAPS:
+            elif isinstance(op, ops.Map):
                 node = Apply(op, [self.element(operand, place) for operand in op.operands])
             else:
                 node = _LOWERINGS[op.name](self, op, place)
@@ -62,7 +61,7 @@ class Lowering:
     def fold(self, op: Op, place: Place, axes: list[Axis]) -> Fold:
         """A reduce or a dot over `axes`, without what `finish` adds. `place` is in its `iteration_space`."""
         count, source, held = len(op.results), op.result.dtype, accumulator(op)
-        if op.name == "dot_general":
+        if isinstance(op, ops.Product):
             source = arithmetic_type(source)
             pairs = zip(op.operands, dot_operand_places(op, place), strict=True)
             factors = [convert(self.element(value, at), value.dtype, source) for value, at in pairs]
@@ -84,13 +83,13 @@ class Lowering:
         if held.is_ordered:
             starts = [convert(self.element(op.operands[1], ()), source, held.dtype)]
         if held.run_type:
-            starts.append(Constant(held.run_type, neutral("add", held.run_type)))
+            starts.append(Constant(held.run_type, ops.neutral("add", held.run_type)))
         types = held.dtypes + [held.run_type] if held.run_type else held.dtypes
         return Fold(types, axes, [convert(term, source, types[-1])], starts, combiner, None, held)
 
     def _start(self, reduce: Op, dtype: DType) -> Any:
         """What every lane begins with: the identity, or an initial +0, which does no more if it is added again."""
-        return 0 if reduce.combiner == "add" and self._starts_from(reduce, 0) else neutral(reduce.combiner, dtype)
+        return 0 if reduce.combiner == "add" and self._starts_from(reduce, 0) else ops.neutral(reduce.combiner, dtype)
 
     def _starts_from(self, reduce: Op, number: Any) -> bool:
         initial = self.element(reduce.operands[1], ())
@@ -101,7 +100,7 @@ class Lowering:
         if fold.region is not None:
             return folded
         dtype, start = fold.dtypes[0], fold.starts[0]
-        if op.name == "reduce" and not fold.held.is_ordered:
+        if isinstance(op, ops.Reduce) and not fold.held.is_ordered:
             if not (type(start) is Constant and self._starts_from(op, start.value)):
                 initial = convert(self.element(op.operands[1], ()), op.result.dtype, dtype)
                 folded = _map(fold.combiner or op.combiner, dtype, initial, folded)
@@ -118,15 +117,15 @@ def _map(name: str, dtype: DType, *arguments: Node) -> Node:
 
 def dot_operand_places(op: Op, place: Place) -> tuple[Place, Place]:
     """From a place in the result's axes followed by the contracted ones."""
-    rank = len(place) - len(op.lhs_contracting_dimensions)
+    rank = len(place) - len(op.lhs.contracting)
     natural = list(place[:rank])
     for at, axis in zip(place, op.attributes.get("permutation", ()), strict=False):
         natural[axis] = at
-    free = iter(natural[len(op.lhs_batching_dimensions) :])
+    free = iter(natural[len(op.lhs.batch) :])
     sides = []
     for operand, batching, contracting in (
-        (op.operands[0], op.lhs_batching_dimensions, op.lhs_contracting_dimensions),
-        (op.operands[1], op.rhs_batching_dimensions, op.rhs_contracting_dimensions),
+        (op.operands[0], op.lhs.batch, op.lhs.contracting),
+        (op.operands[1], op.rhs.batch, op.rhs.contracting),
     ):
         bound = dict(zip(batching, natural, strict=False)) | dict(zip(contracting, place[rank:], strict=True))
         sides.append(tuple([bound[axis] if axis in bound else next(free) for axis in range(operand.rank)]))
@@ -134,7 +133,7 @@ def dot_operand_places(op: Op, place: Place) -> tuple[Place, Place]:
 
 
 def _reduction(lowering: Lowering, op: Op, place: Place) -> Node:
-    shape, reduced = ops.iteration_space(op)
+    shape, reduced = op.iteration_space()
     axes = {dimension: Axis(shape[dimension]) for dimension in sorted(reduced)}
     kept = iter(place)
     whole = tuple([indexing.of(axes[axis]) if axis in axes else next(kept) for axis in range(len(shape))])

@@ -12,10 +12,10 @@ from jax_keel.codegen.builder import KernelBuilder
 from jax_keel.codegen.elements import Element
 from jax_keel.codegen.expression import Apply, Constant, Fold, Guard, Load, Lookup, Node, Pick, Position
 from jax_keel.codegen.index import ZERO, Atom, Index, Quotient
-from jax_keel.codegen.instructions import Reg
-from jax_keel.codegen.machine import BOOL, I32, I64, U32, U64
-from jax_keel.graph import dtypes
-from jax_keel.graph.dtypes import DType
+from jax_keel.codegen.llvm.instructions import Reg
+from jax_keel.codegen.types import BOOL, I32, I64, U32, U64
+from jax_keel.ir import dtypes, ops
+from jax_keel.ir.dtypes import DType
 
 # A fold inside an expression is written out up to this many steps, so that its loads can be hoisted.
 UNROLLED_FOLD = 32
@@ -199,7 +199,7 @@ class Point:
         """Takes this point's input into the accumulators."""
         term, dtype = fold.inputs[0], fold.dtypes[-1]
         if fold.held.uses_fma and dtype in (dtypes.F32, dtypes.F64):
-            if type(term) is Apply and term.op.name == "multiply":
+            if type(term) is Apply and isinstance(term.op, ops.Multiply):
                 return [*held[:-1], self.b.multiply_add(*registers([*map(self.value, term.arguments), held[-1]]))]
         if fold.held.run_type:
             return [*held[:-1], elements.combine(self.b, "add", dtype, held[-1], self.value(term))]

@@ -5,12 +5,12 @@ from __future__ import annotations
 import importlib
 from collections.abc import Callable, Hashable
 
-from jax_keel.codegen import nest
-from jax_keel.codegen.kernel import Kernel
-from jax_keel.graph.ir import Graph, Op
-from jax_keel.graph.rewrite import frozen, structure
-from jax_keel.graph.vocabulary import CONTROL
-from jax_keel.target import Target
+from jax_keel.analysis.hashing import frozen, structure
+from jax_keel.codegen.families import nest
+from jax_keel.ir import ops
+from jax_keel.ir.graph import Graph, Op
+from jax_keel.ir.kernel import Kernel
+from jax_keel.machine.target import Target
 
 # The guess for a loop without a trip count.
 UNKNOWN_TRIPS = 100
@@ -30,7 +30,7 @@ def schedule(
             repeats = max([runs[fusion] for fusion in fusions])
             kernel = nest.schedule(fusions[0], target, generic=generic, repeats=repeats)
         elif fusions[0].family == "cumulative":
-            from jax_keel.codegen import cumulative
+            from jax_keel.codegen.families import cumulative
 
             kernel = cumulative.schedule(fusions[0], target, generic=generic)
         else:
@@ -39,7 +39,7 @@ def schedule(
         if started:
             started(kernel)
         for fusion in fusions:
-            fusion.attributes["kernel"] = kernel
+            fusion.kernel = kernel
     return graph
 
 
@@ -49,11 +49,11 @@ def _runs(graph: Graph) -> dict[Op, float]:
     pending = [(graph, 1.0)]
     for body, count in pending:
         for op in body.ops:
-            if op.name == "fusion":
+            if isinstance(op, ops.Fusion):
                 runs[op] = count
-            elif op.name in CONTROL:
+            elif isinstance(op, ops.Control):
                 # A sunk step counts once, so that it gets the kernels, and the bits, that it would get by itself.
-                is_loop = op.name == "while" and not op.attributes.get("atomic")
+                is_loop = isinstance(op, ops.While) and not op.atomic
                 trips = op.attributes.get("trip_count", UNKNOWN_TRIPS) if is_loop else 1
                 pending += [(region, min(count * trips, 1e15)) for region in op.regions]
     return runs

@@ -14,8 +14,8 @@ import ml_dtypes
 import numpy as np
 
 from jax_keel.debug.monitor import watching
-from jax_keel.passes.probes.observe import Event, Listener
-from jax_keel.passes.probes.statistics import Statistics, statistics
+from jax_keel.debug.probes.observe import Event, Listener
+from jax_keel.debug.probes.statistics import Statistics, statistics
 
 _PLACE = ("run", "order", "op", "source", "scope", "iteration")
 _TENSOR_FILE = re.compile(r"\d+_\d{6,}_\w+\.npy")

@@ -10,19 +10,19 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_keel import compiled, loading, session
+from jax_keel.analysis.numerics import accumulator, arithmetic_type
 from jax_keel.bridge import lowering
 from jax_keel.bridge.request import request
-from jax_keel.codegen.accumulators import accumulator, arithmetic_type
 from jax_keel.debug.report import Allocation, Fallback, Kernel, Report, Stage, Timing
 from jax_keel.debug.summaries import to_numpy
+from jax_keel.driver import artifacts, loading, session
 from jax_keel.errors import KeelError
-from jax_keel.graph.ir import Graph, Op, Source
-from jax_keel.graph.reader import read
-from jax_keel.graph.vocabulary import MAPS, SOURCES, STRIDED_VIEWS, STRUCTURED
+from jax_keel.ir import ops
+from jax_keel.ir.graph import Graph, Op, Source
+from jax_keel.ir.stablehlo.reader import read
+from jax_keel.machine.target import host_target
 from jax_keel.plan.layout import Layout, Step
 from jax_keel.plan.program import Space
-from jax_keel.target import host_target
 
 # Trip counts, or None where one is not known.
 Loops = tuple[int | None, ...]
@@ -44,7 +44,7 @@ def explain(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
     stopwatch = _Stopwatch()
     module = read(code)
     if (partitions := module.attributes.get("mhlo.num_partitions", 1)) > 1:
-        from jax_keel.passes.spmd import partition_module
+        from jax_keel.passes.distributed.spmd import partition_module
 
         module = read(partition_module(code, partitions).code)
     asked = request(module.attributes)
@@ -54,7 +54,7 @@ def explain(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
     compilation = session.Session(module, asked, host_target())
     layout = session.plan(compilation, stopwatch.note)
     stopwatch.note("memory", layout.graph)
-    product = compiled.assemble(layout, compilation.builds)
+    product = artifacts.assemble(layout, compilation.builds)
     stopwatch.note("build", layout.graph)
     program = loading.bind(product, asked, module.sources)
     stopwatch.note("load", layout.graph)
@@ -118,17 +118,19 @@ def _steps(steps: list[Step], loops: Loops) -> Iterator[tuple[Step, Loops, list[
     """In the order of the program's sites, each with the loops round it and the steps that it waits for."""
     for step in steps:
         yield step, loops, [steps[position] for position in step.waits]
-        own = (step.op.attributes.get("trip_count"),) if step.op.name == "while" else ()
+        own = (step.op.trip_count,) if isinstance(step.op, ops.While) else ()
         for region in step.regions:
             yield from _steps(region, loops + own)
 
 
 def _kernel(step: Step, loops: Loops, waits: list[Step], sites: dict[Step, int]) -> Kernel:
     op = step.op
-    is_fusion = op.name == "fusion" and not step.is_copy
+    is_fusion = isinstance(op, ops.Fusion) and not step.is_copy
     inside = list(op.regions[0].walk()) if is_fusion else []
     members = [x for body in op.regions[0].bodies() for x in body.ops] if is_fusion else [op]
-    working = [x for x in members if x.name not in SOURCES and x.name not in STRIDED_VIEWS] or members or [op]
+    working = (
+        [x for x in members if not isinstance(x, ops.SOURCES) and not isinstance(x, ops.StridedView)] or members or [op]
+    )
     sources = [x.source for x in working if x.source and x.source.file]
     return Kernel(
         site=sites[step],
@@ -150,14 +152,14 @@ def _kernel(step: Step, loops: Loops, waits: list[Step], sites: dict[Step, int])
 
 def _precision_change(op: Op) -> str | None:
     """Where floats are computed in another type than they are given in."""
-    if not op.operands or op.name in _EXACT or not (op.name in MAPS or op.name in STRUCTURED):
+    if not op.operands or op.name in _EXACT or not (isinstance(op, ops.Map) or isinstance(op, ops.STRUCTURED)):
         return None
     given = op.operands[0].dtype
     if not given.is_float:
         return None
-    if op.name == "convert":
+    if isinstance(op, ops.Convert):
         used = op.result.dtype
-    elif op.name in ("reduce", "cumulative", "dot_general"):
+    elif isinstance(op, (ops.Reduce, ops.Cumulative, ops.Product)):
         used = arithmetic_type(accumulator(op).dtype)
     else:
         used = arithmetic_type(given)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 import jax
 
 from jax_keel.bridge import backends
-from jax_keel.passes.probes.observe import Event, Listener, listening
+from jax_keel.debug.probes.observe import Event, Listener, listening
 
 
 def monitor(callback: Callable[[Event], object], *, inputs: bool = False) -> contextlib.AbstractContextManager[None]:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from jax_keel.analysis.aliasing import Lineage
 from jax_keel.errors import KeelError
-from jax_keel.graph.ir import Graph
-from jax_keel.plan.aliases import Lineage
+from jax_keel.ir import ops
+from jax_keel.ir.graph import Graph
 from jax_keel.plan.eviction import Thrashing, evict
 from jax_keel.plan.layout import Layout, Step
 from jax_keel.plan.program import Space
@@ -60,7 +61,7 @@ def fit(graph: Graph, budget: int, threads: int, lay_out: Callable[[Graph], Layo
     if least > budget:
         op = _fullest_step(layout).op
         # What a loop carries is mostly the stack that it saves for its gradient.
-        other_ways = "put jax.checkpoint on the loop's body, " if op.name == "while" else ""
+        other_ways = "put jax.checkpoint on the loop's body, " if isinstance(op, ops.While) else ""
         raise KeelError(
             f"{op} needs {_format(least)} of scratch at once, but memory_budget is {_format(budget)}.\n"
             f"Raise the budget to at least {least} bytes, {other_ways}or use a smaller batch."
@@ -73,7 +74,7 @@ def _fullest_step(layout: Layout) -> Step:
 
     def size(step: Step) -> int:
         roots = {place.buffer.root() for place in (*step.inputs, *step.outputs)}
-        workers = step.op.attributes["kernel"].scratch_bytes if step.op.name == "fusion" else 0
+        workers = step.op.kernel.scratch_bytes if isinstance(step.op, ops.Fusion) else 0
         return workers + sum(root.size for root in roots if root.space is Space.ARENA)
 
     return max((step for steps in layout.step_lists() for step in steps), key=size)
@@ -83,7 +84,7 @@ def _with_totals(layout: Layout) -> Layout:
     for steps in layout.step_lists():
         computed = set()
         for op in (step.op for step in steps if not step.is_copy):
-            if op.attributes.get("call_target_name") == "keel_swap_out":
+            if op.call_target_name == "keel_swap_out":
                 layout.swapped_bytes += op.operands[0].nbytes
             # A recomputation shares the original's attributes.
             elif id(op.attributes) in computed:

@@ -9,9 +9,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from jax_keel.analysis import aliasing
 from jax_keel.errors import KeelError
-from jax_keel.graph.ir import PARAMETER, Graph, Op, Value
-from jax_keel.plan import aliases, timing
+from jax_keel.ir import ops
+from jax_keel.ir.graph import PARAMETER, Graph, Op, Value
+from jax_keel.plan import timing
 from jax_keel.plan.destinations import Sharing, sequence_moves
 from jax_keel.plan.layout import Buffer, Layout, Place, Step, Vacancy
 from jax_keel.plan.program import Port, Space
@@ -19,7 +21,7 @@ from jax_keel.plan.program import Port, Space
 
 def assign_buffers(graph: Graph, donors: Mapping[int, int], spare_donors: Sequence[int] = ()) -> Layout:
     """`donors` maps a result to the argument whose memory it takes over. `spare_donors` may go to any result."""
-    lineage = aliases.Lineage()
+    lineage = aliasing.Lineage()
     if spare_donors:
         donors = _pair_spare_donors(graph, donors, spare_donors, lineage)
     layout = Layout(
@@ -52,11 +54,11 @@ def assign_buffers(graph: Graph, donors: Mapping[int, int], spare_donors: Sequen
 
 def _is_plain_launch(op: Op, graph: Graph) -> bool:
     """As most eager ops are: arguments in, results out, and nothing to decide."""
-    return op.name == "fusion" and op.results == graph.results and not aliases.updates(op)
+    return isinstance(op, ops.Fusion) and op.results == graph.results and not aliasing.updates(op)
 
 
 def _pair_spare_donors(
-    graph: Graph, donors: Mapping[int, int], spare: Sequence[int], lineage: aliases.Lineage
+    graph: Graph, donors: Mapping[int, int], spare: Sequence[int], lineage: aliasing.Lineage
 ) -> dict[int, int]:
     """A result takes the argument that it is an update of, or else any of its size."""
     paired = dict(donors)
@@ -76,7 +78,7 @@ def _pair_spare_donors(
 class _Shared:
     """What all regions of a program have in common."""
 
-    def __init__(self, layout: Layout, lineage: aliases.Lineage) -> None:
+    def __init__(self, layout: Layout, lineage: aliasing.Lineage) -> None:
         self.layout = layout
         self.lineage = lineage
         self.clock = 0
@@ -88,7 +90,7 @@ class _Shared:
         return self.clock - 1
 
     def constant(self, op: Op) -> Buffer:
-        array = op.attributes["value"]
+        array = op.value
         if id(array) not in self.constants:
             self.constants[id(array)] = Buffer(array.nbytes, op, space=Space.CONSTANT, index=len(self.constants))
             self.layout.constants.append(array)
@@ -103,7 +105,7 @@ class _Region:
         self.destinations = destinations
         self.sharing = Sharing(destinations)
         self.steps: list[Step] = []
-        self.last_uses = aliases.last_uses(graph)
+        self.last_uses = aliasing.last_uses(graph)
         self.places: dict[Value, Place] = {}
         # For each buffer that this region may write, the position of the last op that needs its present contents.
         self.needed_until: dict[Buffer, float] = {}
@@ -115,14 +117,14 @@ class _Region:
     def run(self, *, atomic: bool = False) -> list[Step]:
         """If `atomic`, no destination is written until every op that can fail has finished."""
         ops, places = self.graph.ops, self.places
-        barrier = max((n for n, op in enumerate(ops) if aliases.can_fail(op)), default=-1) if atomic else -1
+        barrier = max((n for n, op in enumerate(ops) if aliasing.can_fail(op)), default=-1) if atomic else -1
         if barrier >= 0:
             self.needed_until = {buffer: max(until, barrier + 0.5) for buffer, until in self.needed_until.items()}
         for position, op in enumerate(ops):
-            if op.name == "view":
+            if isinstance(op, ops.Alias):
                 buffer, offset, _ = places[op.operands[0]]
                 places[op.results[0]] = Place(buffer, offset + op.attributes.get("offset", 0), op.results[0])
-            elif op.name == "constant":
+            elif isinstance(op, ops.Constant):
                 places[op.results[0]] = Place(self.shared.constant(op), 0, op.results[0])
             else:
                 self.add_step(op, position)
@@ -166,7 +168,7 @@ class _Region:
             if is_expendable(place):
                 del readers[place.buffer]
                 continued[result] = operand
-            elif op.name != "case" and place.value.size:
+            elif not isinstance(op, ops.Case) and place.value.size:
                 readers[place.buffer] -= 1
                 inputs[operand] = self.copy(place, self.allocate(place.value, op), op)
                 continued[result] = operand
@@ -174,17 +176,17 @@ class _Region:
             Place(inputs[continued[index]].buffer, 0, value) if index in continued else self.allocate(value, op)
             for index, value in enumerate(op.results)
         ]
-        for result, operand in aliases.reuses(op):
+        for result, operand in aliasing.reuses(op):
             if result not in continued and outputs[result].buffer.size and is_expendable(inputs[operand]):
                 self.sharing.predecessors[outputs[result].buffer].append(inputs[operand].buffer)
 
         time = self.shared.tick()
         step = Step(op, inputs, outputs, time, time)
         self.steps.append(step)
-        if op.name == "fusion" or op.name == "custom_call":
+        if isinstance(op, ops.Fusion) or isinstance(op, ops.CustomCall):
             step.seconds = timing.op_seconds(op)
-        elif op.name == "while" or op.name == "case":
-            step.regions = self.loop(step) if op.name == "while" else self.branches(step, continued)
+        elif isinstance(op, ops.While) or isinstance(op, ops.Case):
+            step.regions = self.loop(step) if isinstance(op, ops.While) else self.branches(step, continued)
             step.seconds = timing.control_seconds(op, step.regions)
             step.last = self.shared.tick()
         else:
@@ -203,11 +205,11 @@ class _Region:
         arguments = [Place(carry, 0, place.value) for carry, place in zip(carries, step.outputs, strict=True)]
         arguments += step.inputs[len(carries) :]
         tests: list[Step] = []
-        if step.op.attributes.get("trip_count") is None:
+        if step.op.trip_count is None:
             region = _Region(self.shared, condition, step.inputs, [])
             tests = region.run()
             step.inputs.append(region.places[condition.results[0]])
-        atomic = step.op.attributes.get("atomic", False)
+        atomic = step.op.atomic
         return [tests, _Region(self.shared, body, arguments, carries).run(atomic=atomic)]
 
     def branches(self, step: Step, continued: dict[int, int]) -> list[list[Step]]:

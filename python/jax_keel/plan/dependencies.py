@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from jax_keel.graph.ir import PARAMETER, Graph, Op, Value
-from jax_keel.graph.vocabulary import BARRIER
-from jax_keel.plan import aliases
+from jax_keel.analysis import aliasing
+from jax_keel.ir import ops
+from jax_keel.ir.graph import PARAMETER, Graph, Op, Value
 
 
 class Dependencies:
     """Nodes are barriers and the ops that become tasks. Values are numbered too, and a view as what it views."""
 
-    def __init__(self, graph: Graph, overwritten: Mapping[int, int], lineage: aliases.Lineage, *, atomic: bool) -> None:
+    def __init__(
+        self, graph: Graph, overwritten: Mapping[int, int], lineage: aliasing.Lineage, *, atomic: bool
+    ) -> None:
         """`overwritten` maps a result to the parameter whose memory it is to end up in."""
         self.ops: list[Op] = []
         self._numbers: dict[Value, int] = {value: number for number, value in enumerate(graph.parameters)}
@@ -61,15 +63,15 @@ class Dependencies:
             return gates.get(value, producers[numbers[value]])
 
         for op in graph.ops:
-            if op.name == "view":
+            if isinstance(op, ops.Alias):
                 numbers[op.result], gates[op.result] = numbers[op.operands[0]], ready_after(op.operands[0])
                 self._followers.setdefault(gates[op.result], []).append(op)
                 continue
-            node = -1 if op.name == "constant" else len(self.ops)
-            if op.name == BARRIER:
+            node = -1 if isinstance(op, ops.Constant) else len(self.ops)
+            if isinstance(op, ops.Barrier):
                 numbers.update(zip(op.results, [numbers[operand] for operand in op.operands], strict=True))
                 gates.update(dict.fromkeys(op.results, node))
-            for result in () if op.name == BARRIER else op.results:
+            for result in () if isinstance(op, ops.Barrier) else op.results:
                 numbers[result] = len(producers)
                 producers.append(node)
                 self.full_sizes.append(result.nbytes)
@@ -78,9 +80,9 @@ class Dependencies:
             if node < 0:
                 self._followers.setdefault(-1, []).append(op)
                 continue
-            reads = [] if op.name == BARRIER else list({numbers[operand]: None for operand in op.operands})
+            reads = [] if isinstance(op, ops.Barrier) else list({numbers[operand]: None for operand in op.operands})
             before = {ready_after(operand): None for operand in op.operands}
-            if op.attributes.get("has_side_effect"):
+            if op.has_effect:
                 before[last_effect] = None
                 last_effect = node
             before.pop(-1, None)
@@ -93,19 +95,19 @@ class Dependencies:
             self.predecessors.append(list(before))
             self.successors.append([])
 
-    def _weigh(self, graph: Graph, lineage: aliases.Lineage) -> None:
+    def _weigh(self, graph: Graph, lineage: aliasing.Lineage) -> None:
         numbers, sizes = self._numbers, self.sizes
         # A result's memory is there from the start, whenever it is written.
         for result in graph.results:
             sizes[numbers[result]] = 0
         for op in self.ops:
-            made = [] if op.name == BARRIER else [numbers[result] for result in op.results]
-            sharing = {result for result, _ in aliases.reuses(op)}.union(lineage.continued(op))
+            made = [] if isinstance(op, ops.Barrier) else [numbers[result] for result in op.results]
+            sharing = {result for result, _ in aliasing.reuses(op)}.union(lineage.continued(op))
             self.allocated.append(sum([sizes[value] for value in made]))
             self.reusable.append(sum([sizes[made[result]] for result in sharing]))
             self.unused.append(sum([sizes[value] for value in made if not self.readers[value]]))
 
-    def _claim(self, graph: Graph, overwritten: Mapping[int, int], lineage: aliases.Lineage, atomic: bool) -> None:
+    def _claim(self, graph: Graph, overwritten: Mapping[int, int], lineage: aliasing.Lineage, atomic: bool) -> None:
         claims: dict[int, set[int]] = {}
         writable = set(overwritten.values())
         for node, op in enumerate(self.ops):
@@ -121,7 +123,7 @@ class Dependencies:
             self.claims[node] = sorted(values)
             for value in self.claims[node]:
                 self.claimants.setdefault(value, []).append(node)
-        fallible = [node for node, op in enumerate(self.ops) if aliases.can_fail(op)] if atomic else []
+        fallible = [node for node, op in enumerate(self.ops) if aliasing.can_fail(op)] if atomic else []
         for value, claimants in self.claimants.items():
             nodes = set(self.readers[value]).union(fallible if value in writable else ()).difference(claimants)
             self.bystanders[value] = list(nodes)

@@ -6,13 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from jax_keel.graph.ir import Op
+from jax_keel.ir import ops
+from jax_keel.ir.graph import Op
 from jax_keel.plan import timing
 from jax_keel.plan.layout import Layout, Place, Step
 from jax_keel.plan.program import Call, Case, Copy, Launch, Operand, Program, Task, While
 
 if TYPE_CHECKING:
-    from jax_keel.codegen.kernel import Code
+    from jax_keel.ir.kernel import Code
 
 
 @dataclass
@@ -46,7 +47,7 @@ def _operand(place: Place) -> Operand:
 
 
 def _flops(step: Step) -> int:
-    return step.op.attributes["kernel"].flops if step.op.name == "fusion" and not step.is_copy else 0
+    return step.op.kernel.flops if isinstance(step.op, ops.Fusion) and not step.is_copy else 0
 
 
 def _bytes(step: Step) -> int:
@@ -57,7 +58,7 @@ def _total(steps: list[Step], measure: Callable[[Step], int]) -> int:
     total = 0
     for step in steps:
         if step.regions:
-            trips = step.op.attributes.get("trip_count")
+            trips = step.op.trip_count
             total += max(_total(region, measure) for region in step.regions) * (1 if trips is None else trips)
         else:
             total += measure(step)

@@ -10,8 +10,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from jax_keel.graph.ir import Graph, Op, Value
-from jax_keel.graph.rewrite import remove_dead
+from jax_keel.ir import ops
+from jax_keel.ir.editing import remove_dead
+from jax_keel.ir.graph import Graph, Op, Value
 from jax_keel.plan.residency import Policy, Residency, is_repeatable
 from jax_keel.plan.swap import SwapFile, transfer_seconds
 from jax_keel.plan.usage import Usage, trips
@@ -44,7 +45,7 @@ class _Player:
         self.memory = Residency(usage, target, policy)
         # The latest copy of each value of the old graph in the new one.
         self.copies: dict[Value, Value] = {value: value for value in usage.graph.parameters}
-        self.ops = [op for op in usage.graph.ops if op.name == "constant"]
+        self.ops = [op for op in usage.graph.ops if isinstance(op, ops.Constant)]
         self.copies.update((op.result, op.result) for op in self.ops)
         # Writing starts as soon as a value exists, though the reason for it shows only later.
         self.writes_after: dict[Op, list[Op]] = {}
@@ -168,7 +169,7 @@ class _Player:
 
     def copy_of(self, value: Value) -> Value:
         base, offset = value, 0
-        while base.producer.name == "view":
+        while isinstance(base.producer, ops.Alias):
             base, offset = base.producer.operands[0], offset + base.producer.attributes.get("offset", 0)
         if base is value:
             return self.copies[value]

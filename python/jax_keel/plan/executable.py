@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jax_keel import _native
-from jax_keel.graph import dtypes
+from jax_keel.ir import dtypes
 from jax_keel.plan.encode import DTYPE_CODES, encode
 from jax_keel.plan.program import Program
 

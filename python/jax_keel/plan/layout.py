@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_keel.graph.ir import Graph, Op, Value
+from jax_keel.ir import ops
+from jax_keel.ir.graph import Graph, Op, Value
 from jax_keel.plan.program import Port, Space
 
 
@@ -113,6 +114,6 @@ class Layout:
     def scratch_bytes(self, threads: int) -> int:
         """The arena, and what the workers of the most demanding kernel need."""
         ops = (step.op for steps in self.step_lists() for step in steps if not step.is_copy)
-        kernels = (op.attributes["kernel"] for op in ops if op.name == "fusion")
+        kernels = (op.kernel for op in ops if isinstance(op, ops.Fusion))
         needs = (x.scratch_bytes * min(threads, -(-x.chunks // max(x.grain, 1))) for x in kernels)
         return self.arena_bytes + max(needs, default=0)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from jax_keel import _native
-from jax_keel.graph.ir import Graph
+from jax_keel.ir.graph import Graph
 from jax_keel.plan.buffers import assign_buffers
 from jax_keel.plan.layout import Layout
 from jax_keel.plan.planner import place

@@ -11,9 +11,9 @@ from __future__ import annotations
 import heapq
 from collections.abc import Mapping, Sequence
 
-from jax_keel.graph.ir import Graph, Op, Value
-from jax_keel.graph.vocabulary import BARRIER
-from jax_keel.plan.aliases import Lineage
+from jax_keel.analysis.aliasing import Lineage
+from jax_keel.ir import ops
+from jax_keel.ir.graph import Graph, Op, Value
 from jax_keel.plan.dependencies import Dependencies
 
 # A peak below this fits the cache in any order, so a second attempt would only cost compile time.
@@ -27,17 +27,17 @@ def order(graph: Graph, donors: Mapping[int, int] | None = None) -> Graph:
     for region, overwritten, atomic in pending:
         tasks = 0
         for op in region.ops:
-            tasks += op.name != "view" and op.name != "constant"
-            if op.name == "while":
+            tasks += not isinstance(op, ops.Alias) and not isinstance(op, ops.Constant)
+            if isinstance(op, ops.While):
                 carries = {position: position for position in range(len(op.results))}
-                pending += [(op.regions[0], {}, False), (op.regions[1], carries, op.attributes.get("atomic", False))]
-            elif op.name == "case":
+                pending += [(op.regions[0], {}, False), (op.regions[1], carries, op.atomic)]
+            elif isinstance(op, ops.Case):
                 continued = {result: operand - 1 for result, operand in lineage.continued(op).items()}
                 pending += [(branch, continued, False) for branch in op.regions]
         if tasks > 1:
             region.ops = _best_order(Dependencies(region, overwritten, lineage, atomic=atomic))
     for region, _, _ in pending:
-        if any(op.name == BARRIER for op in region.ops):
+        if any(isinstance(op, ops.Barrier) for op in region.ops):
             _remove_barriers(region)
     return graph
 
@@ -48,11 +48,11 @@ def _remove_barriers(graph: Graph) -> None:
     ops, graph.ops, is_due = graph.ops, [], False
     for op in ops:
         op.operands = [replaced.get(operand, operand) for operand in op.operands]
-        if op.name == BARRIER:
+        if isinstance(op, ops.Barrier):
             replaced.update(zip(op.results, op.operands, strict=True))
             is_due = True
             continue
-        if is_due and op.name not in ("view", "constant"):
+        if is_due and not isinstance(op, (ops.Alias, ops.Constant)):
             op.attributes, is_due = op.attributes | {"follows_barrier": True}, False
         graph.ops.append(op)
     graph.results = [replaced.get(result, result) for result in graph.results]
@@ -122,7 +122,7 @@ def _schedule(graph: Dependencies, priorities: Sequence[int]) -> tuple[int, list
     ready: list[tuple[int, int]] = []
     reluctant: list[tuple[int, int, int]] = []
     # What needs a call in the background comes last, so that the call has work to overlap with.
-    background = [node for node, op in enumerate(graph.ops) if op.attributes.get("background")]
+    background = [node for node, op in enumerate(graph.ops) if op.background]
     patient = {successor for node in background for successor in graph.successors[node]}
 
     def offer(node: int) -> None:

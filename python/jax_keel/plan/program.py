@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_keel.graph.dtypes import DType
+from jax_keel.ir.dtypes import DType
 
 ALIGNMENT = 64
 

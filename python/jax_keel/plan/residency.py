@@ -7,7 +7,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from jax_keel.graph.ir import Op, Value
+from jax_keel.ir import ops
+from jax_keel.ir.graph import Op, Value
 from jax_keel.plan.swap import transfer_seconds
 from jax_keel.plan.usage import Usage
 
@@ -28,7 +29,7 @@ class Policy:
 
 def is_repeatable(op: Op) -> bool:
     """Only a kernel is sure to give the same bits again, and to do nothing else."""
-    return op.name == "fusion" and not op.has_effect
+    return isinstance(op, ops.Fusion) and not op.has_effect
 
 
 class Residency:
@@ -144,7 +145,7 @@ class Residency:
         for parent in found:
             for position in usage.reads[parent]:
                 op = usage.ops[position]
-                if position > self.now or op.name != "fusion":
+                if position > self.now or not isinstance(op, ops.Fusion):
                     continue
                 for child in op.results:
                     if child in seen or child not in self._large or child in self._forgotten or child in self.on_disk:

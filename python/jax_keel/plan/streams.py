@@ -11,7 +11,8 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
-from jax_keel.plan import aliases, timing
+from jax_keel.analysis import aliasing
+from jax_keel.plan import timing
 from jax_keel.plan.events import add_events, hazards
 from jax_keel.plan.layout import Buffer, Group, Layout, Step
 from jax_keel.plan.program import Space
@@ -83,7 +84,7 @@ def assign_background_stream(layout: Layout) -> bool:
 
 def _await_failures(steps: Sequence[Step], after: list[set[int]]) -> None:
     """An atomic body may write its state behind its last step that can fail. By then all such must have finished."""
-    fallible = [position for position, step in enumerate(steps) if not step.is_copy and aliases.can_fail(step.op)]
+    fallible = [position for position, step in enumerate(steps) if not step.is_copy and aliasing.can_fail(step.op)]
     if fallible and fallible[-1] + 1 < len(steps):
         after[fallible[-1] + 1].update(fallible)
 
@@ -142,7 +143,7 @@ def _stretches(steps: Sequence[Step], costs: _Costs, atomic: bool) -> Iterator[t
             start, idle = position, 0.0
         work, alone = costs.of(step)
         idle += -alone if work > _BUSY_SPEEDUP * alone else alone
-        if idle < 0 or step.op.has_effect or _calls_python(step) or (atomic and aliases.can_fail(step.op)):
+        if idle < 0 or step.op.has_effect or _calls_python(step) or (atomic and aliasing.can_fail(step.op)):
             if position - start > 1:
                 yield start, position
             start, idle = position + 1, 0.0

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from jax_keel.graph.dtypes import TOKEN, DType
-from jax_keel.graph.ir import Op, Shape, Source, Value
+from jax_keel.ir.axes import Shape
+from jax_keel.ir.dtypes import TOKEN, DType
+from jax_keel.ir.graph import Op, Source, Value
 
 # Each way, as measured on a virtual solid-state disk. Every write waits until the disk has it.
 _LATENCY_SECONDS = 2e-4
@@ -36,7 +37,7 @@ class SwapFile:
 
     def swap_in(self, done: Op) -> Op:
         token, value = done.operands
-        offset = token.producer.attributes["backend_config"]["offset"]
+        offset = token.producer.backend_config["offset"]
         return _transfer("keel_swap_in", done.result, value.type, done.source, offset, value.nbytes)
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from jax_keel.graph.ir import Op
+from jax_keel.ir import ops
+from jax_keel.ir.graph import Op
 from jax_keel.plan.layout import Step
 
 # The executor's own work for a task.
@@ -22,10 +23,10 @@ def copy_seconds(size: int) -> float:
 
 def op_seconds(op: Op) -> float:
     """Of a fusion or a custom call."""
-    if op.name == "fusion":
-        return TASK_SECONDS + op.attributes["kernel"].seconds
+    if isinstance(op, ops.Fusion):
+        return TASK_SECONDS + op.kernel.seconds
     if "seconds" in op.attributes:
-        return op.attributes["seconds"]
+        return op.seconds
     return _HANDLER_SECONDS + _HANDLER_SECONDS_PER_BYTE * sum(value.nbytes for value in (*op.operands, *op.results))
 
 
@@ -35,7 +36,7 @@ def total_seconds(steps: Sequence[Step]) -> float:
 
 def control_seconds(op: Op, regions: Sequence[Sequence[Step]]) -> float:
     longest = TASK_SECONDS + max(map(total_seconds, regions))
-    if op.name == "case":
+    if isinstance(op, ops.Case):
         return longest
-    trips = op.attributes.get("trip_count")
+    trips = op.trip_count
     return math.inf if trips is None else trips * longest if trips else 0.0

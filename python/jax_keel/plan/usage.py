@@ -6,27 +6,29 @@ import bisect
 import itertools
 import math
 
-from jax_keel.graph.ir import Graph, Op, Value
-from jax_keel.plan import aliases, timing
+from jax_keel.analysis import aliasing
+from jax_keel.ir import ops
+from jax_keel.ir.graph import Graph, Op, Value
+from jax_keel.plan import timing
 from jax_keel.plan.planner import aligned
 
 
 class Usage:
     """A position counts the ops that become tasks. Views do not count as values: they stand for their base."""
 
-    def __init__(self, graph: Graph, lineage: aliases.Lineage) -> None:
+    def __init__(self, graph: Graph, lineage: aliasing.Lineage) -> None:
         self.graph = graph
-        self.ops = [op for op in graph.ops if op.name != "view" and op.name != "constant"]
-        self.operands = {op: list(dict.fromkeys(map(aliases.base, op.operands))) for op in self.ops}
+        self.ops = [op for op in graph.ops if not isinstance(op, ops.Alias) and not isinstance(op, ops.Constant)]
+        self.operands = {op: list(dict.fromkeys(map(aliasing.base, op.operands))) for op in self.ops}
         self.regions = {
-            op: [Usage(region, lineage) for region in op.regions] for op in self.ops if op.name in ("while", "case")
+            op: [Usage(region, lineage) for region in op.regions] for op in self.ops if isinstance(op, ops.Control)
         }
         # Only temporaries have a size. Parameters, constants and results are not scratch.
         self.sizes = {result: aligned(result.nbytes) for op in self.ops for result in op.results if result.size}
         for result in graph.results:
-            value = aliases.base(result)
+            value = aliasing.base(result)
             while self.sizes.pop(value, 0) and value.index in (continued := lineage.continued(value.producer)):
-                value = aliases.base(value.producer.operands[continued[value.index]])
+                value = aliasing.base(value.producer.operands[continued[value.index]])
         self.reads: dict[Value, list[int]] = {value: [] for value in self.sizes}
         for position, op in enumerate(self.ops):
             for operand in self.operands[op]:
@@ -47,9 +49,9 @@ class Usage:
     def inner_peak(self, op: Op) -> int:
         return max((region.peak for region in self.regions.get(op, ())), default=0)
 
-    def _sharing(self, op: Op, lineage: aliases.Lineage) -> list[tuple[Value, Value]]:
-        bases = [aliases.base(operand) for operand in op.operands]
-        pairs = ((op.results[r], bases[o]) for r, o in (*lineage.continued(op).items(), *aliases.reuses(op)))
+    def _sharing(self, op: Op, lineage: aliasing.Lineage) -> list[tuple[Value, Value]]:
+        bases = [aliasing.base(operand) for operand in op.operands]
+        pairs = ((op.results[r], bases[o]) for r, o in (*lineage.continued(op).items(), *aliasing.reuses(op)))
         return [(new, old) for new, old in pairs if new in self.sizes and self.sizes[new] == self.sizes.get(old)]
 
     def _seconds(self, op: Op) -> float:
@@ -70,4 +72,4 @@ class Usage:
 
 def trips(op: Op) -> int:
     """How often the regions of a `while` or `case` run, taking one for what is not known."""
-    return op.attributes.get("trip_count") or 1
+    return op.trip_count or 1

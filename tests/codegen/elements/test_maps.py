@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jax_keel.codegen import jit
+from jax_keel.driver import kernels
 from jax_keel.errors import KeelError
-from jax_keel.graph import dtypes, vocabulary
-from jax_keel.target import AVX512, NEON
+from jax_keel.ir import dtypes, vocabulary
+from jax_keel.machine.target import AVX512, NEON
 from maps import HOST, WITHOUT_FMA, all_pairs, assert_identical, map_kernel, run_map, run_maps, scalar_op
 
 INTEGERS = [dtype.numpy for dtype in dtypes.ALL.values() if dtype.is_integer]
@@ -160,4 +160,4 @@ def test_maths_is_generated_for_other_targets(dtype, target):
     unary = vocabulary.COSTLY_MAPS - binary - {"count_leading_zeros", "popcnt", "reduce_precision", "threefry2x32"}
     ops = [scalar_op(name, [dtype] * (1 + (name in binary)), dtype) for name in sorted(unary | binary)]
     code = map_kernel(ops, 64, target.lanes(np.dtype(dtype).itemsize), target).code
-    assert ("zmm" if target is AVX512 else "fmla") in jit.assembly([code], target)
+    assert ("zmm" if target is AVX512 else "fmla") in kernels.assembly([code], target)

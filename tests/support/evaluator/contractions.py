@@ -36,8 +36,8 @@ def _dot(op, x, y):
 
 @meaning("dot_general")
 def _dot_general(op, x, y):
-    contracting = op.lhs_contracting_dimensions, op.rhs_contracting_dimensions
-    batching = op.lhs_batching_dimensions, op.rhs_batching_dimensions
+    contracting = op.lhs.contracting, op.rhs.contracting
+    batching = op.lhs.batch, op.rhs.batch
     total = _contract(x, y, contracting, batching, op.results[0].dtype.numpy)
     if permutation := getattr(op, "permutation", None):
         total = total.transpose(permutation)

@@ -8,8 +8,8 @@ from pathlib import Path
 from unittest import mock
 
 import jax_keel
-from jax_keel import session
-from jax_keel.graph import rewrite
+from jax_keel.driver import session
+from jax_keel.ir import rewrite
 
 FAMILIES = "blank contraction cumulative nest registers scatter sort".split()
 HANDLERS = "keel_argsort keel_concatenate keel_draw keel_fft".split()

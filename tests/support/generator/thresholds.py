@@ -11,33 +11,37 @@ import pkgutil
 import sys
 
 import jax_keel
-from jax_keel import session
-from jax_keel.codegen import contraction
-from jax_keel.codegen.nest import templates
-from jax_keel.target import host_target
+from jax_keel.codegen.families import contraction
+from jax_keel.codegen.families.nest import templates
+from jax_keel.driver import session
+from jax_keel.machine.target import host_target
 
 # Each group is changed together. Names are under `jax_keel`, with the values to choose from.
 GROUPS = [
     {"passes.select.SMALL_OPS": [0]},
-    {"passes.fuse.roots.MAX_OPS": [3, 8, 20], "passes.fuse.roots.MAX_DEPTH": [3, 8, 96]},
-    {"passes.fuse.roots.MAX_READS": [2, 4], "passes.fuse.groups.MAX_ARRAYS": [3, 6]},
-    {"passes.fuse.groups.MAX_SEARCH": [1, 4], "passes.fuse.roots.MAX_PARTS": [2, 8]},
-    {"passes.fuse.roots._KERNEL_CYCLES": [0, 100_000]},
-    {"passes.fuse_tiny.MIN_RUN_OPS": [1, 3], "passes.fuse_tiny.MAX_RUN_ELEMENTS": [9, 36]},
-    {"passes.fuse_tiny.MAX_LOOP_INSTRUCTIONS": [0, 60], "passes.fuse_tiny.MAX_MEDIUM_INSTRUCTIONS": [0]},
+    {"passes.fusion.roots.MAX_OPS": [3, 8, 20], "passes.fusion.roots.MAX_DEPTH": [3, 8, 96]},
+    {"passes.fusion.roots.MAX_READS": [2, 4], "passes.fusion.groups.MAX_ARRAYS": [3, 6]},
+    {"passes.fusion.groups.MAX_SEARCH": [1, 4], "passes.fusion.roots.MAX_PARTS": [2, 8]},
+    {"passes.fusion.roots._KERNEL_CYCLES": [0, 100_000]},
+    {"passes.fusion.tiny.MIN_RUN_OPS": [1, 3], "passes.fusion.tiny.MAX_RUN_ELEMENTS": [9, 36]},
+    {"passes.fusion.tiny.MAX_LOOP_INSTRUCTIONS": [0, 60], "passes.fusion.tiny.MAX_MEDIUM_INSTRUCTIONS": [0]},
     {"passes.simplify.folding.LARGEST": [4, 16]},
-    {"passes.simplify.ranges._DEPTH": [1, 3]},
+    {"passes.simplify.bounds._DEPTH": [1, 3]},
     {"passes.simplify.loops._UNROLLED_TRIPS": [1, 6]},
     {"passes.simplify.hoisting._KEPT_CHEAP_BYTES": [0], "passes.simplify.hoisting._KEPT_COSTLY_BYTES": [0]},
-    {"passes.slabs.SLAB_BYTES": [64, 256], "passes.slabs.LEAST_ROWS": [1, 4], "passes.slabs.MAX_SPAN": [4, 256, 256]},
     {
-        "passes.loop_dots.LEAST_PRODUCTS": [1],
-        "passes.loop_dots.MEMORY_SHARE": [0.5, 1000],
-        "codegen.contraction._LEAST_PRODUCTS": [1],
-        "codegen.contraction._LEAST_PRODUCTS_EACH": [1],
+        "passes.loops.slabs.SLAB_BYTES": [64, 256],
+        "passes.loops.slabs.LEAST_ROWS": [1, 4],
+        "passes.loops.slabs.MAX_SPAN": [4, 256, 256],
     },
-    {"passes.tall_matrices.LEAST_ROWS": [4], "passes.tall_matrices.LEAST_TRIPS": [2]},
-    {"passes.double_buffer.LEAST_BYTES": [1]},
+    {
+        "passes.loops.products.LEAST_PRODUCTS": [1],
+        "passes.loops.products.MEMORY_SHARE": [0.5, 1000],
+        "codegen.families.contraction._LEAST_PRODUCTS": [1],
+        "codegen.families.contraction._LEAST_PRODUCTS_EACH": [1],
+    },
+    {"passes.layout.tall_matrices.LEAST_ROWS": [4], "passes.layout.tall_matrices.LEAST_TRIPS": [2]},
+    {"plan.double_buffer.LEAST_BYTES": [1]},
     {"passes.select.folds.PARALLEL_FOLD": [64, 256]},
     {"passes.select.dots.LEAST_STEPS": [2, 8]},
     {
@@ -45,20 +49,20 @@ GROUPS = [
         "passes.select.histograms._BLOCKS": [2, 3],
         "passes.select.histograms._SHARE": [8],
     },
-    {"passes.fuse.growth.MAX_TERMS": [4, 16], "passes.fuse.growth.MAX_COPIES": [2, 8]},
-    {"passes.unify.trees.LONGEST_CHAIN": [4, 8], "passes.unify.trees.BLOCK": [2, 3, 4]},
+    {"passes.fusion.growth.MAX_TERMS": [4, 16], "passes.fusion.growth.MAX_COPIES": [2, 8]},
+    {"passes.canonical.trees.LONGEST_CHAIN": [4, 8], "passes.canonical.trees.BLOCK": [2, 3, 4]},
     {"codegen.accumulators.MANY_TERMS": [8, 40], "codegen.accumulators.DISTANCE_TERMS": [4]},
     {"passes.select.assembly.FEW_PIECES": [1, 2], "passes.select.assembly.MAX_PIECES": [2, 3]},
     {"passes.select.residuals.KEPT_BYTES": [1]},
-    {"passes.unify.convolutions._LEAST_TRANSPOSED": [1]},
-    {"passes.unify.pooling._UNROLLED": [1, 3]},
-    {"passes.unify.fourier._LARGEST_RADIX": [5, 7]},
-    {"codegen.nest.loops.HOT_CYCLES": [0]},
-    {"codegen.nest.transposing.LEAST_ELEMENTS": [16]},
-    {"codegen.contraction.tiling.THREAD_CYCLES": [30]},
-    {"codegen.cumulative._STRIP_BYTES": [256], "codegen.scatter._STRIP_BYTES": [64]},
-    {"codegen.jit._PROVISIONAL_SECONDS": [0], "codegen.jit._HEAVY_SECONDS": [0, 10e-6]},
-    {"target.PARALLEL_SECONDS": [1e-9], "target.GRAIN_SECONDS": [1e-9]},
+    {"passes.canonical.convolutions._LEAST_TRANSPOSED": [1]},
+    {"passes.canonical.pooling._UNROLLED": [1, 3]},
+    {"passes.canonical.fourier._LARGEST_RADIX": [5, 7]},
+    {"codegen.families.nest.loops.HOT_CYCLES": [0]},
+    {"codegen.families.nest.transposing.LEAST_ELEMENTS": [16]},
+    {"codegen.families.contraction.tiling.THREAD_CYCLES": [30]},
+    {"codegen.families.cumulative._STRIP_BYTES": [256], "codegen.families.scatter._STRIP_BYTES": [64]},
+    {"driver.kernels._PROVISIONAL_SECONDS": [0], "driver.kernels._HEAVY_SECONDS": [0, 10e-6]},
+    {"machine.target.PARALLEL_SECONDS": [1e-9], "machine.target.GRAIN_SECONDS": [1e-9]},
     {"plan.streams.LEAST_GAIN_SECONDS": [0], "plan.streams.LEAST_SPEEDUP": [0], "plan.streams._EVENT_SECONDS": [0]},
     {"plan.order._SMALL_PEAK_BYTES": [0]},
     {"plan.residency._SMALL_BYTES": [0]},

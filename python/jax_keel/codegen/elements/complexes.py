@@ -7,7 +7,7 @@ import math
 from jax_keel.codegen.elements import exponential, floats, trigonometric
 from jax_keel.codegen.elements.floats import absolute, fma, is_finite, is_infinite, with_sign
 from jax_keel.codegen.elements.representation import Complex
-from jax_keel.codegen.instructions import Operand, Reg
+from jax_keel.codegen.llvm.instructions import Operand, Reg
 
 
 def select(condition: Reg, then: tuple[Operand, Operand], otherwise: Complex) -> Complex:

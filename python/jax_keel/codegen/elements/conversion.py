@@ -6,7 +6,7 @@ import math
 
 import ml_dtypes
 
-from jax_keel.codegen import machine
+from jax_keel.codegen import types
 from jax_keel.codegen.builder import Builder
 from jax_keel.codegen.elements import floats, narrow
 from jax_keel.codegen.elements.representation import (
@@ -19,10 +19,10 @@ from jax_keel.codegen.elements.representation import (
     register_type,
     storage_type,
 )
-from jax_keel.codegen.instructions import Reg
-from jax_keel.codegen.machine import F32, F64, I32
-from jax_keel.graph import dtypes
-from jax_keel.graph.dtypes import DType, Kind
+from jax_keel.codegen.llvm.instructions import Reg
+from jax_keel.codegen.types import F32, F64, I32
+from jax_keel.ir import dtypes
+from jax_keel.ir.dtypes import DType, Kind
 
 
 def convert(b: Builder, source: DType, to: DType, value: Element) -> Element:
@@ -74,13 +74,13 @@ def bitcast(b: Builder, source: DType, to: DType, value: Element) -> Element:
     if source is to:
         return value
     if isinstance(value, Complex):
-        low, high = (part.bitcast(machine.U32).to(machine.U64) for part in value)
+        low, high = (part.bitcast(types.U32).to(types.U64) for part in value)
         stored = low | high << 32
     else:
         stored = encode(b, source, value)
     if to.is_complex:
-        whole = stored.bitcast(machine.U64)
-        return Complex(whole.to(machine.U32).bitcast(F32), (whole >> 32).to(machine.U32).bitcast(F32))
+        whole = stored.bitcast(types.U64)
+        return Complex(whole.to(types.U32).bitcast(F32), (whole >> 32).to(types.U32).bitcast(F32))
     return decode(b, to, stored.bitcast(storage_type(to)))
 
 

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from jax_keel.codegen.builder import Builder
 from jax_keel.codegen.elements import coefficients, floats
 from jax_keel.codegen.elements.floats import absolute, at_least, at_most, bias, bits, fma, mantissa_bits, polynomial
-from jax_keel.codegen.instructions import Reg
-from jax_keel.codegen.kernel import Code
-from jax_keel.codegen.machine import F32, F64, U64, Type
-from jax_keel.target import Target
+from jax_keel.codegen.llvm.instructions import Reg
+from jax_keel.codegen.types import F32, F64, U64, Type
+from jax_keel.ir.kernel import Code
+from jax_keel.machine.target import Target
 
 _LN2 = math.log(2)
 # The logarithm of 2, times 2**128.

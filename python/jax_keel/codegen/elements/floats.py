@@ -7,10 +7,10 @@ import math
 from collections.abc import Sequence
 
 from jax_keel.codegen.builder import Builder
-from jax_keel.codegen.instructions import Operand, Reg
-from jax_keel.codegen.kernel import Code
-from jax_keel.codegen.machine import F32, I32, I64, Type
-from jax_keel.target import Target
+from jax_keel.codegen.llvm.instructions import Operand, Reg
+from jax_keel.codegen.types import F32, I32, I64, Type
+from jax_keel.ir.kernel import Code
+from jax_keel.machine.target import Target
 
 
 def mantissa_bits(x: Reg) -> int:

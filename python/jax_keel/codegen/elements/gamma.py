@@ -12,10 +12,10 @@ from jax_keel.codegen.builder import Builder
 from jax_keel.codegen.elements import coefficients, floats, trigonometric
 from jax_keel.codegen.elements.exponential import log
 from jax_keel.codegen.elements.floats import fma, polynomial
-from jax_keel.codegen.instructions import Reg
-from jax_keel.codegen.kernel import Code
-from jax_keel.codegen.machine import F32, F64, Type
-from jax_keel.target import Target
+from jax_keel.codegen.llvm.instructions import Reg
+from jax_keel.codegen.types import F32, F64, Type
+from jax_keel.ir.kernel import Code
+from jax_keel.machine.target import Target
 
 # The positive root of digamma, less 1, times 2**112.
 _ROOT_BITS = 0x762D86356BE3F6E1A9C8865E0A4F

@@ -6,16 +6,16 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jax_keel.codegen import machine
-from jax_keel.codegen.instructions import Reg
-from jax_keel.codegen.machine import BOOL, F32, F64, I32, U32
+from jax_keel.codegen import types
+from jax_keel.codegen.llvm.instructions import Reg
+from jax_keel.codegen.types import BOOL, F32, F64, I32, U32
 
 _THREEFRY_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _THREEFRY_PARITY = 0x1BD11BDA
 
 
 def _with_signedness(x: Reg, signed: bool) -> Reg:
-    return x.bitcast(machine.integer(x.type.bits, signed=signed))
+    return x.bitcast(types.integer(x.type.bits, signed=signed))
 
 
 def _safe_divisor(x: Reg, y: Reg) -> Reg:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from jax_keel.codegen.elements import coefficients, exponential, floats
 from jax_keel.codegen.elements.floats import absolute, fma
-from jax_keel.codegen.instructions import Reg
+from jax_keel.codegen.llvm.instructions import Reg
 
 
 def _estrin(x: Reg, terms: Sequence[float]) -> Reg:

@@ -18,10 +18,11 @@ from jax_keel.codegen.elements import (
     trigonometric,
 )
 from jax_keel.codegen.elements.representation import Complex, Element, constant, exact, fit
-from jax_keel.codegen.instructions import Reg
+from jax_keel.codegen.llvm.instructions import Reg
 from jax_keel.errors import KeelError
-from jax_keel.graph.dtypes import DType, Kind
-from jax_keel.graph.ir import Graph, Op, Value
+from jax_keel.ir import ops
+from jax_keel.ir.dtypes import DType, Kind
+from jax_keel.ir.graph import Graph, Op, Value
 
 Table = dict[str, Callable[..., Any]]
 
@@ -149,7 +150,7 @@ def cost(op: Op) -> float:
     cycles = _CYCLES.get(op.name, 0.5)
     dtype = op.operands[0].dtype if op.operands else op.result.dtype
     if dtype.is_complex:
-        return cycles * (6 if cycles > 1 or op.name == "multiply" else 2)
+        return cycles * (6 if cycles > 1 or isinstance(op, ops.Multiply) else 2)
     return cycles + 2 if dtype.is_float and dtype.bits < 32 else cycles
 
 
@@ -167,7 +168,7 @@ def _compute(b: Builder, name: str, dtype: DType, arguments: Sequence[Element]) 
 def _compare(b: Builder, op: Op, x: Element, y: Element) -> Reg:
     relation = op.comparison_direction.lower()
     if isinstance(x, Reg) and isinstance(y, Reg):
-        if x.type.is_float and op.attributes.get("compare_type") == "TOTALORDER":
+        if x.type.is_float and op.compare_type == "TOTALORDER":
             x, y = floats.total_order_key(x), floats.total_order_key(y)
         return b.compare(relation, x, y)
     assert isinstance(x, Complex) and isinstance(y, Complex)
@@ -219,9 +220,9 @@ def apply_region(b: Builder, region: Graph, arguments: Sequence[Element]) -> lis
     known: dict[Value, Element] = dict(zip(region.parameters, arguments, strict=True))
     for op in region.ops:
         operands = [known[operand] for operand in op.operands]
-        if op.name == "constant":
+        if isinstance(op, ops.Constant):
             operands = [constant(b, op.result.dtype, op.value.reshape(())[()])]
-        elif op.name not in ("reshape", "broadcast_in_dim"):
+        elif not isinstance(op, (ops.Reshape, ops.BroadcastInDim)):
             operands = apply(b, op, operands)
         known.update(zip(op.results, operands, strict=True))
     return [known[result] for result in region.results]

@@ -10,10 +10,10 @@ import ml_dtypes
 import numpy as np
 
 from jax_keel.codegen.builder import Builder
-from jax_keel.codegen.instructions import Reg
-from jax_keel.codegen.machine import F16, F32, I32, U8, U16, U32
-from jax_keel.graph import dtypes
-from jax_keel.graph.dtypes import DType
+from jax_keel.codegen.llvm.instructions import Reg
+from jax_keel.codegen.types import F16, F32, I32, U8, U16, U32
+from jax_keel.ir import dtypes
+from jax_keel.ir.dtypes import DType
 
 _EXPONENT_ONLY = dtypes.by_name("float8_e8m0fnu")
 

@@ -9,13 +9,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from jax_keel.codegen import machine
+from jax_keel.codegen import types
 from jax_keel.codegen.builder import Builder
 from jax_keel.codegen.elements import narrow
-from jax_keel.codegen.instructions import Reg
-from jax_keel.codegen.machine import BOOL, F32, F64, U8, Type
-from jax_keel.graph import dtypes
-from jax_keel.graph.dtypes import DType, Kind
+from jax_keel.codegen.llvm.instructions import Reg
+from jax_keel.codegen.types import BOOL, F32, F64, U8, Type
+from jax_keel.ir import dtypes
+from jax_keel.ir.dtypes import DType, Kind
 
 
 class Complex(NamedTuple):
@@ -46,14 +46,14 @@ def register_type(dtype: DType) -> Type:
     if dtype.kind is Kind.BOOL:
         return BOOL
     if dtype.is_integer:
-        return machine.integer(8 * dtype.size, signed=dtype.kind is Kind.SIGNED)
+        return types.integer(8 * dtype.size, signed=dtype.kind is Kind.SIGNED)
     return F64 if dtype is dtypes.F64 or dtype is dtypes.C128 else F32
 
 
 def storage_type(dtype: DType) -> Type:
     """What to load and store. For a complex type, that of each part."""
     if dtype.kind is Kind.BOOL or is_narrow_float(dtype):
-        return machine.integer(8 * dtype.size, signed=False)
+        return types.integer(8 * dtype.size, signed=False)
     return register_type(dtype)
 
 
@@ -85,7 +85,7 @@ def fit(b: Builder, dtype: DType, value: Reg) -> Reg:
         return value
     if dtype is dtypes.BF16 and type(value) is not _Decoded:
         rounded = narrow.round_to_bfloat(b, value)
-        return _Decoded(rounded.bitcast(F32), dtype, (rounded >> 16).to(machine.U16))
+        return _Decoded(rounded.bitcast(F32), dtype, (rounded >> 16).to(types.U16))
     if dtype.is_float:
         return decode(b, dtype, encode(b, dtype, value))
     spare = value.type.bits - dtype.bits
@@ -95,7 +95,7 @@ def fit(b: Builder, dtype: DType, value: Reg) -> Reg:
 def exact(dtype: DType, value: Element) -> Element:
     """Notes that a value needs no rounding to be one of its type."""
     if dtype is dtypes.BF16 and type(value) is Reg and value.type is F32:
-        return _Decoded(value, dtype, (value.bitcast(machine.U32) >> 16).to(machine.U16))
+        return _Decoded(value, dtype, (value.bitcast(types.U32) >> 16).to(types.U16))
     return value
 
 

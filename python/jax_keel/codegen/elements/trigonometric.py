@@ -6,7 +6,7 @@ import math
 
 from jax_keel.codegen.elements import coefficients, floats
 from jax_keel.codegen.elements.floats import absolute, bits, fma, polynomial
-from jax_keel.codegen.instructions import Reg
+from jax_keel.codegen.llvm.instructions import Reg
 
 # Half of pi, times 2**255.
 _HALF_PI_BITS = 0xC90FDAA22168C234C4C6628B80DC1CD129024E088A67CC74020BBEA63B139B22

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from jax_keel.graph.ir import Graph
-from jax_keel.graph.rewrite import rewrite
-from jax_keel.graph.vocabulary import CONTROL
+from jax_keel.ir import ops
+from jax_keel.ir.graph import Graph
+from jax_keel.ir.rewrite import rewrite
+from jax_keel.machine.target import Target
 from jax_keel.passes.select import assembly, folds, histograms, residuals
-from jax_keel.target import Target
 
 # A program within both is compiled for any shape, since it would wait for LLVM far longer than it runs.
 SMALL_OPS = 48
@@ -17,13 +17,13 @@ _RULES = folds.RULES + assembly.RULES + histograms.RULES
 
 def is_small(graph: Graph) -> bool:
     return len(graph.ops) <= SMALL_OPS and all(
-        op.name not in CONTROL and all(value.size <= SMALL_ELEMENTS for value in (*op.operands, *op.results))
+        not isinstance(op, ops.Control) and all(value.size <= SMALL_ELEMENTS for value in (*op.operands, *op.results))
         for op in graph.ops
     )
 
 
 def select(graph: Graph, target: Target) -> Graph:
-    if any(op.name == "dot_general" for body in graph.bodies() for op in body.ops):
+    if any(isinstance(op, ops.Product) for body in graph.bodies() for op in body.ops):
         from jax_keel.passes.select.dots import arrange_dots
 
         arrange_dots(graph, target)

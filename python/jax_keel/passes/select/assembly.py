@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jax_keel.graph import ops
-from jax_keel.graph.ir import Graph, Op, Value
-from jax_keel.graph.rewrite import remove_dead, rule, rules_in
-from jax_keel.graph.vocabulary import MAPS, VIEWS
+from jax_keel.ir import ops
+from jax_keel.ir.editing import remove_dead
+from jax_keel.ir.graph import Graph, Op, Value
+from jax_keel.ir.rewrite import rule, rules_in
 
 # A kernel has code for each piece of a concatenation. Past the first number, pieces that are in memory anyway are
 # copied by a handler, and past the second, any others are put together in steps.
@@ -21,8 +21,8 @@ COPY_BYTES = 64
 FEW_COPIES = 256
 
 
-@rule("dynamic_update_slice")
-def rebuild_mostly_updated(op: Op) -> Value | None:
+@rule(ops.DynamicUpdateSlice)
+def rebuild_mostly_updated(op: ops.DynamicUpdateSlice) -> Value | None:
     """An update of nearly all of x, computed from x's neighbours, is the update inside what is left of x.
 
     In place it would take two passes: one to a temporary, and one back.
@@ -44,7 +44,7 @@ def _reads(value: Value, array: Value) -> bool:
     """Whether one of the nearest maps and views behind `value` reads `array`. Either answer is safe."""
     found, seen = [value], {value}
     for value in found:
-        if len(found) < 64 and (value.producer.name in MAPS or value.producer.name in VIEWS):
+        if len(found) < 64 and (isinstance(value.producer, ops.Map) or isinstance(value.producer, ops.View)):
             found += [operand for operand in value.producer.operands if operand not in seen]
             seen.update(value.producer.operands)
     return array in seen
@@ -52,9 +52,9 @@ def _reads(value: Value, array: Value) -> bool:
 
 def _is_in_memory(value: Value) -> bool:
     op = value.producer
-    while op.name in ("reshape", "broadcast_in_dim") and op.operands[0].size == value.size:
+    while isinstance(op, (ops.Reshape, ops.BroadcastInDim)) and op.operands[0].size == value.size:
         op = op.operands[0].producer
-    return op.name not in MAPS and op.name not in VIEWS and op.name != "iota"
+    return not isinstance(op, ops.Map) and not isinstance(op, ops.View) and not isinstance(op, ops.Iota)
 
 
 def _copy_by_handler(op: Op) -> None:
@@ -68,32 +68,32 @@ def _copy_by_handler(op: Op) -> None:
 
 
 def _continues(outer: Op, piece: Value) -> bool:
-    return piece.producer.name == "concatenate" and piece.producer.dimension == outer.dimension
+    return isinstance(piece.producer, ops.Concatenate) and piece.producer.dimension == outer.dimension
 
 
 def join_concatenations(graph: Graph) -> None:
     """JAX writes a long concatenation as a tree. Whole, it can be copied in one pass."""
-    nested = [op for op in graph.ops if op.name == "concatenate" and any(_continues(op, x) for x in op.operands)]
+    nested = [op for op in graph.ops if isinstance(op, ops.Concatenate) and any(_continues(op, x) for x in op.operands)]
     if nested:
-        users, results = graph.users(), set(graph.results)
+        users, results = graph.uses(), set(graph.results)
         for op in nested:
             pieces, op.operands = op.operands, []
             for x in pieces:
                 is_inner = _continues(op, x) and len(users[x]) == 1 and x not in results
                 op.operands += x.producer.operands if is_inner and len(x.producer.operands) > FEW_PIECES else [x]
         remove_dead(graph)
-    if len(graph.ops) == 1 and graph.ops[0].name == "concatenate":
+    if len(graph.ops) == 1 and isinstance(graph.ops[0], ops.Concatenate):
         # As an eager op, it then needs no kernel at all.
         _copy_by_handler(graph.ops[0])
 
 
-@rule("concatenate")
-def narrow_concatenation(op: Op) -> Value | None:
+@rule(ops.Concatenate)
+def narrow_concatenation(op: ops.Concatenate) -> Value | None:
     """concatenate(many) = concatenate(concatenate(some), concatenate(some), ...)"""
     parts: Sequence[Value] = op.operands
     if len(parts) > FEW_PIECES and 2 * sum(map(_is_in_memory, parts)) > len(parts):
         _copy_by_handler(op)
-    if len(parts) <= MAX_PIECES or op.name != "concatenate":
+    if len(parts) <= MAX_PIECES or not isinstance(op, ops.Concatenate):
         return None
     groups = [ops.concatenate(parts[at : at + MAX_PIECES], op.dimension) for at in range(0, len(parts), MAX_PIECES)]
     whole = ops.concatenate(groups, op.dimension)

@@ -7,13 +7,12 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from jax_keel.codegen import contraction
-from jax_keel.codegen.accumulators import arithmetic_type
-from jax_keel.graph import dtypes, ops
-from jax_keel.graph.ir import Graph, Op, Value
-from jax_keel.graph.rewrite import rewrite, rule
-from jax_keel.graph.vocabulary import VIEWS
-from jax_keel.target import Target
+from jax_keel.analysis.numerics import arithmetic_type
+from jax_keel.codegen.families import contraction
+from jax_keel.ir import dtypes, ops
+from jax_keel.ir.graph import Graph, Op, Value
+from jax_keel.ir.rewrite import rewrite, rule
+from jax_keel.machine.target import Target
 
 # A result with this many blocks, of a size at which packing costs little, keeps any number of threads busy.
 WANTED_BLOCKS = 32
@@ -30,8 +29,8 @@ def arrange_dots(graph: Graph, target: Target) -> Graph:
     for body in graph.bodies():
         _absorb_transposes(body)
 
-    @rule("dot_general")
-    def choose_family(op: Op) -> Value | None:
+    @rule(ops.Dot)
+    def choose_family(op: ops.Dot) -> Value | None:
         if "family" in op.attributes:
             return None
         _order_depth(op)
@@ -40,7 +39,7 @@ def arrange_dots(graph: Graph, target: Target) -> Graph:
         is_tiled = contraction.accepts(op, target)
         if is_tiled and op.result.dtype.is_integer and (product := _in_floats(op)):
             return product
-        op.attributes["family"] = "contraction" if is_tiled else "nest"
+        op.family = "contraction" if is_tiled else "nest"
         return _split_depth(op) if is_tiled else None
 
     return rewrite(graph, choose_family)
@@ -48,8 +47,10 @@ def arrange_dots(graph: Graph, target: Target) -> Graph:
 
 def _absorb_transposes(body: Graph) -> None:
     """transpose(dot(x, y), p) = dot(x, y, permutation=p), where nothing else reads the dot."""
-    transposes = [op for op in body.ops if op.name == "transpose" and op.operands[0].producer.name == "dot_general"]
-    users = body.users() if transposes else {}
+    transposes = [
+        op for op in body.ops if isinstance(op, ops.Transpose) and isinstance(op.operands[0].producer, ops.Product)
+    ]
+    users = body.uses() if transposes else {}
     for op in transposes:
         (product,) = op.operands
         if len(users[product]) == 1 and product not in body.results:
@@ -59,7 +60,7 @@ def _absorb_transposes(body: Graph) -> None:
 
 def _is_view(x: Value) -> bool:
     """Its axes then say nothing of the order of its memory."""
-    return (x.producer.operands[0] if x.producer.name == "reshape" else x).producer.name in VIEWS
+    return isinstance((x.producer.operands[0] if isinstance(x.producer, ops.Reshape) else x).producer, ops.View)
 
 
 def _order_depth(dot: Op) -> None:
@@ -80,13 +81,13 @@ def _by_parts(dot: Op, target: Target) -> Value | None:
     )
     if not contraction.accepts(ac.producer, target):
         return None
-    return ops.map("complex", ops.map("subtract", ac, bd), ops.map("add", ad, bc))
+    return ops.Complex.of(ops.Subtract.of(ac, bd), ops.Add.of(ad, bc))
 
 
 def _widened(dot: Op, target: Target) -> Value | None:
     """A sum of narrow integers is the low bits of the wide sum, and one of booleans says if that is not zero."""
     dtype = dot.result.dtype
-    if dtype.is_float or dtype.bits >= 32 or contraction.sizes(dot).depth >= 1 << 31:
+    if dtype.is_float or dtype.bits >= 32 or dot.sizes.depth >= 1 << 31:
         return None
     operands = [x if x.dtype.is_integer else ops.convert(x, dtypes.U8) for x in dot.operands]
     wide = ops.make(dot.name, operands, dtypes.I32, dot.result.shape, **dot.attributes)
@@ -97,10 +98,10 @@ def _in_floats(dot: Op) -> Value | None:
     """Sums small integers in float32, which multiplies twice as fast, in parts so short that nothing is rounded."""
     operands = list(map(_before_widening, dot.operands))
     largest = math.prod([2 ** (x.dtype.bits - (x.dtype.kind is dtypes.Kind.SIGNED)) for x in operands])
-    pairs = zip(dot.lhs_contracting_dimensions, dot.rhs_contracting_dimensions, strict=True)
+    pairs = zip(dot.lhs.contracting, dot.rhs.contracting, strict=True)
     axes = max(pairs, key=lambda pair: operands[0].shape[pair[0]])
     extent = operands[0].shape[axes[0]]
-    longest = EXACT_FLOAT // largest * extent // contraction.sizes(dot).depth
+    longest = EXACT_FLOAT // largest * extent // dot.sizes.depth
     if EXACT_FLOAT // largest < LEAST_STEPS or longest * MOST_EXACT_PARTS < extent:
         return None
     parts, attributes = -(-extent // longest), dot.attributes | {"allows_winograd": False}
@@ -109,12 +110,12 @@ def _in_floats(dot: Op) -> Value | None:
         pieces = [ops.slice_axis(x, axis, start, stop) for x, axis in zip(operands, axes, strict=True)]
         factors = [ops.convert(piece, dtypes.F32) for piece in pieces]
         sums.append(ops.convert(ops.make(dot.name, factors, dtypes.F32, dot.result.shape, **attributes), dtypes.I32))
-    return ops.convert(functools.reduce(functools.partial(ops.map, "add"), sums), dot.result.dtype)
+    return ops.convert(functools.reduce(ops.Add.of, sums), dot.result.dtype)
 
 
 def _before_widening(x: Value) -> Value:
     """An integer with the same low 32 bits, which are all that the sum depends on."""
-    if x.dtype.bits == 32 and x.producer.name == "convert":
+    if x.dtype.bits == 32 and isinstance(x.producer, ops.Convert):
         (source,) = x.producer.operands
         if source.dtype.is_integer or source.dtype is dtypes.BOOL:
             return source
@@ -148,7 +149,7 @@ def _choose_split(extents: Sequence[int], wanted: int) -> tuple[int, int]:
 
 def _merge_depth(dot: Op) -> None:
     """Makes one axis of contracted axes that are neighbours in the memory of both operands."""
-    groups = dot.lhs_contracting_dimensions, dot.rhs_contracting_dimensions
+    groups = dot.lhs.contracting, dot.rhs.contracting
     if any(map(_is_view, dot.operands)):
         return
     if any(axes != tuple(range(axes[0], axes[0] + len(axes))) for axes in groups):
@@ -163,17 +164,17 @@ def _merge_depth(dot: Op) -> None:
 
 def _split_depth(dot: Op) -> Value | None:
     """dot(x, y) = the sum of the dots of parts of the depth, where the result alone is too small to share out."""
-    size = contraction.sizes(dot)
+    size = dot.sizes
     narrow, wide = sorted((size.lhs, size.rhs))
     blocks = size.batch * -(-wide // BLOCK_ROWS) * -(-narrow // BLOCK_COLUMNS)
     wanted = min(WANTED_BLOCKS // blocks, size.depth // max(LEAST_STEPS, dot.result.size // RESULTS_PER_STEP))
     if wanted < 2:
         return None
     _merge_depth(dot)
-    extents = [dot.operands[0].shape[axis] for axis in dot.lhs_contracting_dimensions]
+    extents = [dot.operands[0].shape[axis] for axis in dot.lhs.contracting]
     split, parts = _choose_split(extents, wanted)
     length, rest = divmod(extents[split], parts)
-    axes = dot.lhs_contracting_dimensions[split], dot.rhs_contracting_dimensions[split]
+    axes = dot.lhs.contracting[split], dot.rhs.contracting[split]
     sides = list(zip(dot.operands, axes, strict=True))
     evens = [
         ops.reshape(ops.slice_axis(x, axis, 0, parts * length), (*x.shape[:axis], parts, length, *x.shape[axis + 1 :]))
@@ -182,5 +183,5 @@ def _split_depth(dot: Op) -> Value | None:
     total = ops.reduce(_dot_like(dot, evens, split), (0,), "add")
     if rest:
         rests = [ops.slice_axis(x, axis, parts * length, extents[split]) for x, axis in sides]
-        total = ops.map("add", total, _dot_like(dot, rests))
+        total = ops.Add.of(total, _dot_like(dot, rests))
     return ops.convert(total, dot.result.dtype)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
-from jax_keel.codegen.accumulators import accumulator, arithmetic_type, neutral
-from jax_keel.graph import ops
-from jax_keel.graph.ir import Op
-from jax_keel.graph.rewrite import Replacement, rule, rules_in
+from jax_keel.analysis.numerics import accumulator, arithmetic_type
+from jax_keel.ir import ops
+from jax_keel.ir.graph import Op
+from jax_keel.ir.rewrite import Replacement, rule, rules_in
 
 # A fold of fewer elements than this is over before a second thread would help.
 PARALLEL_FOLD = 1 << 15
@@ -24,12 +24,12 @@ COLUMNS = 64
 
 def _block_count(op: Op) -> int:
     """Follows from the shape alone, so that the order of a sum never depends on the machine's cores."""
-    shape, reduced = ops.iteration_space(op)
+    shape, reduced = op.iteration_space()
     steps, rows = math.prod([shape[axis] for axis in reduced]), op.result.size
     if steps * rows < PARALLEL_FOLD or steps < 64:
         return 1
     columns = math.prod(shape[max(axis for axis in reduced if shape[axis] > 1) + 1 :])
-    if op.name == "dot_general":
+    if isinstance(op, ops.Product):
         # Which way its operands run is not known here.
         pieces, longest = -(-rows // COLUMNS), COLUMN_STEPS if rows >= 8 else ROW_STEPS
         if steps < 1024:
@@ -46,8 +46,8 @@ def _block_count(op: Op) -> int:
     return blocks
 
 
-@rule("reduce", "dot_general")
-def split_long_fold(op: Op) -> Replacement:
+@rule(ops.Reduce, ops.Dot)
+def split_long_fold(op: ops.Reduce | ops.Dot) -> Replacement:
     """fold(x) = fold(the folds of blocks of x), where a combiner says that the operands commute.
 
     The initial value counts once, but for an argmax's or argmin's, which may be applied again without effect.
@@ -55,7 +55,9 @@ def split_long_fold(op: Op) -> Replacement:
     attributes = op.attributes
     if "blocks" in attributes or attributes.get("family") == "contraction" or attributes.get("is_final"):
         return None
-    combiner = attributes.get("combiner") if op.name == "reduce" else "or" if op.result.dtype.bits == 1 else "add"
+    combiner = (
+        attributes.get("combiner") if isinstance(op, ops.Reduce) else "or" if op.result.dtype.bits == 1 else "add"
+    )
     if not combiner or accumulator(op).is_ordered or (blocks := _block_count(op)) < 2:
         return None
     if combiner == "multiply" and accumulator(op).dtype is not op.result.dtype:
@@ -64,9 +66,9 @@ def split_long_fold(op: Op) -> Replacement:
         return ops.convert(ops.reduce(wide[0], op.dimensions, combiner, wide[1]), op.result.dtype)
     count = len(op.results)
     types = [arithmetic_type(x.dtype) if combiner == "add" else x.dtype for x in op.results]
-    operands, initials = op.operands, op.operands[count:] if op.name == "reduce" else []
-    if op.name == "reduce" and count == 1:
-        operands = [ops.convert(operands[0], types[0]), ops.constant(neutral(combiner, types[0]), types[0])]
+    operands, initials = op.operands, op.operands[count:] if isinstance(op, ops.Reduce) else []
+    if isinstance(op, ops.Reduce) and count == 1:
+        operands = [ops.convert(operands[0], types[0]), ops.constant(ops.neutral(combiner, types[0]), types[0])]
         initials = [ops.convert(initials[0], types[0])]
     regions = op.regions if count > 1 else [ops.combiner_region(combiner, types[0])]
     shapes = [(dtype, (blocks, *op.result.shape)) for dtype in types]
@@ -74,7 +76,7 @@ def split_long_fold(op: Op) -> Replacement:
     initials = initials or [ops.constant(0, types[0])]
     whole = ops.reduce_with(partial.results, initials, (0,), regions[0].copy(), combiner)
     if blocks <= COLUMN_STEPS:
-        whole[0].producer.attributes["is_final"] = True
+        whole[0].producer.is_final = True
     return [ops.convert(value, result.dtype) for value, result in zip(whole, op.results, strict=True)]
 
 

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from jax_keel.codegen.accumulators import neutral
-from jax_keel.graph import ops
-from jax_keel.graph.ir import Op, Value, clone
-from jax_keel.graph.rewrite import rule, rules_in
+from jax_keel.ir import ops
+from jax_keel.ir.graph import Op, Value, clone
+from jax_keel.ir.rewrite import rule, rules_in
 
 # With fewer elements than this, a scatter is over before the further kernels have paid for themselves.
 _LEAST_UPDATES = 1 << 18
@@ -16,8 +15,8 @@ _SHARE = 1 / 8
 _GAP_BYTES = 128
 
 
-@rule("scatter")
-def scatter_in_blocks(op: Op) -> Value | None:
+@rule(ops.Scatter)
+def scatter_in_blocks(op: ops.Scatter) -> Value | None:
     """Each block of updates goes into an array of its own, and these are then combined. The shapes alone decide.
 
     The combiner must commute, and have an identity that leaves an element without updates exactly as it is.
@@ -37,7 +36,7 @@ def scatter_in_blocks(op: Op) -> Value | None:
 
     # Only the first copy in each block is used. Next to a large array, the gap does not matter.
     copies = 1 if x.nbytes > 32 * _GAP_BYTES else 1 + -(-_GAP_BYTES // x.nbytes)
-    identity = ops.constant(neutral(op.combiner, x.dtype), x.dtype)
+    identity = ops.constant(ops.neutral(op.combiner, x.dtype), x.dtype)
     parts = ops.scatter(
         ops.broadcast_in_dim(identity, (_BLOCKS, copies, *x.shape), ()),
         in_blocks(indices),

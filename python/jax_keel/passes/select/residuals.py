@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from jax_keel.graph import ops
-from jax_keel.graph.ir import Graph, Value
-from jax_keel.graph.vocabulary import MAPS, VIEWS
+from jax_keel.ir import ops
+from jax_keel.ir.graph import Graph, Value
 
 # An array of this size is worth some work not to keep it from a forward pass to the backward one.
 KEPT_BYTES = 1 << 18
@@ -17,9 +16,9 @@ def compare_the_clipped_value(graph: Graph) -> None:
     """
     clipped: dict[tuple[Value, ...], Value] = {}
     for op in graph.ops:
-        if op.name == "maximum" and ops.splat_value(op.operands[1]) is not None:
+        if isinstance(op, ops.Maximum) and ops.splat_value(op.operands[1]) is not None:
             clipped[tuple(op.operands)] = op.result
-        elif op.name == "compare" and op.comparison_direction == "GT" and op.compare_type != "TOTALORDER":
+        elif isinstance(op, ops.Compare) and op.comparison_direction == "GT" and op.compare_type != "TOTALORDER":
             op.operands[0] = clipped.get(tuple(op.operands), op.operands[0])
 
 
@@ -29,19 +28,23 @@ def read_from_the_padded_copy(graph: Graph) -> None:
     The pad must neither crop x nor put gaps into it.
     """
     pads = [
-        op.operands[0].producer for op in graph.ops if op.name == "windows" and op.result.size > op.operands[0].size
+        op.operands[0].producer
+        for op in graph.ops
+        if isinstance(op, ops.Windows) and op.result.size > op.operands[0].size
     ]
-    pads = [op for op in pads if op.name == "pad" and op.result.nbytes >= KEPT_BYTES and not any(op.interior_padding)]
+    pads = [
+        op for op in pads if isinstance(op, ops.Pad) and op.result.nbytes >= KEPT_BYTES and not any(op.interior_padding)
+    ]
     if not pads:
         return
     wanted = {op for op in pads if min(*op.edge_padding_low, *op.edge_padding_high) >= 0}
     ordered, graph.ops = graph.ops, []
     inner: dict[Value, Value] = {}
     for op in ordered:
-        if op.name in MAPS or op.name in VIEWS or op.name == "dot_general":
+        if isinstance(op, ops.Map) or isinstance(op, ops.View) or isinstance(op, ops.Product):
             op.operands = [inner.get(operand, operand) for operand in op.operands]
         graph.ops.append(op)
-        if op in wanted and op.operands[0].producer.name not in ("parameter", "slice"):
+        if op in wanted and not isinstance(op.operands[0].producer, (ops.Parameter, ops.Slice)):
             array = op.operands[0]
             limits = [low + extent for low, extent in zip(op.edge_padding_low, array.shape, strict=True)]
             inner[array] = ops.slice(op.result, op.edge_padding_low, limits)

@@ -2,11 +2,12 @@
 
 from functools import partial
 
-from jax_keel.graph.ir import Graph
-from jax_keel.graph.rewrite import rewrite, rule
+from jax_keel.analysis.ranges import Ranges
+from jax_keel.ir import ops
+from jax_keel.ir.graph import Graph
+from jax_keel.ir.rewrite import rewrite, rule
 from jax_keel.passes.simplify import algebra, control, folding, hoisting, indexing, loops, views
 from jax_keel.passes.simplify.liveness import remove_dead_values
-from jax_keel.passes.simplify.ranges import Ranges
 
 _RULES = views.RULES + folding.RULES + algebra.RULES + indexing.RULES
 
@@ -14,11 +15,11 @@ _RULES = views.RULES + folding.RULES + algebra.RULES + indexing.RULES
 def simplify(graph: Graph) -> Graph:
     ranges = Ranges()
     control_rules = (
-        rule("case")(control.take_known_branch)
-        + rule("case")(partial(control.narrow_case, ranges))
-        + rule("while")(partial(loops.narrow_loop, ranges))
-        + rule("while")(loops.unroll_short_loop)
-        + rule("while")(hoisting.hoist_invariants)
+        rule(ops.Case)(control.take_known_branch)
+        + rule(ops.Case)(partial(control.narrow_case, ranges))
+        + rule(ops.While)(partial(loops.narrow_loop, ranges))
+        + rule(ops.While)(loops.unroll_short_loop)
+        + rule(ops.While)(hoisting.hoist_invariants)
     )
     rewrite(graph, _RULES + (ranges.rules() + control_rules), merge=True)
     remove_dead_values(graph)

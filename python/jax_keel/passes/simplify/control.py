@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from jax_keel.graph import ops
-from jax_keel.graph.ir import PARAMETER, Graph, Op, Value, clone, new_ops
-from jax_keel.graph.rewrite import Replacement
-from jax_keel.passes.simplify.algebra import number
+from jax_keel.analysis.ranges import Ranges
+from jax_keel.ir import ops
+from jax_keel.ir.graph import PARAMETER, Graph, Op, Value, clone, new_ops
+from jax_keel.ir.rewrite import Replacement
 from jax_keel.passes.simplify.folding import LARGEST
-from jax_keel.passes.simplify.ranges import Ranges
-from jax_keel.passes.unify.empty import nothing
 
 
 def is_free(x: Value) -> bool:
@@ -23,7 +21,7 @@ def needed_for(values: Sequence[Value]) -> list[Value]:
     """What a region must be given to have all these values."""
     needed: dict[Value, None] = {}
     for x in values:
-        while x.producer.name == "broadcast_in_dim":
+        while isinstance(x.producer, ops.BroadcastInDim):
             x = x.producer.operands[0]
         if not is_free(x):
             needed[x] = None
@@ -38,7 +36,9 @@ def receive(parameters: Sequence[Value], values: Sequence[Value]) -> tuple[list[
     def remake(x: Value) -> Value:
         if x in given:
             return given[x]
-        return clone(x.producer, [remake(operand) for operand in x.producer.operands]).result if x.size else nothing(x)
+        return (
+            clone(x.producer, [remake(operand) for operand in x.producer.operands]).result if x.size else ops.nothing(x)
+        )
 
     return list(given.values()), {parameter: remake(x) for parameter, x in zip(parameters, values, strict=True)}
 
@@ -63,7 +63,7 @@ def pass_ranges(ranges: Ranges, op: Op, count: int) -> bool:
 
 
 def take_known_branch(op: Op) -> Replacement:
-    index = 0 if len(op.regions) == 1 else number(op.operands[0])
+    index = 0 if len(op.regions) == 1 else ops.number(op.operands[0])
     if index is None:
         return None
     branch = op.regions[index if 0 <= index < len(op.regions) else -1]
@@ -82,7 +82,7 @@ def narrow_case(ranges: Ranges, op: Op) -> Replacement:
         if len(origins) == 1 and (origin := origins.pop()):
             passed_on[position] = origin
         elif not result.size:
-            passed_on[position] = nothing(result)
+            passed_on[position] = ops.nothing(result)
     if op.has_effect and len(passed_on) == len(op.results):
         # The sweep finds a new op through its results.
         if not op.results:

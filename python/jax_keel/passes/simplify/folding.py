@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from jax_keel.graph import dtypes, ops
-from jax_keel.graph.dtypes import BF16, BOOL, F16, F32, F64, DType, Kind
-from jax_keel.graph.ir import Op, Value
-from jax_keel.graph.rewrite import rule, rules_in
+from jax_keel.ir import dtypes, ops
+from jax_keel.ir.dtypes import BF16, BOOL, F16, F32, F64, DType, Kind
+from jax_keel.ir.graph import Op, Value
+from jax_keel.ir.rewrite import rule, rules_in
 
 # Enough for index vectors and the small matrices of a filter, and too little for folding to cost time or memory.
 LARGEST = 64
@@ -60,11 +60,11 @@ def known(x: Value) -> np.ndarray | None:
     op = x.producer
     if x.size > LARGEST:
         return None
-    if op.name == "constant":
-        return op.attributes["value"]
-    if op.name == "iota" and x.dtype in _PLAIN:
+    if isinstance(op, ops.Constant):
+        return op.value
+    if isinstance(op, ops.Iota) and x.dtype in _PLAIN:
         return _spread(np.arange(x.shape[op.iota_dimension]).astype(x.dtype.numpy), (op.iota_dimension,), x.shape)
-    if op.name == "broadcast_in_dim" and op.operands[0].producer.name in ("constant", "iota"):
+    if isinstance(op, ops.BroadcastInDim) and isinstance(op.operands[0].producer, (ops.Constant, ops.Iota)):
         inner = known(op.operands[0])
         return None if inner is None else _spread(inner, op.broadcast_dimensions, x.shape)
     return None
@@ -81,7 +81,7 @@ def _spread(array: np.ndarray, axes: tuple[int, ...], shape: tuple[int, ...]) ->
 
 def _operands(op: Op) -> list[np.ndarray] | None:
     for x in op.operands:
-        if x.producer.name not in ("constant", "iota", "broadcast_in_dim"):
+        if not isinstance(x.producer, (ops.Constant, ops.Iota, ops.BroadcastInDim)):
             return None
     arrays = []
     for x in op.operands:
@@ -98,9 +98,9 @@ def _constant(array: Any, like: Value) -> Value:
     return ops.constant(array, like.dtype)
 
 
-@rule("reshape", "transpose", "slice", "reverse", "concatenate")
-def fold_view(op: Op) -> Value | None:
-    if op.name == "reshape" and op.operands[0].producer.name == "constant":
+@rule(ops.Reshape, ops.Transpose, ops.Slice, ops.Reverse, ops.Concatenate)
+def fold_view(op: ops.Op) -> Value | None:
+    if isinstance(op, ops.Reshape) and isinstance(op.operands[0].producer, ops.Constant):
         return ops.constant(op.operands[0].producer.value.reshape(op.result.shape), op.result.dtype)
     if op.result.size > LARGEST or (arrays := _operands(op)) is None:
         return None
@@ -189,8 +189,8 @@ def _converts_like_numpy(x: np.ndarray, source: DType, target: DType) -> bool:
     return target not in (F16, BF16) or bool((x.astype(np.float32).astype(x.dtype) == x).all())
 
 
-@rule("select")
-def fold_select(op: Op) -> Value | None:
+@rule(ops.Select)
+def fold_select(op: ops.Select) -> Value | None:
     arrays = _operands(op)
     return None if arrays is None else _constant(np.where(*arrays), op.result)
 

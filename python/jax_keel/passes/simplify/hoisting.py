@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from jax_keel.graph import ops
-from jax_keel.graph.ir import Graph, Op, Value, clone
-from jax_keel.graph.rewrite import Replacement, remove_dead
-from jax_keel.graph.vocabulary import BARRIER, CHEAP_MAPS, CONTROL, MAPS, SOURCES, STRIDED_VIEWS, VIEWS
+from jax_keel.ir import ops
+from jax_keel.ir.editing import remove_dead
+from jax_keel.ir.graph import Graph, Op, Value, clone
+from jax_keel.ir.rewrite import Replacement
 
 # A result that is larger than what it is computed from is still kept if it has no more bytes than this:
 # a cheap one if it stays in the first caches, and a costly one if it is small beside any machine's memory.
@@ -61,15 +61,15 @@ def _hoist(loop: Op, region: Graph) -> dict[Value, Value]:
 
 def _may_move(op: Op, loop: Op) -> bool:
     """What may fail or never end must not run unless the loop would have run it."""
-    if op.has_effect or op.name == BARRIER:
+    if op.has_effect or isinstance(op, ops.Barrier):
         return False
-    return bool(loop.attributes.get("trip_count")) or not (op.name in CONTROL or op.name == "custom_call")
+    return bool(loop.trip_count) or not (isinstance(op, ops.Control) or isinstance(op, ops.CustomCall))
 
 
 def _is_worth_keeping(op: Op, input_bytes: int) -> bool:
-    if op.name in SOURCES or op.name in STRIDED_VIEWS:
+    if isinstance(op, ops.SOURCES) or isinstance(op, ops.StridedView):
         return False
     size = sum(x.nbytes for x in op.results)
-    if op.name in CHEAP_MAPS or op.name in VIEWS:
+    if op.name in CHEAP_MAPS or isinstance(op, ops.View):
         return size <= max(input_bytes, _KEPT_CHEAP_BYTES)
-    return op.name not in MAPS or size <= max(input_bytes, _KEPT_COSTLY_BYTES)
+    return not isinstance(op, ops.Map) or size <= max(input_bytes, _KEPT_COSTLY_BYTES)

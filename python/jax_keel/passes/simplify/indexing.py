@@ -5,11 +5,10 @@ from __future__ import annotations
 import functools
 import math
 
-from jax_keel.graph import ops, regions
-from jax_keel.graph.dtypes import BOOL, I32, I64
-from jax_keel.graph.ir import Op, Value
-from jax_keel.graph.rewrite import Replacement, rule, rules_in
-from jax_keel.passes.simplify.algebra import number
+from jax_keel.ir import ops, regions
+from jax_keel.ir.dtypes import BOOL, I32, I64
+from jax_keel.ir.graph import Op, Value
+from jax_keel.ir.rewrite import Replacement, rule, rules_in
 
 # Up to this extent, rewriting a whole row with a select costs less than finding one element of it.
 _SHORT_ROW = 16
@@ -20,7 +19,7 @@ def _signed(index: Value) -> Value:
     if index.dtype is I32 or index.dtype is I64:
         return index
     if index.dtype.bits == 64:
-        index = ops.map("minimum", index, ops.splat_like(2**63 - 1, index))
+        index = ops.Minimum.of(index, ops.splat_like(2**63 - 1, index))
     return ops.convert(index, I64)
 
 
@@ -33,8 +32,8 @@ def _starts(rank: int, indices: Value, axes: tuple[int, ...]) -> list[Value]:
     return starts
 
 
-@rule("gather")
-def gather_one_slice(op: Op) -> Value | None:
+@rule(ops.Gather)
+def gather_one_slice(op: ops.Gather) -> Value | None:
     x, indices = op.operands
     if op.result.size != math.prod(op.slice_sizes):
         return None
@@ -42,20 +41,20 @@ def gather_one_slice(op: Op) -> Value | None:
     return ops.reshape(ops.dynamic_slice(x, starts, op.slice_sizes), op.result.shape)
 
 
-@rule("scatter")
-def scatter_one_slice(op: Op) -> Replacement:
+@rule(ops.Scatter)
+def scatter_one_slice(op: ops.Scatter) -> Replacement:
     """A window that does not fit is dropped, where a dynamic update would be moved: it writes back what was there."""
     count, axes = len(op.results), op.scatter_dims_to_operand_dims
     inputs, indices, updates = op.operands[:count], op.operands[count], op.operands[count + 1 :]
-    if updates[0].size != math.prod(ops.scatter_window(op)) or not regions.is_elementwise(op.regions[0]):
+    if updates[0].size != math.prod(op.window) or not regions.is_elementwise(op.regions[0]):
         return None
-    window, starts = ops.scatter_window(op), _starts(op.result.rank, indices, axes)
+    window, starts = op.window, _starts(op.result.rank, indices, axes)
     fits = ops.constant(True, BOOL)
     for axis in axes:
         start = starts[axis]
         last = ops.constant(min(op.result.shape[axis] - window[axis], 2 ** (start.dtype.bits - 1) - 1), start.dtype)
-        inside = ops.map("and", ops.compare("GE", start, ops.constant(0, start.dtype)), ops.compare("LE", start, last))
-        fits = ops.map("and", fits, inside)
+        inside = ops.And.of(ops.compare("GE", start, ops.constant(0, start.dtype)), ops.compare("LE", start, last))
+        fits = ops.And.of(fits, inside)
     olds = [ops.dynamic_slice(x, starts, window) for x in inputs]
     news = regions.lift(op.regions[0], [*olds, *[ops.reshape(update, window) for update in updates]])
     return [
@@ -64,12 +63,12 @@ def scatter_one_slice(op: Op) -> Replacement:
     ]
 
 
-@rule("scatter")
-def scatter_by_select(op: Op) -> Value | None:
+@rule(ops.Scatter)
+def scatter_by_select(op: ops.Scatter) -> Value | None:
     """With one index for each row of a batch, row.at[i].f(u) = where(iota == i, f(row, u), row), which fuses."""
     if len(op.results) > 1 or not op.input_batching_dims or not regions.is_elementwise(op.regions[0]):
         return None
-    (x, indices, updates), axes, window = op.operands, op.scatter_dims_to_operand_dims, ops.scatter_window(op)
+    (x, indices, updates), axes, window = op.operands, op.scatter_dims_to_operand_dims, op.window
     batch = op.input_batching_dims
     if not axes or indices.size != len(axes) * math.prod(x.shape[axis] for axis in batch):
         return None
@@ -88,7 +87,7 @@ def scatter_by_select(op: Op) -> Value | None:
         index = _spread(_signed(ops.index_component(indices, op.index_vector_dim, position)), index_axes, x)
         hits.append(ops.compare("EQ", ops.iota(index.dtype, x.shape, axis), index))
     new = regions.lift(op.regions[0], (x, _spread(updates, update_axes, x)))[0]
-    return ops.select(functools.reduce(functools.partial(ops.map, "and"), hits), new, x)
+    return ops.select(functools.reduce(ops.And.of, hits), new, x)
 
 
 def _spread(x: Value, axes: list[int | None], like: Value) -> Value:
@@ -96,31 +95,31 @@ def _spread(x: Value, axes: list[int | None], like: Value) -> Value:
     return ops.broadcast_in_dim(kept, like.shape, [axis for axis in axes if axis is not None])
 
 
-@rule("dynamic_slice")
-def simplify_dynamic_slice(op: Op) -> Value | None:
+@rule(ops.DynamicSlice)
+def simplify_dynamic_slice(op: ops.DynamicSlice) -> Value | None:
     (x, *starts), sizes = op.operands, op.slice_sizes
     inner = x.producer
     firsts = [
-        0 if size == extent else number(start) for start, size, extent in zip(starts, sizes, x.shape, strict=True)
+        0 if size == extent else ops.number(start) for start, size, extent in zip(starts, sizes, x.shape, strict=True)
     ]
     if None not in firsts:
         firsts = [min(max(first, 0), n - size) for first, size, n in zip(firsts, sizes, x.shape, strict=True)]
         return ops.slice(x, firsts, [first + size for first, size in zip(firsts, sizes, strict=True)])
-    if inner.name == "dynamic_update_slice" and inner.operands[2:] == starts and inner.operands[1].shape == sizes:
+    if isinstance(inner, ops.DynamicUpdateSlice) and inner.operands[2:] == starts and inner.operands[1].shape == sizes:
         return inner.operands[1]
-    if inner.name == "broadcast_in_dim":
+    if isinstance(inner, ops.BroadcastInDim):
         axes = inner.broadcast_dimensions
         part = ops.dynamic_slice(inner.operands[0], [starts[axis] for axis in axes], [sizes[axis] for axis in axes])
         return ops.broadcast_in_dim(part, sizes, axes)
     return None
 
 
-@rule("dynamic_update_slice")
-def drop_needless_update(op: Op) -> Value | None:
+@rule(ops.DynamicUpdateSlice)
+def drop_needless_update(op: ops.DynamicUpdateSlice) -> Value | None:
     x, update, *starts = op.operands
     if update.shape == x.shape:
         return update
-    if update.producer.name == "dynamic_slice" and update.producer.operands == [x, *starts]:
+    if isinstance(update.producer, ops.DynamicSlice) and update.producer.operands == [x, *starts]:
         return x
     inner = x.producer
     if inner.name == op.name and inner.operands[2:] == starts and inner.operands[1].shape == update.shape:
@@ -128,13 +127,13 @@ def drop_needless_update(op: Op) -> Value | None:
     return None
 
 
-@rule("select")
-def select_inside_update(op: Op) -> Value | None:
+@rule(ops.Select)
+def select_inside_update(op: ops.Select) -> Value | None:
     """where(c, update(x, u, i), x) = update(x, where(c, u, x[i]), i), which can work in place."""
     predicate, *choices = op.operands
     for position, choice in enumerate(choices):
         inner = choice.producer
-        if inner.name == "dynamic_update_slice" and inner.operands[0] is choices[1 - position]:
+        if isinstance(inner, ops.DynamicUpdateSlice) and inner.operands[0] is choices[1 - position]:
             x, update, *starts = inner.operands
             parts = [ops.dynamic_slice(x, starts, update.shape)] * 2
             parts[position] = update

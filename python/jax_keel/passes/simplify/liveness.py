@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from jax_keel.graph.ir import PARAMETER, Graph, Op, Value
-from jax_keel.graph.vocabulary import BARRIER, CONTROL
+from jax_keel.ir import ops
+from jax_keel.ir.graph import PARAMETER, Graph, Op, Value
 
 
 def remove_dead_values(graph: Graph) -> None:
     bodies = graph.bodies()
-    if len(bodies) == 1 and not any(op.name == BARRIER for op in graph.ops):
+    if len(bodies) == 1 and not any(isinstance(op, ops.Barrier) for op in graph.ops):
         return
     live, needed = _find_live(graph, bodies)
     for body in bodies:
         body.ops = [op for op in body.ops if op in needed]
         for op in body.ops:
-            if op.name in CONTROL:
+            if isinstance(op, ops.Control):
                 _trim(op, live)
-            elif op.name == BARRIER:
+            elif isinstance(op, ops.Barrier):
                 kept = [result.index for result in op.results if result in live]
                 op.operands = [op.operands[position] for position in kept]
                 _keep_results(op, kept)
@@ -27,9 +27,9 @@ def _find_live(graph: Graph, bodies: list[Graph]) -> tuple[set[Value], set[Op]]:
     implied: dict[Value, list[Value]] = {}
     for body in bodies:
         for op in body.ops:
-            if op.name in CONTROL:
+            if isinstance(op, ops.Control):
                 _link(op, implied)
-            elif op.name == BARRIER:
+            elif isinstance(op, ops.Barrier):
                 implied |= {result: [operand] for result, operand in zip(op.results, op.operands, strict=True)}
     live: set[Value] = set()
     needed = {op for body in bodies for op in body.ops if op.has_effect}
@@ -46,13 +46,19 @@ def _find_live(graph: Graph, bodies: list[Graph]) -> tuple[set[Value], set[Op]]:
 
 
 def _always_read(op: Op) -> list[Value]:
-    if op.name == BARRIER:
+    if isinstance(op, ops.Barrier):
         return []
-    return op.regions[0].results if op.name == "while" else op.operands[:1] if op.name == "case" else op.operands
+    return (
+        op.regions[0].results
+        if isinstance(op, ops.While)
+        else op.operands[:1]
+        if isinstance(op, ops.Case)
+        else op.operands
+    )
 
 
 def _link(op: Op, implied: dict[Value, list[Value]]) -> None:
-    is_loop = op.name == "while"
+    is_loop = isinstance(op, ops.While)
     for position, operand in enumerate(op.operands[not is_loop :]):
         carried = op.results[position : position + 1] if is_loop else []
         for region in op.regions:
@@ -65,7 +71,7 @@ def _link(op: Op, implied: dict[Value, list[Value]]) -> None:
 
 
 def _trim(op: Op, live: set[Value]) -> None:
-    is_loop = op.name == "while"
+    is_loop = isinstance(op, ops.While)
     results = [position for position, result in enumerate(op.results) if result in live]
     read = {n for region in op.regions for n, parameter in enumerate(region.parameters) if parameter in live}
     inputs = sorted(read.union(results) if is_loop else read)

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
-from jax_keel.graph import ops
-from jax_keel.graph.ir import Graph, Op, Value
-from jax_keel.graph.rewrite import Replacement
-from jax_keel.graph.vocabulary import MAPS, SOURCES, VIEWS
-from jax_keel.passes.simplify.algebra import number
-from jax_keel.passes.simplify.control import needed_for, pass_ranges, rebind, receive
-from jax_keel.passes.simplify.ranges import Ranges, limits
+from jax_keel.analysis.ranges import Ranges, limits
+from jax_keel.ir import ops
+from jax_keel.ir.editing import needed_for, rebind, receive
+from jax_keel.ir.graph import Graph, Op, Value
+from jax_keel.ir.rewrite import Replacement
+from jax_keel.passes.simplify.control import pass_ranges
 
 # Unrolled, the steps of a loop this short fuse and index by constants. The pivots of a small LU are the usual case.
 _UNROLLED_TRIPS = 4
@@ -22,14 +21,14 @@ _MIRRORED = {"LT": "GT", "LE": "GE", "GT": "LT", "GE": "LE"}
 def step_of(body: Graph, position: int) -> int | None:
     """What each trip adds to an integer carry, if that is a constant."""
     carry, op = body.parameters[position], body.results[position].producer
-    if carry.shape or not carry.dtype.is_integer or op.name not in ("add", "subtract"):
+    if carry.shape or not carry.dtype.is_integer or not isinstance(op, (ops.Add, ops.Subtract)):
         return None
-    x, y = op.operands[::-1] if op.name == "add" and op.operands[1] is carry else op.operands
-    if x is not carry or (step := number(y)) is None:
+    x, y = op.operands[::-1] if isinstance(op, ops.Add) and op.operands[1] is carry else op.operands
+    if x is not carry or (step := ops.number(y)) is None:
         return None
     # An unsigned counter goes down by adding a large number.
     half = 1 << carry.dtype.bits - 1
-    return ((step if op.name == "add" else -step) + half) % (2 * half) - half
+    return ((step if isinstance(op, ops.Add) else -step) + half) % (2 * half) - half
 
 
 def narrow_loop(ranges: Ranges, op: Op) -> Replacement:
@@ -88,9 +87,9 @@ def _bound_counters(ranges: Ranges, op: Op) -> bool:
     news = False
     tests = [condition.results[0].producer]
     for test in tests:
-        if test.name == "and":
+        if isinstance(test, ops.And):
             tests += [x.producer for x in test.operands if x.producer not in tests]
-        if test.name != "compare" or test.comparison_direction not in _MIRRORED:
+        if not isinstance(test, ops.Compare) or test.comparison_direction not in _MIRRORED:
             continue
         (counter, limit), direction = test.operands, test.comparison_direction
         if counter not in positions or not step_of(body, positions[counter]):
@@ -104,7 +103,7 @@ def _bound_counters(ranges: Ranges, op: Op) -> bool:
         if not limits(counter.dtype)[0] <= last + step <= limits(counter.dtype)[1]:
             continue
         if test is tests[0] and firsts[0] == firsts[1] and bounds[0] == bounds[1] and not _has_effect(condition):
-            op.attributes["trip_count"] = max((last - first) // step + 1, 0)
+            op.trip_count = max((last - first) // step + 1, 0)
         news |= ranges.assume(body.parameters[positions[counter]], (first, last) if step > 0 else (last, first))
     trips = op.attributes.get("trip_count", 0)
     for position in range(len(op.results) if trips else 0):
@@ -122,7 +121,7 @@ def _has_effect(region: Graph) -> bool:
 
 
 def unroll_short_loop(op: Op) -> Replacement:
-    trips, body, count = op.attributes.get("trip_count"), op.regions[1], len(op.results)
+    trips, body, count = op.trip_count, op.regions[1], len(op.results)
     if trips is None or (trips and op.has_effect):
         return None
     if trips > 1 and (

@@ -1,0 +1,226 @@
+"""Finds an axis along which ops do the same independent work, as `vmap` leaves it, so that lanes can run along it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from jax_keel.ir.axes import Shape
+
+from jax_keel.codegen.families.registers import linear_algebra
+from jax_keel.ir import ops
+from jax_keel.ir.graph import PARAMETER, Graph, Op, Value
+
+# For each operand and then each result, its axis that runs along the batch, or None if all of it is shared.
+Factor = Sequence[int | None]
+
+# An array of up to this many elements is kept in registers. Past the real ones it spills, which is still cheap.
+SMALL = 64
+# The fewest lanes that are worth running side by side.
+MIN_BATCH = 4
+
+
+Axes = dict[Value, int]
+
+
+class Batch:
+    """For each dimension of a batch, the axis of every value that has it. An ordinary kernel has no dimension.
+
+    Lanes run along the first dimension, whose axes are also `axes`. The others are loops round the whole.
+    """
+
+    def __init__(self, dimensions: Sequence[Axes] = (), limit: int = SMALL) -> None:
+        self.dimensions = dimensions
+        self.axes = dimensions[0] if dimensions else {}
+        self.limit = limit
+
+    def shape(self, value: Value) -> Shape:
+        """What one lane holds."""
+        if not self.dimensions:
+            return value.shape
+        shrunk = [axes.get(value) for axes in self.dimensions]
+        return tuple([1 if axis in shrunk else extent for axis, extent in enumerate(value.shape)])
+
+    def size(self, value: Value) -> int:
+        return math.prod(self.shape(value)) if self.dimensions else value.size
+
+    def is_large(self, value: Value) -> bool:
+        """Whether it stays in memory."""
+        return value.size > self.limit and self.size(value) > self.limit
+
+
+def follow(op: Op, axes: Axes) -> Axes | None:
+    """The axes of `op`'s values, in its regions too, given those that are known. None if members would mix."""
+    found = {x: axes[x] for x in (*op.operands, *op.results) if x in axes}
+    if isinstance(op, ops.Control):
+        return found if _flood(op, found) else None
+    return found if not found or _cross(op, next(iter(found)), found) else None
+
+
+def _cross(op: Op, value: Value, found: dict[Value, int]) -> list[Value] | None:
+    """Carries the axis of one of an op's values over to the others, and lists those that have one."""
+    values = [*op.operands, *op.results]
+    slot = values.index(value)
+    factor = next((factor for factor in _factors(op) if factor[slot] == found[value]), None)
+    if factor is None:
+        return None
+    for x, axis in zip(values, factor, strict=True):
+        if (found.get(x) if axis is None else found.setdefault(x, axis)) != axis:
+            return None
+    shared = {x for x, axis in zip(values, factor, strict=True) if axis is None}
+    return None if shared & found.keys() else [x for x in values if x not in shared]
+
+
+def _passed(op: Op) -> Iterator[Sequence[Value]]:
+    """The sets of values that are one array on its way into, round and out of control flow, or through a barrier."""
+    regions = op.regions
+    if isinstance(op, ops.Barrier):
+        yield from zip(op.operands, op.results, strict=True)
+    elif isinstance(op, ops.Case):
+        yield from zip(op.operands[1:], *[region.parameters for region in regions], strict=True)
+        yield from zip(op.results, *[region.results for region in regions], strict=True)
+    else:
+        yield from zip(op.operands, regions[0].parameters, regions[1].parameters, strict=True)
+        yield from zip(op.operands, regions[1].results, op.results, strict=False)
+
+
+def _flood(control: Op, found: dict[Value, int]) -> bool:
+    same: dict[Value, list[Value]] = {}
+    touching: dict[Value, list[Op]] = {}
+    # Each block of lanes may ask for itself whether any of them goes on.
+    exits = set()
+    for body in Graph([], [control]).bodies():
+        for op in body.ops:
+            if op.is_lane_wise and isinstance(op.regions[0].results[0].producer, ops.Reduce):
+                exits.add(op.regions[0].results[0].producer)
+            passes_on = isinstance(op, ops.Control) or isinstance(op, ops.Barrier)
+            for values in _passed(op) if passes_on else ():
+                for value in values:
+                    same.setdefault(value, []).extend(values)
+            for value in () if passes_on or op in exits else (*op.operands, *op.results):
+                touching.setdefault(value, []).append(op)
+    pending, seen = list(found), set(found)
+    for value in pending:
+        reached = list(same.get(value, ()))
+        if any(found.setdefault(x, found[value]) != found[value] for x in reached):
+            return False
+        for op in touching.get(value, ()):
+            crossed = _cross(op, value, found)
+            if crossed is None:
+                return False
+            reached += crossed
+        pending += [x for x in dict.fromkeys(reached) if x not in seen]
+        seen.update(reached)
+    return True
+
+
+def grow(seed: Op, batch: Batch, users: dict[Value, list[Op]], admits: Callable[[Op, Batch], bool]) -> list[Op]:
+    """The seed and the ops round it that share its batch, as far as `admits` lets them in. Without the seed, none."""
+    members = {PARAMETER: None}
+    # For each dimension, the values that a member has taken to lack it.
+    shared: list[set[Value]] = [set() for _ in batch.dimensions]
+    pending = [seed]
+    for op in pending:
+        if op in members:
+            continue
+        added: list[tuple[Axes, Value]] = []
+        for axes, lacking in zip(batch.dimensions, shared, strict=True):
+            found = follow(op, axes)
+            if found is None or not lacking.isdisjoint(found):
+                break
+            added += [(axes, x) for x in found if x not in axes]
+            axes.update(found)
+        else:
+            if _are_distinct(batch, [x for _, x in added]) and admits(op, batch):
+                members[op], values = None, (*op.operands, *op.results)
+                for axes, lacking in zip(batch.dimensions, shared, strict=True):
+                    lacking.update([x for x in values if x not in axes])
+                reached = values if op is seed else [x for _, x in added if x in users]
+                pending += [other for x in reached if x in batch.axes for other in (x.producer, *users[x])]
+                continue
+        for axes, x in added:
+            del axes[x]
+    return list(members)[1:]
+
+
+def _are_distinct(batch: Batch, values: list[Value]) -> bool:
+    places = [(x, axes[x]) for axes in batch.dimensions for x in set(values) if x in axes]
+    return len(set(places)) == len(places)
+
+
+def _others(rank: int, excluded: Iterable[int]) -> list[int]:
+    return sorted(set(range(rank)).difference(excluded))
+
+
+def _factors(op: Op) -> Iterator[Factor]:
+    if not op.results:
+        return
+    name, count, shape = op.name, len(op.operands), op.result.shape
+    axes = range(len(shape))
+    whole = op.operands[0].shape if count else ()
+    if name in MAPS:
+        yield from ([axis] * (count + len(op.results)) for axis in axes)
+    elif name in ("concatenate", "cumulative", "reverse", "iota"):
+        mixed = op.dimensions if name == "reverse" else [op.iota_dimension if name == "iota" else op.dimension]
+        yield from ([axis] * (count + 1) for axis in _others(len(shape), mixed))
+    elif name == "transpose":
+        yield from zip(op.permutation, axes, strict=True)
+    elif name == "broadcast_in_dim":
+        sources = {axis: k for k, axis in enumerate(op.broadcast_dimensions) if whole[k] == shape[axis]}
+        yield from ((sources.get(axis), axis) for axis in axes)
+    elif name == "reshape":
+        places = {(math.prod(whole[:k]), extent): k for k, extent in enumerate(whole)}
+        yield from ((places[key], axis) for axis in axes if (key := (math.prod(shape[:axis]), shape[axis])) in places)
+    elif name in ("slice", "dynamic_slice"):
+        yield from ([axis, *[None] * (count - 1), axis] for axis in axes if whole[axis] == shape[axis])
+    elif name == "dynamic_update_slice":
+        update = op.operands[1].shape
+        yield from ([axis, axis, *[None] * (count - 2), axis] for axis in axes if update[axis] == shape[axis])
+    elif name == "pad":
+        paddings = zip(op.edge_padding_low, op.edge_padding_high, op.interior_padding, strict=True)
+        yield from ((axis, None, axis) for axis, padding in enumerate(paddings) if not any(padding))
+    elif name == "reduce":
+        for axis, source in enumerate(_others(len(whole), op.dimensions)):
+            yield [source] * (count // 2) + [None] * (count // 2) + [axis] * (count // 2)
+    elif name == "dot_general":
+        yield from _dot_factors(op)
+    elif name == "gather":
+        yield from _gather_factors(op)
+    elif name == "scatter" and count == 3:
+        yield from _scatter_factors(op)
+    elif name == "custom_call" and linear_algebra.is_inlined(op):
+        yield from ([axis] * (count + len(op.results)) for axis in range(len(whole) - 2))
+
+
+def _dot_factors(op: Op) -> Iterator[Factor]:
+    lhs, rhs = op.operands
+    pairs: list[Factor] = list(zip(op.lhs.batch, op.rhs.batch, strict=True))
+    pairs += [(k, None) for k in _others(lhs.rank, (*op.lhs.batch, *op.lhs.contracting))]
+    pairs += [(None, k) for k in _others(rhs.rank, (*op.rhs.batch, *op.rhs.contracting))]
+    for axis, natural in enumerate(op.permutation or range(len(pairs))):
+        yield (*pairs[natural], axis)
+
+
+def _gather_factors(op: Op) -> Iterator[Factor]:
+    operand, indices = op.operands
+    kept = _others(operand.rank, (*op.collapsed_slice_dims, *op.operand_batching_dims))
+    for source, axis in zip(kept, op.offset_dims, strict=True):
+        if op.slice_sizes[source] == operand.shape[source]:
+            yield source, None, axis
+    batching = dict(zip(op.start_indices_batching_dims, op.operand_batching_dims, strict=True))
+    index_axes = _others(indices.rank, [op.index_vector_dim])
+    for source, axis in zip(index_axes, _others(op.result.rank, op.offset_dims), strict=True):
+        yield batching.get(source), source, axis
+
+
+def _scatter_factors(op: Op) -> Iterator[Factor]:
+    operand, indices, updates = op.operands
+    kept = _others(operand.rank, (*op.inserted_window_dims, *op.input_batching_dims))
+    for axis, source in zip(kept, op.update_window_dims, strict=True):
+        if updates.shape[source] == operand.shape[axis]:
+            yield axis, None, source, axis
+    batching = dict(zip(op.scatter_indices_batching_dims, op.input_batching_dims, strict=True))
+    index_axes = _others(indices.rank, [op.index_vector_dim])
+    for source, axis in zip(index_axes, _others(updates.rank, op.update_window_dims), strict=True):
+        if source in batching:
+            yield batching[source], source, axis, batching[source]

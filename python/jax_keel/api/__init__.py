@@ -1,0 +1,1 @@
+"""What users and JAX call: the device's entry point, `jit` and `sink`."""

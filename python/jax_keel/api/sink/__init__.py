@@ -1,0 +1,1 @@
+"""Loop sink: many steps of a training loop in one launch."""

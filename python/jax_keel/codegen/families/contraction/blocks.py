@@ -1,0 +1,142 @@
+"""The kernel round the shared tile functions: chunks, blocks of the depth, and bands of rows."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+
+from jax_keel.codegen import index as indexing
+from jax_keel.codegen.builder import KernelBuilder
+from jax_keel.codegen.families.contraction import micro
+from jax_keel.codegen.families.contraction.epilogue import Epilogue
+from jax_keel.codegen.families.contraction.micro import ROW_OFFSETS, Product, Tile
+from jax_keel.codegen.families.contraction.operands import Left, Right
+from jax_keel.codegen.families.contraction.results import Results
+from jax_keel.codegen.families.contraction.spans import Span
+from jax_keel.codegen.families.contraction.tiling import Reading, Tiling, round_up
+from jax_keel.codegen.llvm.instructions import Reg
+from jax_keel.codegen.point import Point, counter
+from jax_keel.codegen.types import I64
+from jax_keel.ir.graph import Graph, Op
+from jax_keel.ir.kernel import Kernel
+from jax_keel.machine.target import Target
+
+# The last strip repeats its last row to fill the tile, unless that wastes more than this part of all the work.
+_REPEATED_ROWS = 0.02
+
+
+class Blocks:
+    def __init__(self, tiling: Tiling, region: Graph, dot: Op, target: Target) -> None:
+        self.b = b = KernelBuilder(target)
+        self.tiling, self.problem = tiling, tiling.problem
+        # Which block of the right operand scratch holds. It is negative until a worker has begun.
+        self.held = b.scratch(8)
+        self.left, self.right = Left(b, tiling), Right(b, tiling)
+        self.results = Results(b, tiling, Epilogue(b, tiling.problem, region, dot))
+        self.row_table = b.scratch(micro.row_table_bytes(tiling.rows, tiling.tile))
+
+    def kernel(self) -> Kernel:
+        b, tiling, problem = self.b, self.tiling, self.problem
+        grid = (
+            problem.batch.extent,
+            -(-problem.columns.extent // tiling.columns),
+            -(-problem.rows.extent // tiling.rows),
+        )
+        with b.when(b.load(I64, self.held) < 0):
+            self.left.start()
+            self.results.start()
+        with b.loop(b.begin, b.end) as loop:
+            number = loop.index // grid[2]
+            chunk = counter(loop.index, math.prod(grid))
+            batch, column_block, row_block = indexing.unflatten(chunk, grid)
+            point = Point(b).at({problem.batch: batch})
+            rows = Span.block(point, problem.rows, tiling.rows, row_block)
+            columns = Span.block(point, problem.columns, tiling.columns, column_block)
+            self._fill_rows(point, rows, columns)
+            if tiling.depth >= problem.depth.extent:
+                steps = Span.block(point, problem.depth, tiling.depth, indexing.ZERO)
+                # Chunks that differ only in their rows follow each other, and share what this prepares.
+                with b.when(b.load(I64, self.held).ne(number)):
+                    self._prepare(point, columns, steps)
+                self._multiply(point, rows, columns, steps)
+            else:
+                count = -(-problem.depth.extent // tiling.depth)
+                with b.loop(0, count) as depth:
+                    steps = Span.block(point, problem.depth, tiling.depth, counter(depth.index, count))
+                    self._prepare(point, columns, steps)
+                    self._multiply(point, rows, columns, steps)
+            self.results.finish_block(point, rows, columns)
+            b.store(number, self.held)
+        return self.results.epilogue.kernel(math.prod(grid), tiling.cycles)
+
+    def _fill_rows(self, point: Point, rows: Span, columns: Span) -> None:
+        b, axis, height = self.b, rows.axis, self.tiling.tile.rows
+        ragged = axis.extent % height != 0
+        with b.loop(0, (rows.count + (height - 1)) // height * height if ragged else rows.count) as loop:
+            position = b.minimum(loop.index, rows.count - 1) if ragged else loop.index
+            row = point.at({axis: counter(rows.first + position, axis.extent)})
+            entry = b.offset(self.row_table, I64, loop.index * ROW_OFFSETS)
+            b.store(self.left.row_offset(row, position), entry)
+            b.store(self.results.row_offset(row, position), b.offset(entry, I64, 1))
+            if self.results.streams:
+                b.store(self.results.stream_offset(row, columns), b.offset(entry, I64, 2))
+
+    def _prepare(self, point: Point, columns: Span, steps: Span) -> None:
+        self.left.fill_depths(point, steps)
+        self.right.pack(point, columns, steps)
+
+    def _multiply(self, point: Point, rows: Span, columns: Span, steps: Span) -> None:
+        b, tile, results = self.b, self.tiling.tile, self.results
+        left, right = self.left.base(point, rows, steps), self.right.base(point, columns, steps)
+        # Even heights keep the number of tile functions down.
+        short = round_up(rows.axis.extent % tile.rows, 2)
+        if tile.rows - short <= _REPEATED_ROWS * rows.axis.extent:
+            short = 0
+
+        def multiply_band(band: Span, position: Reg) -> None:
+            product = Product(
+                left=left,
+                rows=b.offset(self.row_table, I64, position * ROW_OFFSETS),
+                depths=self.left.depths,
+                right=right,
+                sums=results.base(columns),
+                addends=results.addends(columns),
+                streams=results.stream_table,
+                stream_count=results.stream_count(steps),
+                strips=(band.count + (0 if short else tile.rows - 1)) // tile.rows,
+                panels=columns.count // tile.columns,
+                depth=steps.count,
+                right_stride=b.extent(self.right.stride),
+                panel_stride=b.extent(self.right.panel_stride),
+                accumulate=steps.first if results.addend is None else b.extent(1),
+            )
+            with b.when(product.strips > 0):
+                self._call_tiles(product, tile.rows, columns)
+            if short:
+                with b.when(band.stop.eq(band.axis.extent)):
+                    last = b.offset(product.rows, I64, product.strips * (tile.rows * ROW_OFFSETS))
+                    self._call_tiles(product._replace(rows=last, strips=b.extent(1)), short, columns)
+            results.finish_band(point, band, position, columns, steps)
+
+        rows.pieces(b, results.band, multiply_band)
+
+    def _call_tiles(self, product: Product, height: int, columns: Span) -> None:
+        b, type_, width, is_paired = self.b, self.results.type, self.tiling.tile.columns, self.problem.is_paired
+        whole, rest = divmod(columns.axis.extent, width)
+        is_short = height < self.tiling.tile.rows
+        if whole:
+            with b.when(product.panels > 0) if rest else contextlib.nullcontext():
+                b.call(micro.multiply(b.target, type_, Tile(height, width, is_short), is_paired), product)
+        if rest:
+            if not self.results.is_direct and self.right.reading is not Reading.IN_PLACE:
+                # Scratch has room for whole vectors.
+                rest = round_up(rest, self.results.lanes)
+            with b.when(columns.stop.eq(columns.axis.extent)):
+                last = product._replace(
+                    right=b.offset(product.right, type_, product.panels * product.panel_stride),
+                    sums=b.offset(product.sums, type_, product.panels * width),
+                    addends=b.offset(product.addends, type_, product.panels * width),
+                    stream_count=b.extent(0),
+                    panels=b.extent(1),
+                )
+                b.call(micro.multiply(b.target, type_, Tile(height, rest, whole > 0 or is_short), is_paired), last)

@@ -1,0 +1,167 @@
+"""The functions that do a contraction's arithmetic and shuffles. They know no shape, so all kernels share them."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from jax_keel.codegen.builder import Builder
+from jax_keel.codegen.llvm.instructions import Reg
+from jax_keel.codegen.types import BF16, I64, POINTER, Type
+from jax_keel.ir.kernel import Code
+from jax_keel.machine.target import Target
+
+LINE_BYTES = 64
+# Where a row starts in the left operand, in the sums, and in the streams.
+ROW_OFFSETS = 3
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The sums that registers hold. The last vector is cut short unless the lanes divide `columns`."""
+
+    rows: int
+    columns: int
+    # It does too little of the work for prefetches to repay their compile time.
+    is_edge: bool = False
+
+
+def row_table_bytes(rows: int, tile: Tile) -> int:
+    """The last strip looks at the entries of one more, which may hold anything."""
+    return 8 * ROW_OFFSETS * (rows + tile.rows)
+
+
+def add_pair_products(b: Builder, left: Reg, right: Reg, total: Reg) -> Reg:
+    """Each lane of the factors holds two bfloat16, and that lane of the total gains both products."""
+    factors = [factor.bitcast(BF16) for factor in b.unify(left, right)]
+    return b.pure_call("llvm.x86.avx512bf16.dpbf16ps.512", [total, *factors], total.type, total.lanes)
+
+
+class Product(NamedTuple):
+    """For `strips` by `panels` tiles, with i counting the rows of all strips and j the columns of one panel:
+
+        sums[rows[i].sum + panel * tile.columns + j] =
+            sum over k < depth of left[rows[i].left + depths[k]] * right[panel * panel_stride + k * right_stride + j]
+
+    Since both of the left operand's axes go through tables, it may be any transpose, slice, gather or set of
+    windows, read in place. A strip may repeat a row.
+    """
+
+    left: Reg
+    rows: Reg
+    depths: Reg
+    right: Reg
+    sums: Reg
+    # Laid out like the sums, and added to them if `accumulate` is not zero.
+    addends: Reg
+    # Pointers to arrays whose part for each tile is fetched while the tile is summed.
+    streams: Reg
+    stream_count: Reg
+    strips: Reg
+    panels: Reg
+    depth: Reg
+    right_stride: Reg
+    panel_stride: Reg
+    accumulate: Reg
+
+
+@functools.cache
+def multiply(target: Target, type_: Type, tile: Tile, is_paired: bool = False) -> Code:
+    """Takes the fields of a `Product`."""
+    b = Builder(target, [POINTER] * 7 + [I64] * 7)
+    product = Product(*b.parameters)
+    lanes = target.lanes(type_.size)
+    starts = range(0, tile.columns, lanes)
+    multiply_add = add_pair_products if is_paired else Builder.multiply_add
+
+    def load(pointer: Reg, start: int) -> Reg:
+        return b.load(type_, b.offset(pointer, type_, start), lanes, b.first_lanes(tile.columns - start, lanes))
+
+    def row_pointers(base: Reg, which: int) -> list[Reg]:
+        entries = (b.offset(rows, I64, ROW_OFFSETS * row + which) for row in range(tile.rows))
+        return [b.offset(base, type_, b.load(I64, entry)) for entry in entries]
+
+    def places(base: Reg) -> list[tuple[Reg, int]]:
+        return [(row, start) for row in row_pointers(b.offset(base, type_, column), 1) for start in starts]
+
+    def prefetch() -> None:
+        """The streams' part of this tile, and one more line of each row of the next strip."""
+        line = LINE_BYTES // type_.size
+        with b.loop(0, product.stream_count, may_be_empty=True) as stream:
+            array = b.load(POINTER, b.offset(product.streams, POINTER, stream.index))
+            for row in row_pointers(b.offset(array, type_, column), 2):
+                for start in range(0, tile.columns, line):
+                    b.prefetch(b.offset(row, type_, start))
+        for row in row_pointers(b.offset(product.left, type_, panel.index * line), ROW_OFFSETS * tile.rows):
+            b.prefetch(row)
+
+    end = b.offset(product.depths, I64, product.depth)
+    zeros = [b.splat(b.constant(type_, 0), lanes)] * (tile.rows * len(starts))
+    with b.loop(0, product.strips) as strip, b.loop(0, product.panels) as panel:
+        rows, column = b.offset(product.rows, I64, strip.index * (ROW_OFFSETS * tile.rows)), panel.index * tile.columns
+        if not tile.is_edge:
+            prefetch()
+        lefts, right = row_pointers(product.left, 0), b.offset(product.right, type_, panel.index * product.panel_stride)
+        with b.loop(0 - product.depth, 0, carried=[right, *zeros]) as step:
+            right, *totals = step.carried
+            offset = b.load(I64, b.offset(end, I64, step.index))
+            vectors = [load(right, start) for start in starts]
+            step.next = [b.offset(right, type_, product.right_stride)]
+            for row in lefts:
+                factor = b.load(type_, b.offset(row, type_, offset))
+                step.next += [multiply_add(b, factor, vector, totals.pop(0)) for vector in vectors]
+        fresh = step.results[1:]
+        totals = b.choose(
+            product.accumulate.ne(0),
+            lambda: [load(*place) + total for place, total in zip(places(product.addends), fresh, strict=True)],
+            lambda: fresh,
+        )
+        for (row, start), total in zip(places(product.sums), totals, strict=True):
+            b.store(b.shuffle(total, range(min(lanes, tile.columns - start))), b.offset(row, type_, start))
+    return b.function()
+
+
+def _transposed(b: Builder, vectors: list[Reg]) -> list[Reg]:
+    """Shuffles that stay within 16 bytes are the cheap ones, so those squares come first and then move whole."""
+    lanes, group = len(vectors), 16 // vectors[0].type.size
+    half = group // 2
+    for _ in range(group.bit_length() - 1):
+        pairs = [row // group * group + row % group // 2 for row in range(lanes)]
+        picks = [pair + lane % 2 * lanes for lane, pair in enumerate(pairs)]
+        vectors = [
+            b.shuffle(vectors[pair], [pick + row % 2 * half for pick in picks], vectors[pair + half])
+            for row, pair in enumerate(pairs)
+        ]
+    while group < lanes:
+        picks = [lane - group + lanes if lane & group else lane for lane in range(lanes)]
+        vectors = [
+            b.shuffle(vectors[row & ~group], [pick + (row & group) for pick in picks], vectors[row | group])
+            for row in range(lanes)
+        ]
+        group *= 2
+    return vectors
+
+
+@functools.cache
+def transpose(target: Target, type_: Type) -> Code:
+    """`f(source, source_stride, destination, destination_stride, rows, columns)`, of the source's rows and columns.
+
+    It moves whole squares of vectors, so both arrays must have room for the counts rounded up.
+    """
+    b = Builder(target, (POINTER, I64, POINTER, I64, I64, I64))
+    source, source_stride, destination, destination_stride, rows, columns = b.parameters
+    lanes = target.lanes(type_.size)
+
+    def lines(base: Reg, stride: Reg, first: Reg, offset: Reg) -> list[Reg]:
+        pointers = [b.offset(base, type_, first * stride + offset)]
+        while len(pointers) < lanes:
+            pointers.append(b.offset(pointers[-1], type_, stride))
+        return pointers
+
+    with b.loop(0, rows, lanes) as row, b.loop(0, columns, lanes) as column:
+        vectors = [b.load(type_, line, lanes) for line in lines(source, source_stride, row.index, column.index)]
+        targets = lines(destination, destination_stride, column.index, row.index)
+        for vector, line in zip(_transposed(b, vectors), targets, strict=True):
+            b.store(vector, line)
+    return b.function()

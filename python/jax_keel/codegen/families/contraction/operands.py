@@ -1,0 +1,155 @@
+"""Brings a block of each operand into the form that `micro.multiply` reads: where it lies, or packed in scratch."""
+
+from __future__ import annotations
+
+from jax_keel.codegen import elements
+from jax_keel.codegen import index as indexing
+from jax_keel.codegen.builder import KernelBuilder
+from jax_keel.codegen.expression import Load, Node
+from jax_keel.codegen.families.contraction import micro
+from jax_keel.codegen.families.contraction.problem import part, stride, vector_cycles
+from jax_keel.codegen.families.contraction.spans import Span
+from jax_keel.codegen.families.contraction.tiling import LINE_BYTES, Reading, Tiling, round_up
+from jax_keel.codegen.index import Index
+from jax_keel.codegen.llvm.instructions import Reg
+from jax_keel.codegen.point import Point, counter
+from jax_keel.codegen.types import I64
+
+# An operand whose vector costs less than this is loaded and maybe converted, but not computed.
+_CHEAP_CYCLES = 5
+
+
+def store_value(point: Point, node: Node, base: Reg, offset: Reg) -> None:
+    b, value = point.b, point.value(node)
+    assert isinstance(value, Reg)
+    b.store(b.splat(value, point.lanes), b.offset(base, value.type, offset))
+
+
+class Operand:
+    def __init__(self, b: KernelBuilder, tiling: Tiling, node: Node) -> None:
+        self.b = b
+        self.tiling = tiling
+        self.problem = tiling.problem
+        self.node = node
+        self.type = elements.register_type(self.problem.dtype)
+        self.lanes = b.target.lanes(self.type.size)
+
+    def _in_panels(self, position: Index, width: int) -> Index:
+        """Where a row or column starts in a block that is stored as [panel][depth][width]."""
+        return position // width * (self._line_length * width) + position % width
+
+    def _pack_across(self, point: Point, span: Span, steps: Span, block: Reg, width: int) -> None:
+        """Panel by panel, so that the stores are one stream, and by whole rows of a panel where that is cheap."""
+        is_whole = vector_cycles(self.node, span.axis, width) < _CHEAP_CYCLES
+        lanes = width if is_whole else self.lanes
+
+        def pack_column(point: Point, position: Reg) -> None:
+            start = point.index(self._in_panels(counter(position, span.axis.extent + 1), width))
+            column = self.b.offset(block, self.type, start)
+            steps.each(point, lambda point, step: store_value(point, self.node, column, step * width))
+
+        span.vectors(point, lanes, pack_column)
+
+    def _pack_along(self, point: Point, span: Span, steps: Span, block: Reg, line_length: int) -> None:
+        def pack_line(point: Point, position: Reg) -> None:
+            line = self.b.offset(block, self.type, position * line_length)
+            steps.vectors(point, self.lanes, lambda point, step: store_value(point, self.node, line, step))
+
+        span.each(point, pack_line)
+
+    @property
+    def _line_length(self) -> int:
+        """A vector longer than the depth of a block, so that lines do not share cache sets."""
+        return self.tiling.depth + self.lanes
+
+
+class Left(Operand):
+    """Element (row, step) of a block is at `base + row_offset(row) + depths[step]`."""
+
+    def __init__(self, b: KernelBuilder, tiling: Tiling) -> None:
+        super().__init__(b, tiling, tiling.problem.left)
+        problem, self.reading = self.problem, tiling.left
+        self.depths = b.scratch(8 * tiling.depth)
+        self._width = LINE_BYTES // self.type.size
+        self._step: int | None
+        if self.reading is Reading.IN_PLACE:
+            assert type(self.node) is Load
+            self._start = b.buffer(self.node.buffer)
+            self._depth_part = part(self.node.address, problem.depth)
+            self._row_part = self.node.address - self._depth_part
+            self._step = stride(self._depth_part, problem.depth)
+        else:
+            self._start = b.scratch(round_up(tiling.rows, self._width) * self._line_length * self.type.size)
+            self._step = self._width if self.reading is Reading.ACROSS else 1
+
+    def start(self) -> None:
+        """Fills the table of depths, if it is the same for all blocks."""
+        if self._step is not None:
+            with self.b.loop(0, self.tiling.depth) as loop:
+                self.b.store(loop.index * self._step, self.b.offset(self.depths, I64, loop.index))
+
+    def row_offset(self, point: Point, position: Reg) -> Reg:
+        """`position` counts from the block's first row."""
+        if self.reading is Reading.IN_PLACE:
+            return point.index(self._row_part)
+        if self.reading is Reading.ALONG:
+            return position * self._line_length
+        return point.index(self._in_panels(counter(position, self.tiling.rows), self._width))
+
+    def fill_depths(self, point: Point, steps: Span) -> None:
+        def fill(point: Point, step: Reg) -> None:
+            offsets = self.b.splat(point.index(self._depth_part).to(I64), point.lanes)
+            self.b.store(offsets, self.b.offset(self.depths, I64, step))
+
+        if self._step is None:
+            steps.vectors(point, self.lanes, fill)
+
+    def base(self, point: Point, rows: Span, steps: Span) -> Reg:
+        if self.reading is Reading.ACROSS:
+            self._pack_across(point, rows, steps, self._start, self._width)
+        elif self.reading is Reading.ALONG:
+            self._pack_along(point, rows, steps, self._start, self._line_length)
+        elif self._step:
+            return self.b.offset(self._start, self.type, steps.first * self._step)
+        return self._start
+
+
+class Right(Operand):
+    """Element (step, column) of a block's panel is at `base + panel * panel_stride + step * stride + column`."""
+
+    def __init__(self, b: KernelBuilder, tiling: Tiling, blocks: int = 1) -> None:
+        """Scratch has room for so many packed blocks."""
+        super().__init__(b, tiling, tiling.problem.right)
+        self.reading, width = tiling.right, tiling.tile.columns
+        if self.reading is Reading.IN_PLACE:
+            assert type(self.node) is Load
+            self.stride, self.panel_stride = self.node.address.stride(self.problem.depth), width
+        else:
+            self.stride, self.panel_stride = width, self._line_length * width
+            self.block_size = tiling.columns * self._line_length + LINE_BYTES // self.type.size
+            self.packed = b.scratch(blocks * self.block_size * self.type.size)
+
+    def pack(self, point: Point, columns: Span, steps: Span, block: Reg | int = 0) -> None:
+        if self.reading is Reading.IN_PLACE:
+            return
+        b, width = self.b, self.tiling.tile.columns
+        start = b.offset(self.packed, self.type, block * self.block_size)
+
+        def pack_panel(panel: Span, position: Reg) -> None:
+            lines = b.scratch(width * self._line_length * self.type.size)
+            self._pack_along(point, panel, steps, lines, self._line_length)
+            packed = b.offset(start, self.type, position * self._line_length)
+            arguments = [lines, b.extent(self._line_length), packed, b.extent(width), panel.count, steps.count]
+            b.call(micro.transpose(b.target, self.type), arguments)
+
+        if self.reading is Reading.ACROSS:
+            self._pack_across(point, columns, steps, start, width)
+        else:
+            columns.pieces(b, width, pack_panel)
+
+    def base(self, point: Point, columns: Span, steps: Span) -> Reg:
+        if self.reading is not Reading.IN_PLACE:
+            return self.packed
+        assert type(self.node) is Load
+        corner: dict[indexing.Atom, Index] = {x.axis: counter(x.first, x.axis.extent) for x in (columns, steps)}
+        return self.b.offset(self.b.buffer(self.node.buffer), self.type, point.at(corner).index(self.node.address))

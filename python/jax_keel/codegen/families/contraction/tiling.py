@@ -1,0 +1,265 @@
+"""Chooses how a contraction is cut up, from a model of its cycles. Only shapes and the target have a say."""
+
+from __future__ import annotations
+
+import enum
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from jax_keel.codegen.expression import Load
+from jax_keel.codegen.families.contraction.micro import LINE_BYTES, Tile
+from jax_keel.codegen.families.contraction.problem import (
+    SCATTERED_CYCLES,
+    Problem,
+    depends,
+    is_contiguous,
+    part,
+    stride,
+    vector_cycles,
+)
+from jax_keel.machine.target import Target
+
+# Each row of a tile takes a general register, of which x86 has few.
+MOST_ROWS = 8
+# A sum's next FMA waits four cycles for its last, and a loop that tight cannot make up for any delay.
+FMA_LATENCY = 4.8
+# Cycles for entering and leaving a tile's loop, a chunk, and one entry of a table.
+TILE_CYCLES, CHUNK_CYCLES, TABLE_CYCLES = 12, 300, 6
+# Cycles for each vector that is stored into a packed block, and that is transposed.
+PACK_CYCLES, TRANSPOSE_CYCLES = 3.5, 2.5
+# Cycles for each byte of an operand that is read once more, from beyond the core's own caches.
+REREAD_CYCLES = 0.03
+# The sizes of blocks that are tried. A left operand whose every step is in another cache line gets shorter ones.
+BLOCK_ROWS, BLOCK_COLUMNS = (24, 48, 96, 192, 384, 768), (32, 64, 128, 256, 512)
+BLOCK_DEPTHS, STRIDED_BLOCK_DEPTHS = (256, 512, 1024), (64, 128, 256, 512)
+# With so few rows, a large right operand takes longer to fetch than to multiply. It is then read in place, as long
+# runs of as many lines as the CPU's prefetchers follow at once.
+STREAMED_ROWS, STREAMS = 16, 16
+STREAMED_COLUMNS = (256, 512, 1024)
+# How much the time with each number of threads counts. A split must serve all, since it cannot follow the count.
+THREAD_WEIGHTS = {2: 0.9, 8: 0.09, 64: 0.01}
+# A thread is not worth less work than this.
+THREAD_CYCLES = 30_000
+# A product of this many cycles pays up to this part more to have a chunk for each of the most threads.
+LONG_CYCLES, WIDE_SPLIT_COST = 100_000_000, 0.03
+# A way of posing the problem whose cycles come this close to the arithmetic's ends the search.
+GOOD_ENOUGH = 1.25
+
+
+class Reading(enum.Enum):
+    """How an operand reaches the tiles."""
+
+    IN_PLACE = enum.auto()
+    # Copied into worker scratch, by vectors along its rows or columns.
+    ACROSS = enum.auto()
+    # Likewise, by vectors along the depth.
+    ALONG = enum.auto()
+
+
+# With the cycles for each element of a block.
+Cost = tuple[Reading, float]
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A chunk is a block of `rows` by `columns` sums. It takes in the depth `depth` steps at a time."""
+
+    problem: Problem
+    tile: Tile
+    rows: int
+    columns: int
+    depth: int
+    left: Reading
+    right: Reading
+    # The results are stored by vectors along the rows.
+    transposes: bool
+    cycles: float
+    # The cycles, plus those that threads are expected to wait for each other.
+    score: float
+
+
+def round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
+
+
+def step_cycles(rows: int, vectors: int) -> float:
+    """For one step along the depth, with two FMAs and two loads a cycle."""
+    return max(rows * vectors / 2, (rows + vectors + 1) / 2, FMA_LATENCY)
+
+
+def _arithmetic(rows: int, vectors: int, tile_rows: int, tile_vectors: int) -> float:
+    """Cycles for one step along the depth of all tiles, the smaller ones at the edges included."""
+    heights = ((tile_rows, rows // tile_rows), (rows % tile_rows, 1))
+    widths = ((tile_vectors, vectors // tile_vectors), (vectors % tile_vectors, 1))
+    return sum(m * n * step_cycles(height, width) for height, m in heights for width, n in widths if height and width)
+
+
+def choose_tile(rows: int, columns: int, lanes: int, target: Target, whole_panels: bool = False) -> tuple[Tile, float]:
+    """The tile, and the cycles of one step along the depth of the whole result."""
+    vectors, usual = -(-columns // lanes), target.vector_registers // 8
+    options = []
+    for width in (1, 2, 3, 4, 8):
+        # Besides the sums, registers hold a row of the right operand and one element of the left.
+        height = 1 if rows == 1 else min((target.vector_registers - 1 - width) // width, rows, MOST_ROWS)
+        if height and width <= vectors and not (whole_panels and vectors % width):
+            cycles = _arithmetic(rows, vectors, height, width)
+            # The usual tile is most likely compiled already.
+            options.append((cycles * (1 if width == usual else 1.08), -width, height, cycles))
+    _, width, height, cycles = min(options)
+    return Tile(height, -width * lanes), cycles
+
+
+def _even_sizes(extent: int, multiple: int, limits: Iterable[int]) -> list[int]:
+    """For each limit, the size that cuts the extent into the fewest blocks, as evenly as can be."""
+    counts = {-(-extent // max(limit // multiple * multiple, multiple)) for limit in limits}
+    return [round_up(-(-extent // count), multiple) for count in sorted(counts)]
+
+
+def _depth_step(problem: Problem) -> int:
+    assert type(problem.left) is Load
+    return abs(problem.left.address.stride(problem.depth)) * problem.dtype.size
+
+
+def _left_penalty(problem: Problem, columns: int, depth: int, target: Target) -> float:
+    """The part by which tiles are slower on an unpacked left operand, if each step is in another cache line."""
+    step = _depth_step(problem)
+    if step < LINE_BYTES:
+        return 0
+    lines = target.l1_bytes // max(math.gcd(step, 4096), LINE_BYTES)
+    return 0.25 * target.lanes(problem.dtype.size) * 2 / columns + 0.15 * (2 * depth > lines) + 0.3 * (depth > 256)
+
+
+def _left_readings(problem: Problem, lanes: int) -> Iterator[Cost]:
+    left, rows, depth = problem.left, problem.rows, problem.depth
+    if type(left) is Load and not any(depends(atom, rows) for atom in part(left.address, depth).terms):
+        yield Reading.IN_PLACE, 0
+        if _depth_step(problem) < LINE_BYTES:
+            return
+    across, along = (
+        (vector_cycles(left, axis, lanes) + PACK_CYCLES) / min(lanes, axis.extent) for axis in (rows, depth)
+    )
+    yield (Reading.ACROSS, across) if across < along else (Reading.ALONG, along)
+
+
+def right_readings(problem: Problem, lanes: int) -> Iterator[Cost]:
+    right, columns, depth = problem.right, problem.columns, problem.depth
+    if type(right) is Load and stride(right.address, columns) == 1 and stride(right.address, depth) is not None:
+        yield Reading.IN_PLACE, 0
+    across = (vector_cycles(right, columns, lanes) + PACK_CYCLES) / min(lanes, columns.extent)
+    along = (vector_cycles(right, depth, lanes) + PACK_CYCLES + TRANSPOSE_CYCLES) / min(lanes, depth.extent)
+    yield (Reading.ACROSS, across) if across <= along else (Reading.ALONG, along)
+
+
+def _right_penalty(problem: Problem, columns: int, depth: int, target: Target) -> float:
+    """The part by which tiles are slower on an unpacked right operand, whose lines share few cache sets."""
+    assert type(problem.right) is Load
+    size = problem.dtype.size
+    step = abs(problem.right.address.stride(problem.depth)) * size
+    unaligned = 0.05 if step % target.vector_bytes else 0
+    if step * depth <= target.l1_bytes or (step <= columns * size and step <= 256):
+        return unaligned
+    return unaligned + (0.25 if step % 2048 == 0 else 0.1)
+
+
+def score(chunks: int, cycles: float, once: float) -> float:
+    """`once` is what every thread does for itself."""
+    total = 0.0
+    for threads, weight in THREAD_WEIGHTS.items():
+        used = min(threads, max(int(cycles / THREAD_CYCLES), 2))
+        rounds = max(-(-chunks // used), chunks / used + 0.3)
+        total += weight * min(used * (rounds * cycles / chunks + once), 6 * cycles + once)
+    return total * (1 + WIDE_SPLIT_COST * (cycles > LONG_CYCLES and chunks < max(THREAD_WEIGHTS)))
+
+
+class _Model:
+    """The choices for one way of posing a dot, and what each costs for one element of the batch."""
+
+    def __init__(self, problem: Problem, target: Target) -> None:
+        self.problem, self.target, self.size = problem, target, problem.dtype.size
+        self.rows, self.columns, self.depth = problem.rows.extent, problem.columns.extent, problem.depth.extent
+        self.lanes = lanes = target.lanes(self.size)
+        self.tile, self.step = choose_tile(self.rows, self.columns, lanes, target)
+        # The elements of a block that the second cache holds with ease.
+        self.budget = target.l2_bytes // 2 // self.size
+        self.lefts, self.rights = list(_left_readings(problem, lanes)), list(right_readings(problem, lanes))
+        is_wide = self.columns >= STREAMED_COLUMNS[0] and self.depth * self.columns > 4 * self.budget
+        self.is_streamed = is_wide and self.rows <= STREAMED_ROWS and self.rights[0][0] is Reading.IN_PLACE
+        self.is_irregular = type(problem.left) is Load and stride(problem.left.address, problem.depth) is None
+        self.transposes, self.storing = False, 0.0
+        if not is_contiguous(problem.address, problem.columns, lanes):
+            self.transposes = self.rows >= lanes and is_contiguous(problem.address, problem.rows, lanes)
+            self.storing = TRANSPOSE_CYCLES + PACK_CYCLES if self.transposes else SCATTERED_CYCLES * lanes
+        multiples = self.tile.rows, math.lcm(self.tile.rows, LINE_BYTES // self.size)
+        self._heights = [_even_sizes(self.rows, multiple, BLOCK_ROWS) for multiple in multiples]
+
+    def blocks(self) -> Iterator[tuple[int, int, Cost, Cost]]:
+        """The depth and columns of a block, and how each operand is read."""
+        rights, limits = self.rights, STREAMED_COLUMNS if self.is_streamed else BLOCK_COLUMNS
+        depths = _even_sizes(self.depth, self.lanes, STRIDED_BLOCK_DEPTHS if len(self.lefts) > 1 else BLOCK_DEPTHS)
+        if self.is_streamed:
+            rights, depths = rights[:1], [STREAMS]
+        widths = _even_sizes(self.columns, self.tile.columns, limits)
+        for steps, width in itertools.product(depths, widths):
+            if steps * width <= self.budget or width == widths[-1]:
+                yield from ((steps, width, left, right) for left in self.lefts for right in rights)
+
+    def heights(self, steps: int, width: int, left: Reading) -> list[int]:
+        *heights, least = self._heights[self.transposes or left is Reading.ACROSS]
+        held = (steps < self.depth or self.transposes) * width + (left is not Reading.IN_PLACE) * steps
+        return [*(height for height in heights if height * held <= 1.5 * self.budget), least]
+
+    def summing(self, steps: int, width: int, left: Cost, right: Cost) -> float:
+        """The cycles that do not depend on the rows of a block."""
+        problem, tile, rows, depth = self.problem, self.tile, self.rows, self.depth
+        penalty = _left_penalty(problem, width, steps, self.target) if left[0] is Reading.IN_PLACE else 0
+        if self.is_streamed:
+            penalty += STREAMED_COLUMNS[0] / 8 / width
+        elif right[0] is Reading.IN_PLACE:
+            penalty += _right_penalty(problem, width, steps, self.target)
+        tiles, vectors = -(-rows // tile.rows) * -(-self.columns // tile.columns), rows * -(-self.columns // self.lanes)
+        storing = vectors * self.storing + -(-depth // steps) * (tiles * TILE_CYCLES + vectors)
+        reading = -(-self.columns // width) * rows * (TABLE_CYCLES + depth * (left[1] + REREAD_CYCLES * self.size))
+        return self.step * depth * (1 + penalty) + storing + reading
+
+    def preparing(self, steps: int, width: int, right: Cost) -> float:
+        """The cycles for making all of the right operand ready once, with the tables of depths."""
+        cycles = right[1] + REREAD_CYCLES * self.size
+        if right[0] is Reading.IN_PLACE and not self.is_streamed:
+            # The first strip then waits for the lines that packing would have fetched.
+            cycles += PACK_CYCLES / self.lanes * (steps < self.depth or steps * width > self.budget // 2)
+        tables = -(-self.columns // width) * TABLE_CYCLES / 3 * self.is_irregular
+        return self.depth * (self.columns * cycles + tables)
+
+
+def tilings(problem: Problem, target: Target, slack: float = 1.0) -> Iterator[Tiling]:
+    """Leaves out those whose cycles alone exceed `slack` times an earlier score."""
+    model, batch, best = _Model(problem, target), problem.batch.extent, math.inf
+    for steps, width, left, right in model.blocks():
+        summing, preparing = model.summing(steps, width, left, right), model.preparing(steps, width, right)
+        if batch * (summing + preparing) > slack * best:
+            continue
+        column_blocks = -(-model.columns // width)
+        for height in model.heights(steps, width, left[0]):
+            row_blocks = -(-model.rows // height)
+            chunks = batch * row_blocks * column_blocks
+            # A block that spans the whole depth stays packed for the next chunk.
+            is_kept = steps >= model.depth and row_blocks > 1
+            cycles = batch * (summing + preparing * (1 if is_kept else row_blocks)) + chunks * CHUNK_CYCLES
+            if cycles <= slack * best:
+                rating = score(chunks, cycles, is_kept * preparing / column_blocks)
+                best = min(best, rating)
+                readings = left[0], right[0]
+                yield Tiling(problem, model.tile, height, width, steps, *readings, model.transposes, cycles, rating)
+
+
+def choose(problems: Iterable[Problem], target: Target) -> Tiling:
+    best: Tiling | None = None
+    for problem in problems:
+        best = min([*([best] if best else []), *tilings(problem, target)], key=lambda tiling: tiling.score)
+        products = math.prod(axis.extent for axis in (problem.batch, problem.rows, problem.columns, problem.depth))
+        if best.cycles < GOOD_ENOUGH * products / (2 * target.lanes(problem.dtype.size)):
+            break
+    assert best is not None
+    return best

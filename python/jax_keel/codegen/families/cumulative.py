@@ -1,0 +1,168 @@
+"""Running sums, products and extrema, or those of any associative region, in one pass over memory."""
+
+from __future__ import annotations
+
+import math
+
+from jax_keel.codegen import accumulators, elements
+from jax_keel.codegen import index as indexing
+from jax_keel.codegen.builder import KernelBuilder
+from jax_keel.codegen.elements import Element
+from jax_keel.codegen.expression import Load, walk
+from jax_keel.codegen.index import ZERO, Axis, Index
+from jax_keel.codegen.llvm.instructions import Reg
+from jax_keel.codegen.lowering import Lowering, convert
+from jax_keel.codegen.point import Point, assemble, counter, registers
+from jax_keel.codegen.strips import MOST_LANES, Strips, cycles, place_of, vector_at
+from jax_keel.codegen.types import BOOL
+from jax_keel.ir import dtypes
+from jax_keel.ir.graph import Op
+from jax_keel.ir.kernel import Kernel
+from jax_keel.machine.target import CYCLE_SECONDS, Target
+
+# Up to this many vectors of running values stay in registers.
+_REGISTER_VECTORS = 2
+# More are cut into strips that the hardware can prefetch, and whose running values stay in the first-level cache.
+_STRIP_BYTES = 4096
+_LEAST_STRIP_BYTES = 256
+_ENOUGH_CHUNKS = 8
+# Up to this size, scalar code takes less time than a launch does, and one kernel serves every shape.
+_GENERIC_ELEMENTS = 2048
+
+
+def schedule(fusion: Op, target: Target, *, generic: bool = False) -> Kernel:
+    if generic and fusion.result.size <= _GENERIC_ELEMENTS:
+        return _Cumulative(fusion, KernelBuilder(target, generic=True)).scalar_kernel()
+    return _Cumulative(fusion, KernelBuilder(target)).kernel()
+
+
+class _Cumulative:
+    def __init__(self, fusion: Op, b: KernelBuilder) -> None:
+        region = fusion.regions[0]
+        op = self.op = region.ops[fusion.roots[0]]
+        self.b = b
+        self.dtype, shape = op.result.type
+        self.held = accumulators.accumulator(op)
+        self.running = self.held.dtype
+        self.lanes = min(b.target.lanes(dtypes.component(self.dtype).size), MOST_LANES)
+
+        before, after = shape[: op.dimension], shape[op.dimension + 1 :]
+        self.outer, self.along, self.inner = Axis(math.prod(before)), Axis(shape[op.dimension]), Axis(math.prod(after))
+        step = indexing.of(self.along)
+        step = self.along.high - step if op.reverse else step
+        place = (*place_of(self.outer, before), step, *place_of(self.inner, after))
+        self.input = convert(Lowering(region).element(op.operands[0], place), self.dtype, self.running)
+        self.address = indexing.flatten(place, shape)
+        self.output = self.b.buffer(len(region.parameters))
+        # The result may overwrite an operand of which each step reads only the element that it then writes.
+        loads = [node for node, _ in walk([self.input]) if type(node) is Load]
+        barred = {load.buffer for load in loads if load.address != self.address}
+        self.reuses = [
+            (0, buffer)
+            for buffer, operand in enumerate(region.parameters)
+            if buffer not in barred and (operand.size, operand.nbytes) == (op.result.size, op.result.nbytes)
+        ]
+
+    def kernel(self) -> Kernel:
+        b, vector_bytes = self.b, self.b.target.vector_bytes
+        shared = -(-self.inner.extent * self.outer.extent // (self.lanes * _ENOUGH_CHUNKS))
+        per_strip = max(min(shared, _STRIP_BYTES // vector_bytes), _LEAST_STRIP_BYTES // vector_bytes)
+        strips = Strips(self.inner, self.lanes, per_strip)
+        grid = (self.outer.extent, strips.count)
+        is_along = self.inner.extent == 1 and not (self.held.is_ordered or self.held.is_compensated)
+        with b.loop(b.begin, b.end) as loop:
+            outer, strip = indexing.unflatten(counter(loop.index, math.prod(grid)), grid)
+            point = Point(b).at({self.outer: outer})
+            if is_along:
+                self._along(point)
+            elif self.inner.extent <= _REGISTER_VECTORS * self.lanes:
+                self._across_in_registers(vector_at(point, self.inner, ZERO, self.inner.extent))
+            else:
+                self._across(point, strips, strip)
+        combines = self.lanes.bit_length() if self.inner.extent == 1 else 1
+        each_vector = 2 + cycles([self.input]) + 2 * combines * sum([inner.cycles for inner in self.op.regions[0].ops])
+        seconds = self.op.result.size / self.lanes * each_vector * CYCLE_SECONDS
+        return b.kernel(chunks=math.prod(grid), seconds=seconds, reuses=self.reuses)
+
+    def scalar_kernel(self) -> Kernel:
+        b = self.b
+        with b.loop(b.begin, b.end) as planes, b.loop(0, b.extent(self.inner.extent)) as columns:
+            loops = (self.outer, planes), (self.inner, columns)
+            self._across_in_registers(Point(b).at({axis: counter(x.index, axis.extent) for axis, x in loops}, lanes=1))
+        seconds = self.op.result.size * (3 + cycles([self.input])) * CYCLE_SECONDS
+        return b.kernel(chunks=self.outer.extent, seconds=seconds, reuses=self.reuses)
+
+    def _advance(self, running: list[Element], term: Element, has_begun: Reg) -> list[Element]:
+        """Selecting `term` where there is nothing before it does without an identity, which a region may lack."""
+        b = self.b
+        first = [term, *[elements.constant(b, self.running, 0)] * self.held.is_compensated]
+        if has_begun.constant == 0:
+            return first
+        pairs = zip(accumulators.advance(b, self.op, self.held, running, term), first, strict=True)
+        return [elements.select(b, has_begun, *pair) for pair in pairs]
+
+    def _combine(self, earlier: Element, later: Element, has_earlier: Reg) -> Element:
+        return self._advance([earlier], later, has_earlier)[0]
+
+    def _step(self, point: Point, running: list[Element], has_begun: Reg) -> list[Element]:
+        running = self._advance(running, point.value(self.input), has_begun)
+        self._store(point, accumulators.settle(self.running, running) if self.held.is_compensated else running[0])
+        return running
+
+    def _store(self, point: Point, value: Element) -> None:
+        point.store(self.dtype, elements.convert(self.b, self.running, self.dtype, value), self.output, self.address)
+
+    def _parts(self, value: Element, lanes: int) -> list[Reg]:
+        return [self.b.splat(part, lanes) for part in elements.parts(value)]
+
+    def _pick(self, value: Element, lanes: int, picks: list[int]) -> Element:
+        return elements.assemble(self.running, [self.b.shuffle(part, picks) for part in self._parts(value, lanes)])
+
+    def _nothing(self, lanes: int) -> list[Reg]:
+        return self._parts(elements.constant(self.b, self.running, self.running.numpy.type(1)), lanes)
+
+    def _prefixes(self, point: Point) -> Element:
+        """The running values of one vector on its own, in log2(lanes) steps."""
+        value, lanes, distance = point.value(self.input), point.lanes, 1
+        while distance < lanes:
+            # The upper half of each group of lanes takes the lower half's last. Most such moves cross no 128-bit line.
+            sources = [lane // (2 * distance) * 2 * distance + distance - 1 for lane in range(lanes)]
+            upper = self.b.vector(BOOL, [bool(lane & distance) for lane in range(lanes)])
+            value = self._combine(self._pick(value, lanes, [min(x, lanes - 1) for x in sources]), value, upper)
+            distance *= 2
+        return value
+
+    def _along(self, row: Point) -> None:
+        b, lanes = self.b, self.lanes
+        whole, rest = divmod(self.along.extent, lanes)
+        carried = self._nothing(lanes)
+        if whole:
+            with b.loop(0, whole, carried=carried) as loop:
+                point = vector_at(row, self.along, counter(loop.index, whole) * lanes, lanes)
+                before, own = elements.assemble(self.running, loop.carried), self._prefixes(point)
+                self._store(point, self._combine(before, own, loop.index > 0))
+                total = self._pick(own, lanes, [lanes - 1] * lanes)
+                loop.next = self._parts(self._combine(before, total, loop.index > 0), lanes)
+            carried = loop.results
+        if rest:
+            point = vector_at(row, self.along, ZERO + whole * lanes, rest)
+            before = elements.assemble(self.running, [b.extract(part, 0) for part in carried])
+            self._store(point, self._combine(before, self._prefixes(point), b.constant(BOOL, whole > 0)))
+
+    def _across_in_registers(self, columns: Point) -> None:
+        b, types = self.b, self.held.dtypes
+        with b.loop(0, b.extent(self.along.extent), carried=self._nothing(columns.lanes) * len(types)) as loop:
+            point = columns.at({self.along: counter(loop.index, self.along.extent)})
+            loop.next = registers(self._step(point, assemble(types, loop.carried), loop.index > 0))
+
+    def _across(self, plane: Point, strips: Strips, strip: Index) -> None:
+        size = (strips.vectors + 1) * self.lanes
+        rows = [self.b.scratch(size * dtype.size) for dtype in self.held.dtypes]
+        with self.b.loop(0, self.along.extent) as loop:
+
+            def step(point: Point, slot: Index) -> None:
+                before = [point.load(self.running, row, size, slot) for row in rows]
+                for row, value in zip(rows, self._step(point, before, loop.index > 0), strict=True):
+                    point.store(self.running, value, row, slot)
+
+            strips.sweep(plane.at({self.along: counter(loop.index, self.along.extent)}), strip, step)

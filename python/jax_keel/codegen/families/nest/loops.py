@@ -1,0 +1,307 @@
+"""Chooses a nest's vector axis, its lanes and the axes that are written out, by a count of cycles."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+
+from jax_keel.codegen import elements
+from jax_keel.codegen.access import SHUFFLE_SPAN
+from jax_keel.codegen.expression import Apply, Fold, Guard, Load, Lookup, Node, walk
+from jax_keel.codegen.families.nest.axes import find_axes
+from jax_keel.codegen.families.nest.body import Body
+from jax_keel.codegen.index import Atom, Axis, Index
+from jax_keel.codegen.point import UNROLLED_FOLD
+from jax_keel.ir import dtypes, ops
+from jax_keel.machine.target import CYCLE_SECONDS, Target
+
+# Axes up to this extent may be written out, and a loop's body may thereby grow to this many instructions.
+SHORT_AXIS = 4
+UNROLLED_SIZE = 320
+# A body larger than this is not written a second time for the last, partial vector.
+TAIL_SIZE = 48
+# How large the copies of a body between breaks may be in all, where masks could do instead.
+BROKEN_SIZE = 400
+MAX_BREAKS = 15
+# Below this many cycles in all, wider vectors than the CPU's do not repay their compile time.
+HOT_CYCLES = 4000
+# A kernel that a launch runs many times counts as one that is larger by that number over this one.
+HOT_REPEATS = 50
+# What one core moves in a cycle, from a cache further out than the first.
+BYTES_PER_CYCLE = 24
+
+
+@dataclass
+class Loops:
+    kept: list[Axis]
+    reduced: list[Axis]
+    bindings: dict[Atom, Index]
+    vector: Axis | None = None
+    lanes: int = 1
+    # These have no loop: the code is written out for each of their places.
+    unrolled: list[Axis] = field(default_factory=list)
+    # Every vector is masked. Otherwise a last, partial vector has code of its own.
+    is_masked: bool = False
+    # Places along the vector axis where a branch changes. No vector straddles one, so the branch is gone.
+    breaks: list[int] = field(default_factory=list)
+    seconds: float = 0.0
+    flops: int = 0
+    reuses: list[tuple[int, int]] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class _Access:
+    """A load or a store, or another use of an index if `size` is 0."""
+
+    index: Index
+    size: int
+    times: int
+    at_points: bool
+    is_store: bool = False
+    is_condition: bool = False
+    # The axes on which it depends, and those on which it depends in no simple way.
+    axes: set[Atom] = field(default_factory=set)
+    irregular: set[Atom] = field(default_factory=set)
+
+
+class _Survey:
+    """The work of one point and of one row."""
+
+    def __init__(self, body: Body) -> None:
+        self.accesses: list[_Access] = []
+        self.loads: list[Load] = []
+        self.cycles = [0.0, 0.0]
+        self.instructions = self.flops = 0
+        self.widths: Counter[int] = Counter()
+        self.folds = [fold for stage in body.stages for fold, _ in stage.folds]
+        # Each branch then has its own share of the instructions, as the pieces of a concatenation have.
+        self.is_partitioned = not self.folds and all(type(node) is Guard for node in body.stages[0].values)
+        self.accumulators = max(sum(_registers(fold) for fold, _ in stage.folds) for stage in body.stages)
+        self.fold_cycles = sum(map(_fold_cycles, self.folds))
+        self.cycles[True] += self.fold_cycles
+        for at_points, work in zip((True, False), body.work(), strict=True):
+            for node, times in work:
+                self._add(node, times, at_points)
+        for stage in body.stages:
+            for at_points, stores in ((True, stage.stores), (False, stage.row_stores)):
+                for store in stores:
+                    self.accesses.append(_Access(store.address, store.dtype.size, 1, at_points, is_store=True))
+                    self.widths[store.dtype.size] += 1
+        self.instructions += len(self.accesses) + 2 * len(self.folds)
+
+    def _add(self, node: Node, times: int, at_points: bool) -> None:
+        copies = times if times <= UNROLLED_FOLD else 1
+        if type(node) is Apply:
+            cost = node.op.cycles
+            self.cycles[at_points] += cost * times
+            self.instructions += math.ceil(cost) * copies
+            self.flops += times * at_points * (2 if isinstance(node.op, ops.Fma) else 1)
+            dtype = node.op.operands[-1].dtype
+            self.widths[4 if dtype.is_float and dtype.size < 4 else dtypes.component(dtype).size] += math.ceil(cost)
+        elif type(node) is Load:
+            self.loads.append(node)
+            self.accesses.append(_Access(node.address, node.dtype.size, times, at_points))
+            self.widths[dtypes.component(node.dtype).size] += 1
+            self.instructions += copies
+        elif type(node) is Fold:
+            self.cycles[at_points] += _fold_cycles(node) * node.steps * times
+        else:
+            for index in node.indices():
+                self.accesses.append(_Access(index, 0, times, at_points, is_condition=type(node) is Guard))
+
+    def element_bytes(self) -> int:
+        """The width whose vectors do most of the work. Masks and narrow storage go with whatever else there is."""
+        wide = [(count, size) for size, count in self.widths.items() if size >= 4]
+        return min(max(wide)[1], 8) if wide else max(self.widths, default=4)
+
+
+def _is_widened(fold: Fold) -> bool:
+    term = fold.inputs[0]
+    if type(term) is not Apply or not isinstance(term.op, ops.Convert):
+        return False
+    return dtypes.component(fold.dtypes[0]) is dtypes.F64 and dtypes.component(term.op.operands[0].dtype).size < 8
+
+
+def _registers(fold: Fold) -> int:
+    """Those that the accumulators take for each vector of terms. Between runs, the sum can wait on the stack."""
+    return 1 if fold.held.run_type else len(fold.dtypes) * (1 + _is_widened(fold))
+
+
+def _fold_cycles(fold: Fold) -> float:
+    if fold.region is not None:
+        return 1.0 + len(fold.region.ops) / 2
+    return 3.5 if fold.held.is_compensated and not fold.held.run_type else 1.0
+
+
+def _note_dependencies(access: _Access, bindings: dict[Atom, Index]) -> None:
+    for quotient in access.index.quotients():
+        access.irregular.update(quotient.dividend.terms)
+    access.axes = access.index.atoms()
+    for lookup in [atom for atom in access.axes if type(atom) is Lookup]:
+        for node, _ in walk([lookup.node]):
+            for index in node.indices():
+                for atom in index.atoms():
+                    access.irregular.update(bindings[atom].terms if atom in bindings else ())
+    access.axes |= access.irregular
+
+
+def choose_loops(body: Body, target: Target, generic: bool, repeats: float = 1) -> Loops:
+    survey = _Survey(body)
+    axes = find_axes(body.axes, body.reduced, [access.index for access in survey.accesses])
+    for access, index in zip(survey.accesses, axes.indices, strict=True):
+        access.index = index
+        _note_dependencies(access, axes.bindings)
+    kept = [axis for axis in axes.loops if axis not in axes.reduced]
+    loops = Loops(kept, [axis for axis in axes.loops if axis in axes.reduced], axes.bindings)
+    lanes = target.lanes(survey.element_bytes())
+    is_ordered = any(fold.held.is_ordered for fold in survey.folds)
+    candidates: list[Axis | None] = [*reversed(kept if is_ordered else axes.loops)]
+    # Generic code takes the last axis that is not short, so that few shapes need another.
+    candidates = sorted(candidates, key=_is_short)[:1] or [None] if generic else [*candidates, None]
+    options = []
+    for vector in candidates:
+        unrolled = [] if generic else _unrolled(survey, loops, axes.loops, vector)
+        options.append((_cycles(survey, loops, vector, unrolled, lanes, target, generic), vector, unrolled))
+    cycles, loops.vector, loops.unrolled = min(options, key=lambda option: option[0])
+    if loops.vector:
+        _choose_lanes(survey, loops, lanes, cycles * max(repeats / HOT_REPEATS, 1), target, generic)
+    moved = sum(min(value.size, body.size) * value.dtype.size for value in body.region.parameters)
+    moved += sum(min(value.size, body.size) * value.dtype.size for value in body.region.results)
+    loops.seconds = max(cycles, moved / BYTES_PER_CYCLE) * CYCLE_SECONDS
+    loops.flops = (survey.flops + len(survey.folds)) * body.size
+    loops.reuses = body.reuses(survey.loads)
+    return loops
+
+
+def _is_short(axis: Axis | None) -> bool:
+    return axis is None or axis.extent < SHORT_AXIS
+
+
+def _unrolled(survey: _Survey, loops: Loops, order: list[Axis], vector: Axis | None) -> list[Axis]:
+    """Short axes that decide a branch or lie within the vector axis, and the last steps of a short fold."""
+    chosen: list[Axis] = []
+    size = survey.instructions
+    deciding = {axis for access in survey.accesses if access.is_condition for axis in access.axes}
+    deciding.update(axis for access in survey.accesses for q in access.index.quotients() for axis in q.dividend.terms)
+    within = order[order.index(vector) + 1 :] if vector else []
+    for axis in reversed(loops.kept):
+        if axis is vector or axis.extent > SHORT_AXIS:
+            continue
+        # Rows side by side share the loads that do not depend on them, and keep several sums in flight.
+        shares = loops.reduced and any(axis not in a.axes and a.at_points and a.size for a in survey.accesses)
+        rows = math.prod([other.extent for other in chosen]) * axis.extent
+        if (axis in within or axis in deciding or shares) and size * axis.extent <= UNROLLED_SIZE and rows <= 12:
+            chosen.append(axis)
+            size *= axis.extent
+    for axis in reversed(loops.reduced):
+        if axis is vector or axis.extent > (SHORT_AXIS if vector in loops.reduced else 16):
+            break
+        if size * axis.extent > UNROLLED_SIZE // 2:
+            break
+        chosen.append(axis)
+        size *= axis.extent
+    return [axis for axis in order if axis in chosen]
+
+
+def _has_masks(survey: _Survey, target: Target) -> bool:
+    is_narrow = any(0 < access.size < 4 for access in survey.accesses)
+    return target.cheap_masks or (target.vector_bytes >= 32 and not is_narrow)
+
+
+def _breaks(survey: _Survey, vector: Axis, lanes: int, target: Target) -> list[int]:
+    """Where the branches along an axis change, if they depend on nothing else and the copies stay small."""
+    found = set()
+    for access in survey.accesses:
+        if access.is_condition and vector in access.axes:
+            index = access.index
+            if len(index.terms) > 1 or vector not in index.terms:
+                return []
+            slope = index.terms[vector]
+            found.add(-(index.constant // slope) if slope > 0 else index.constant // -slope + 1)
+    breaks = sorted([place for place in found if 0 < place < vector.extent])
+    is_large = survey.instructions * (2 if survey.is_partitioned else len(breaks) + 2) > BROKEN_SIZE
+    has_other_way = _has_masks(survey, target) or all(place % lanes == 0 for place in breaks)
+    return [] if len(breaks) > MAX_BREAKS or (is_large and has_other_way) else breaks
+
+
+def _access_cycles(access: _Access, vector: Axis | None, unrolled: list[Axis], lanes: int, target: Target) -> float:
+    if vector not in access.axes:
+        return 0.5
+    if not access.size:
+        return 8.0 if vector in access.irregular else 2.0
+    stride = abs(access.index.terms.get(vector, 0))
+    if vector not in access.irregular:
+        if stride == 1:
+            return 1.0 if access.is_store else 0.5
+        is_woven = target.cheap_masks or any(abs(access.index.terms.get(axis, 0)) == 1 for axis in unrolled)
+        if stride <= SHUFFLE_SPAN and (is_woven or not access.is_store):
+            return 1.0 + stride
+    return lanes * (2.0 if access.is_store or vector in access.irregular else 1.25)
+
+
+def _cycles(
+    survey: _Survey, loops: Loops, vector: Axis | None, unrolled: list[Axis], lanes: int, target: Target, generic: bool
+) -> float:
+    # How often the loops down to each axis run. An access is hoisted to the innermost loop that it depends on.
+    runs: dict[Atom, int] = {}
+    count, vectors = 1, 1
+    breaks = _breaks(survey, vector, lanes, target) if vector and not generic else []
+    if vector:
+        vectors = sum([-((start - stop) // lanes) for start, stop in itertools.pairwise([0, *breaks, vector.extent])])
+    for axis in (*loops.kept, *loops.reduced):
+        if axis not in unrolled:
+            count *= vectors if axis is vector else axis.extent
+            runs[axis] = count
+    points = count * math.prod([axis.extent for axis in unrolled])
+    rows = math.prod([vectors if axis is vector else axis.extent for axis in loops.kept])
+    cycles = points * survey.cycles[True] + rows * survey.cycles[False] + sum(runs.values())
+    if vector in loops.reduced:
+        cycles += rows * survey.fold_cycles * 3 * math.log2(min(lanes, vector.extent))
+    # Where lanes may disagree at a branch, both arms run, and load under masks.
+    diverges = not breaks and any(access.is_condition and vector in access.axes for access in survey.accesses)
+    for access in survey.accesses:
+        if breaks and access.is_condition and vector in access.axes:
+            continue
+        repeats = max([runs.get(axis, 1) for axis in access.axes], default=1)
+        repeats *= math.prod([axis.extent for axis in unrolled if axis in access.axes])
+        used = min(lanes, vector.extent) if vector and not generic else lanes
+        each = _access_cycles(access, vector, unrolled, used, target)
+        cycles += repeats * access.times * each * (4 if diverges and each > 2 and not target.cheap_masks else 1)
+        if access.size and vector in access.axes and access.at_points and loops.reduced and vector in loops.kept:
+            # A column sweep uses only part of each cache line that it fetches.
+            cycles += repeats * 0.25
+    return cycles
+
+
+def _choose_lanes(survey: _Survey, loops: Loops, lanes: int, cycles: float, target: Target, generic: bool) -> None:
+    assert loops.vector
+    loops.lanes, loops.is_masked = lanes, generic
+    if generic:
+        return
+    extent = loops.vector.extent
+    size = survey.instructions * math.prod([axis.extent for axis in loops.unrolled])
+    is_dense = all(
+        loops.vector not in access.irregular and abs(access.index.terms.get(loops.vector, 0)) <= 1
+        for access in survey.accesses
+        if access.size
+    )
+    factor = 1
+    loops.breaks = _breaks(survey, loops.vector, lanes, target)
+    branches = any(access.is_condition and loops.vector in access.axes for access in survey.accesses)
+    if cycles > HOT_CYCLES and is_dense and not branches:
+        # Several registers side by side hide the latency of a fold's steps, or of a long chain of maps.
+        rows = math.prod([axis.extent for axis in loops.unrolled if axis in loops.kept])
+        most = (8 if loops.vector in loops.kept else 4) if loops.reduced else 2
+        while (
+            factor < most
+            and 2 * factor * lanes <= extent
+            and 2 * factor * size <= UNROLLED_SIZE
+            and 2 * factor * rows * survey.accumulators <= target.vector_registers // 2
+            and (extent % (2 * factor * lanes) == 0 or extent >= 8 * factor * lanes)
+        ):
+            factor *= 2
+    loops.lanes = min(lanes * factor, 1 << (extent - 1).bit_length())
+    has_tail = extent > loops.lanes and extent % loops.lanes > 0 and not loops.breaks
+    loops.is_masked = has_tail and size > TAIL_SIZE and is_dense and _has_masks(survey, target)

@@ -1,0 +1,119 @@
+"""Maps whose operands run across their results: each block of such an operand is first turned round in scratch.
+
+The last block of each axis overlaps the one before it, so there are no partial vectors. Some results are then
+written twice, with the same value.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from jax_keel.codegen import access
+from jax_keel.codegen import index as indexing
+from jax_keel.codegen.builder import KernelBuilder
+from jax_keel.codegen.expression import Apply, Load, Node, Pick
+from jax_keel.codegen.families.nest.body import Body
+from jax_keel.codegen.families.nest.loops import Loops
+from jax_keel.codegen.index import ZERO, Atom, Axis, Index
+from jax_keel.codegen.llvm.instructions import Reg
+from jax_keel.codegen.point import Point, counter, lane_index
+from jax_keel.codegen.types import I64, U64, integer
+from jax_keel.ir.kernel import Kernel
+from jax_keel.machine.target import Target
+
+# A block's lines are this long both ways, so that it reads and writes whole cache lines and stays in the first cache.
+LINE_BYTES = 256
+# Smaller arrays are gathered element by element.
+LEAST_ELEMENTS = 1024
+
+
+@dataclass
+class Crossing:
+    """`loads` are dense along `across`, and the results along `along`. Each comes with its address in the loops."""
+
+    across: Axis
+    along: Axis
+    loads: dict[Load, Index]
+    # The side of the squares that are turned round.
+    side: int
+
+
+def _unconditional_loads(roots: list[Node]) -> list[Load]:
+    found = list(dict.fromkeys(roots))
+    seen = set(found)
+    for node in found:
+        if type(node) in (Apply, Pick):
+            found += [child for child in dict.fromkeys(node.children()) if child not in seen]
+            seen.update(node.children())
+    return [node for node in found if type(node) is Load]
+
+
+def find_crossing(body: Body, loops: Loops, target: Target) -> Crossing | None:
+    if len(body.stages) > 1 or len(loops.kept) < 2 or body.size < LEAST_ELEMENTS or body.updates:
+        return None
+    along = loops.kept[-1]
+    addresses = {
+        load: indexing.substitute(load.address, loops.bindings)
+        for load in _unconditional_loads(body.stages[0].values)
+        if load.dtype.size <= 8
+    }
+    for across in reversed(loops.kept[:-1]):
+        loads = {
+            load: address
+            for load, address in addresses.items()
+            if address.stride(across) == 1
+            and abs(address.stride(along)) > access.SHUFFLE_SPAN
+            and all(type(atom) is Axis for atom in address.terms)
+        }
+        side = max([target.lanes(load.dtype.size) for load in loads], default=0)
+        if 1 < side <= min(across.extent, along.extent):
+            return Crossing(across, along, loads, side)
+    return None
+
+
+def _block_length(extent: int, side: int, longest: int) -> int:
+    blocks = -(-extent // longest)
+    return min(-(-extent // (blocks * side)), extent // side) * side
+
+
+def emit_transposing(body: Body, loops: Loops, crossing: Crossing, target: Target) -> Kernel:
+    from jax_keel.codegen.families.contraction.micro import transpose
+
+    b = KernelBuilder(target)
+    across, along, side = crossing.across, crossing.along, crossing.side
+    longest = max(LINE_BYTES // max(load.dtype.size for load in crossing.loads), side)
+    lengths = {axis: _block_length(axis.extent, side, longest) for axis in (across, along)}
+    counts = [-(-axis.extent // lengths.get(axis, 1)) for axis in loops.kept]
+    height, width = lengths[across], lengths[along]
+    lanes = min(side, target.lanes(4))
+    blocks = {load: b.scratch(height * width * load.dtype.size) for load in crossing.loads}
+
+    def number(value: int) -> Reg:
+        return b.constant(I64, value)
+
+    with b.loop(b.begin, b.end) as chunk:
+        corner: dict[Atom, Index] = {}
+        for position, axis in enumerate(loops.kept):
+            digit = (chunk.index.bitcast(U64) // math.prod(counts[position + 1 :]) % counts[position]).bitcast(I64)
+            length = lengths.get(axis, 1)
+            first = b.minimum(digit * length, axis.extent - length) if axis.extent % length else digit * length
+            corner[axis] = counter(first, axis.extent - length + 1) if counts[position] > 1 else ZERO
+        for load, address in crossing.loads.items():
+            type_ = integer(8 * load.dtype.size, signed=False)
+            source = b.offset(b.buffer(load.buffer), type_, access.evaluate(b, indexing.substitute(address, corner)))
+            stride = number(address.stride(along))
+            b.call(transpose(target, type_), [source, stride, blocks[load], *map(number, (width, width, height))])
+        with b.loop(0, height) as row, b.loop(0, width // lanes) as vector:
+            down, right = counter(row.index, height), counter(vector.index, width // lanes) * lanes + lane_index(lanes)
+            place = corner | {across: corner[across] + down, along: corner[along] + right}
+            bindings = {axis: indexing.substitute(index, place) for axis, index in loops.bindings.items()}
+            point = Point(b).at(bindings, lanes=lanes)
+            for load, block in blocks.items():
+                point.known[load] = [point.load(load.dtype, block, height * width, down * width + right)]
+            (stage,) = body.stages
+            for node in stage.values:
+                point.values(node)
+            for store in stage.stores:
+                point.store(store.dtype, point.value(store.node), b.buffer(store.buffer), store.address)
+    return b.kernel(chunks=math.prod(counts), seconds=loops.seconds / 2, flops=loops.flops)

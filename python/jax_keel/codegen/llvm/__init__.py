@@ -1,0 +1,1 @@
+"""The only code that writes LLVM's text, or calls LLVM."""

@@ -1,0 +1,1 @@
+"""Runs the compiler, and builds, stores and loads what it makes."""

@@ -1,0 +1,91 @@
+"""Binds the names in a program's table of handlers: native ones, FFI targets, callbacks, probes and fallbacks."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_keel.bridge import context, ffi_targets
+from jax_keel.bridge.request import PROBE, Request
+from jax_keel.errors import KeelError
+from jax_keel.passes.canonical.partition import CALLBACK, FALLBACK, report_fallback
+from jax_keel.plan.executable import Users
+
+# The one handler of Keel's own whose state outlasts a launch.
+_DRAW = "keel_draw"
+# Its arrays are views of the launch's memory, and valid only during the call.
+HostCall = Callable[[Sequence[np.ndarray], Sequence[np.ndarray]], None]
+
+
+def is_known(name: str) -> bool:
+    return name.startswith((PROBE, "keel_")) or _find(name) is not None
+
+
+def resolve(name: str, request: Request) -> Any:
+    """What `plan.executable.load` takes for the handler of that name."""
+    if name.startswith(CALLBACK):
+        return Users(_callback(int(name.removeprefix(CALLBACK)), request))
+    if name.startswith(PROBE):
+        return request.probes[int(name.removeprefix(PROBE))]
+    if name.startswith(FALLBACK):
+        return Users(_fallback(*name.removeprefix(FALLBACK).split("\n", 1), request=request))
+    if (handler := _find(name)) is None:
+        raise KeelError(f'The program calls the FFI target {name!r}. Register it for "cpu" or "keel" before loading.')
+    ffi_targets.prepare(name)
+    return handler if name != _DRAW and (_own(name) or ffi_targets.is_jaxlibs(name)) else Users(handler)
+
+
+def _find(name: str) -> Any:
+    return _own(name) or ffi_targets.find(name)
+
+
+def _own(name: str) -> Any:
+    if name.startswith("keel_"):
+        from jax_keel import _native
+
+        try:
+            return _native.handler(name)
+        except (LookupError, RuntimeError, ValueError):
+            pass
+    return None
+
+
+def _callback(index: int, request: Request) -> HostCall:
+    if index >= len(request.callbacks):
+        raise KeelError(
+            "The program calls a Python callback that this process does not have. "
+            "A program with callbacks runs only in the process that lowered it; lower the function again."
+        )
+    function = request.callbacks[index]
+
+    def call(inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
+        # Copies, because a callback may keep what it is given.
+        arguments = [np.array(x) for x in inputs]
+        # It may run on the caller's thread, but gets arrays of one device, which are on no mesh of the caller's.
+        with contextlib.nullcontext() if jax.sharding.get_abstract_mesh().empty else context.without_mesh():
+            values = function(*arguments)
+        for output, value in zip(outputs, values, strict=True):
+            output[...] = value
+
+    return call
+
+
+def _fallback(kinds: str, text: str, *, request: Request) -> HostCall:
+    from jax_keel.bridge.stock import compile_on_stock
+
+    for kind in kinds.split():
+        report_fallback(kind, request.options)
+    try:
+        run = compile_on_stock(text, request.callbacks)
+    except RuntimeError as error:
+        raise KeelError(f"Neither Keel nor stock XLA:CPU can run {kinds}. Stock says: {error}") from None
+
+    def call(inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
+        for output, value in zip([x for x in outputs if x.size], [x for x in run(inputs) if x.size], strict=True):
+            output[...] = value
+
+    return call

@@ -1,0 +1,75 @@
+"""Replaces a loaded program's provisional code with optimised code, on a thread that lives while it has work.
+
+So a new eager op waits only for a cheap build, and neither its later calls nor its other shapes pay for that.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+
+from jax_keel import _native
+from jax_keel.driver import forks
+from jax_keel.driver.kernels import Builds, Built
+
+# It waits this long, so that the caller gets its result first and a run of eager ops makes one batch.
+_GATHER_SECONDS = 0.02
+
+_lock = threading.Lock()
+_waiting: list[tuple[Built, int]] = []
+_thread: threading.Thread | None = None
+
+
+def improve(built: Built, program_key: int) -> None:
+    """The program must keep `built` alive."""
+    global _thread
+    with _lock:
+        _waiting.append((built, program_key))
+        if _thread is None:
+            # A daemon could be inside LLVM while the process exits.
+            thread = threading.Thread(target=_work, name="keel-optimise", daemon=False)
+            # No thread can start while the interpreter shuts down.
+            with contextlib.suppress(RuntimeError):
+                thread.start()
+                _thread = thread
+
+
+def wait() -> None:
+    if thread := _thread:
+        thread.join()
+
+
+def _work() -> None:
+    global _thread
+    while True:
+        time.sleep(_GATHER_SECONDS)
+        with _lock:
+            jobs, _waiting[:] = _waiting[:], []
+        # The cheap code stays right. Whoever needs the optimised code builds it, and hears of the failure.
+        with contextlib.suppress(Exception), forks.held_off():
+            _replace(jobs)
+        with _lock:
+            if not _waiting:
+                _thread = None
+                return
+
+
+def _replace(jobs: list[tuple[Built, int]]) -> None:
+    better = Builds(jobs[0][0].homes[0].target).finish([code for built, _ in jobs for code in built.provisional])
+    homes = dict(zip(better.names, better.homes, strict=True))
+    for built, program_key in jobs:
+        # A launch may be inside the old code.
+        built.replaced = built.homes
+        built.homes = [homes.get(name, home) for name, home in zip(built.names, built.homes, strict=True)]
+        _native.replace_kernels(program_key, built.addresses)
+        built.provisional = []
+
+
+def _forget_parent() -> None:
+    global _lock, _thread
+    _lock, _thread = threading.Lock(), None
+
+
+os.register_at_fork(before=wait, after_in_child=_forget_parent)

@@ -1,0 +1,49 @@
+"""What a schedule produces: code, and how to launch it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from jax_keel.machine.target import GRAIN_SECONDS, PARALLEL_SECONDS
+
+
+@dataclass(frozen=True, eq=False)
+class Code:
+    """One LLVM function. Its name is a digest of its text, so equal functions are built once."""
+
+    name: str
+    definition: str
+    # Of the intrinsics and other functions that it calls.
+    declarations: frozenset[str]
+    callees: tuple[Code, ...] = ()
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """`code` is `void f(buffers, extents, begin, end, worker scratch, cancel flag)`.
+
+    The buffers are the fusion's operands and then its results. Chunks are independent of each other, and their
+    number follows from the shapes and the target alone. Scratch keeps its contents between a worker's calls within
+    one launch, or else its first eight bytes are made negative.
+    """
+
+    code: Code
+    extents: tuple[int, ...] = ()
+    chunks: int = 1
+    grain: int = 1
+    scratch_bytes: int = 0
+    # (result, operand) pairs. The result must be the operand's memory, and the kernel changes part of it.
+    # No other operand of the same launch may then be in that memory.
+    updates: tuple[tuple[int, int], ...] = ()
+    # (result, operand) pairs of equal size. The result may be given the operand's memory, if no other result or
+    # operand of the same launch is in it.
+    reuses: tuple[tuple[int, int], ...] = ()
+    # Estimated time on one core. Infinite if it holds an unbounded loop.
+    seconds: float = 0.0
+    flops: int = 0
+
+
+def grain(chunks: int, seconds: float) -> int:
+    """How many chunks a worker claims at once."""
+    return chunks if seconds < PARALLEL_SECONDS else max(math.ceil(chunks * GRAIN_SECONDS / seconds), 1)

@@ -1,0 +1,237 @@
+"""Parses modules with jaxlib's MLIR bindings, and turns MLIR's types and attributes into plain values."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import re
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+from jax_keel.ir.axes import Shape
+from jaxlib.mlir import ir, passmanager
+from jaxlib.mlir._mlir_libs import _jax_mlir_ext
+from jaxlib.mlir.dialects import chlo, sdy, stablehlo
+
+from jax_keel.errors import KeelError
+from jax_keel.ir import dtypes
+from jax_keel.ir.dtypes import DType
+
+Code: TypeAlias = bytes | str | ir.Module
+
+# A context never frees what it has interned, but a new one costs more than reading a small module.
+# So one is used again until it has seen this much code.
+_CONTEXT_BYTES = 1 << 18
+# A smaller constant is copied, so that it does not keep a context alive.
+_VIEWED_BYTES = 1 << 18
+
+_idle_parsers: list[_Parser] = []
+_DTYPES = {dtype.mlir: dtype for dtype in dtypes.ALL.values()} | {"index": dtypes.I64}
+_BUFFER_DTYPES = frozenset(dtype for dtype in dtypes.ALL.values() if dtype.numpy.kind in "iu") | {
+    dtypes.F32,
+    dtypes.F64,
+}
+
+
+def new_context() -> ir.Context:
+    context = ir.Context()
+    context.enable_multithreading(False)
+    registry = ir.DialectRegistry()
+    _jax_mlir_ext.register_dialects(registry)
+    context.append_dialect_registry(registry)
+    for dialect in (stablehlo, chlo, sdy):
+        dialect.register_dialect(context)
+    return context
+
+
+def parse(code: bytes | str, context: ir.Context) -> ir.Module:
+    """From a VHLO artifact, MLIR bytecode or text."""
+    if isinstance(code, bytes) and code.startswith(b"ML\xefR") and b"StableHLO_v" in code[:32]:
+        return stablehlo.deserialize_portable_artifact(context, code)
+    return ir.Module.parse(code, context)
+
+
+class _Parser:
+    """`parse` in one context. Setting up its passes takes longer than a small module does, so they are kept."""
+
+    def __init__(self) -> None:
+        self.context, self.seen_bytes = new_context(), 0
+        self._current = f"StableHLO_v{stablehlo.get_current_version()}\0".encode()
+        self._legalize: passmanager.PassManager | None = None
+
+    def parse(self, code: bytes | str) -> ir.Module:
+        self.seen_bytes += len(code)
+        # Older versions, and Shardy's ops among VHLO's, take further passes.
+        if not isinstance(code, bytes) or self._current not in code[:32] or b"sdy\0" in code:
+            return parse(code, self.context)
+        if self._legalize is None:
+            # Only this loads the VHLO dialect.
+            module = parse(code, self.context)
+            stablehlo.register_stablehlo_passes()
+            self._legalize = passmanager.PassManager.parse("builtin.module(vhlo-legalize-to-stablehlo)", self.context)
+        else:
+            module = ir.Module.parse(code, self.context)
+            self._legalize.run(module.operation)
+        return module
+
+
+@contextlib.contextmanager
+def opened(code: Code) -> Iterator[ir.Module]:
+    """The parsed module, in a context that no other thread uses meanwhile."""
+    if isinstance(code, ir.Module):
+        yield code
+        return
+    try:
+        parser = _idle_parsers.pop()
+    except IndexError:
+        parser = _Parser()
+    yield parser.parse(code)
+    if parser.seen_bytes < _CONTEXT_BYTES:
+        _idle_parsers.append(parser)
+
+
+@functools.lru_cache(maxsize=4096)
+def array_type(text: str) -> tuple[DType, Shape]:
+    if text == dtypes.TOKEN.mlir:
+        return dtypes.TOKEN, (0,)
+    # The result of an asynchronous collective, which Keel's streams overlap with other work as they do any.
+    if future := re.fullmatch(r"!stablehlo\.future<(tensor<[^,]*)>", text):
+        return array_type(future[1])
+    match = re.fullmatch(r"tensor<((?:\d+x)*)(.+)>", text)
+    if match and match[2] in _DTYPES:
+        return _DTYPES[match[2]], tuple(map(int, match[1].split("x")[:-1]))
+    raise KeelError(f"Keel runs arrays of static shape and of JAX's element types, but the program has a {text}.")
+
+
+def constant(op: Any, dtype: DType, shape: Shape) -> np.ndarray:
+    """The elements of a constant op; if they are all alike, a single one of rank 0."""
+    if not dtype.is_complex:
+        return _array(op.attributes["value"], dtype, shape)
+    # The bindings refuse to hand out a complex attribute. Printing an op in place would number its whole function.
+    detached = op.clone(ip=False)
+    return _parse_array(detached.operation.get_asm(print_generic_op_form=True, assume_verified=True), dtype, shape)
+
+
+def _array(attribute: Any, dtype: DType, shape: Shape) -> np.ndarray:
+    if dtype not in _BUFFER_DTYPES or 0 in shape:
+        return _parse_array(str(attribute), dtype, shape)
+    values = np.asarray(attribute).view(dtype.numpy)
+    if attribute.is_splat:
+        return np.array(values[(0,) * values.ndim])
+    return values if values.nbytes >= _VIEWED_BYTES else values.copy()
+
+
+def _parse_array(text: str, dtype: DType, shape: Shape) -> np.ndarray:
+    if 0 in shape:
+        return np.zeros(shape, dtype.numpy)
+    start = text.index("dense<") + len("dense<")
+    values = _parse_elements(text[start : text.index(">", start)], dtype, math.prod(shape))
+    return values.reshape(() if values.size == 1 else shape)
+
+
+def _parse_elements(text: str, dtype: DType, count: int) -> np.ndarray:
+    """For the types that the bindings have no buffer for. MLIR prints floats so that they read back exactly."""
+    if text.startswith('"'):
+        raw = np.frombuffer(bytes.fromhex(text[3:-1]), np.uint8)
+        if dtype is dtypes.BOOL:
+            return (raw if raw.size == count else np.unpackbits(raw, bitorder="little")[:count]) != 0
+        return (raw & ((1 << dtype.bits) - 1) if dtype.bits < 8 else raw).view(dtype.numpy)
+    words = re.findall(r"[^\s,()\[\]]+", text)
+    if dtype is dtypes.BOOL:
+        return np.array([word == "true" for word in words])
+    if dtype.is_integer:
+        return np.array([int(word) for word in words]).astype(dtype.numpy)
+    part = dtypes.component(dtype)
+    values = np.array([0.0 if "x" in word else float(word) for word in words]).astype(part.numpy)
+    for position, word in enumerate(words):
+        if "x" in word:
+            values.view(f"u{part.size}")[position] = int(word, 16)
+    return values.view(dtype.numpy)
+
+
+def _full_array(attribute: Any) -> np.ndarray:
+    dtype, shape = array_type(str(attribute.type))
+    return np.broadcast_to(_array(attribute, dtype, shape), shape)
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value
+
+
+def _string(attribute: Any) -> str | bytes:
+    try:
+        return str(attribute.value_bytes, "utf-8")
+    except UnicodeDecodeError:
+        return bytes(attribute.value_bytes)
+
+
+def items(sequence: Any) -> list[Any]:
+    """Of one of the bindings' lists. Iterating would end with a C++ exception, which is slow."""
+    return [sequence[position] for position in range(len(sequence))]
+
+
+def plain(attribute: Any) -> Any:
+    """An op's attribute as ints, bools, strings, tuples and dicts. A struct is a dict; what is unknown, its text."""
+    if isinstance(attribute, ir.DenseI64ArrayAttr | ir.DenseBoolArrayAttr):
+        return tuple(items(attribute))
+    if isinstance(attribute, ir.BoolAttr | ir.IntegerAttr | ir.FloatAttr | ir.FlatSymbolRefAttr):
+        return attribute.value
+    if isinstance(attribute, ir.StringAttr):
+        return _string(attribute)
+    if isinstance(attribute, ir.DenseElementsAttr):
+        return _tuples(_full_array(attribute).tolist())
+    if isinstance(attribute, ir.ArrayAttr):
+        return tuple([plain(item) for item in items(attribute)])
+    if isinstance(attribute, ir.DictAttr):
+        return {item.name: plain(item.attr) for item in attribute}
+    return _dialect_attribute(str(attribute))
+
+
+def typed(attribute: Any) -> Any:
+    """An FFI handler's attribute, which keeps its exact type: NumPy scalars and vectors, strings and dicts."""
+    if isinstance(attribute, ir.DictAttr):
+        return {item.name: typed(item.attr) for item in attribute}
+    if isinstance(attribute, ir.BoolAttr):
+        return np.bool_(attribute.value)
+    if isinstance(attribute, ir.IntegerAttr):
+        bits = np.array(attribute.value % (1 << 64), np.uint64)
+        return bits.astype(_DTYPES[str(attribute.type).removeprefix("s")].numpy)[()]
+    if isinstance(attribute, ir.FloatAttr):
+        return _DTYPES[str(attribute.type)].numpy.type(attribute.value)
+    if isinstance(attribute, ir.DenseElementsAttr):
+        return _full_array(attribute).flatten()
+    if isinstance(attribute, ir.StringAttr):
+        return _string(attribute)
+    if match := re.match(r"array<(\w+)", str(attribute)):
+        return np.array(list(attribute), _DTYPES[match[1]].numpy)
+    raise KeelError(f"An FFI attribute must be a number, a string, an array or a dictionary, but one is {attribute}.")
+
+
+@functools.lru_cache(maxsize=1024)
+def _dialect_attribute(text: str) -> Any:
+    if match := re.fullmatch(r"#stablehlo<\w+ (\w+)>", text):
+        return match[1]
+    if text.startswith("#stablehlo.conv<["):
+        return _convolution_dimensions(text)
+    if re.match(r"#stablehlo\.(dot|dot_algorithm|gather|scatter|output_operand_alias|channel_handle)<", text):
+        return {name: _field(value) for name, value in re.findall(r"(\w+) = (\[[^\]]*\]|[-\w]+)", text)}
+    return text
+
+
+def _field(text: str) -> Any:
+    if text.startswith("["):
+        return tuple(map(int, re.findall(r"-?\d+", text)))
+    return int(text) if text.lstrip("-").isdecimal() else text
+
+
+def _convolution_dimensions(text: str) -> dict[str, Any]:
+    """From `[b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f]`."""
+    roles = {"b": "batch", "f": "feature", "i": "input_feature", "o": "output_feature"}
+    fields: dict[str, Any] = {}
+    for operand, group in zip(("input", "kernel", "output"), re.findall(r"\[([^\]]*)\]", text), strict=True):
+        labels = group.split(", ")
+        fields |= {f"{operand}_{roles[label]}_dimension": axis for axis, label in enumerate(labels) if label in roles}
+        fields[f"{operand}_spatial_dimensions"] = tuple(labels.index(str(n)) for n in range(len(labels) - 2))
+    return fields

@@ -1,0 +1,114 @@
+"""Gathers what Keel cannot run into the fewest segments for stock XLA:CPU, and names each custom call's handler."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+
+from jax_keel.config import Options
+from jax_keel.errors import FallbackWarning, KeelError
+from jax_keel.ir import ops, regions
+from jax_keel.ir.dtypes import TOKEN
+from jax_keel.ir.editing import needed_for, rebind, receive, remove_dead
+from jax_keel.ir.graph import Graph, Op, Source, Value
+
+# A handler's name is one of these prefixes and its details, or else an FFI target.
+CALLBACK = "callback:"  # The callback's index.
+FALLBACK = "fallback:"  # The kinds of its ops on one line, then a StableHLO module.
+
+_NATIVE = MAPS | VIEWS | SOURCES | STRUCTURED | CONTROL | {BARRIER}
+_PYTHON_CALLBACKS = ("xla_ffi_python_cpu_callback", "xla_ffi_partitioned_python_cpu_callback")
+# These read XLA's own execution context, which only stock XLA provides.
+_STOCK_ONLY = ("xla_buffer_python_cpu_callback",)
+
+_warned: set[str] = set()
+
+
+def partition(graph: Graph, options: Options, is_known: Callable[[str], bool]) -> Graph:
+    """`is_known` says whether the runtime can call the FFI target of that name."""
+    for body in graph.bodies():
+        foreign = {op: why for op in body.ops if (why := _obstacle(op, is_known))}
+        for op, why in foreign.items():
+            # A segment runs alone on one stock device, where these would give wrong values.
+            if isinstance(op, ops.Collective) or op.name.startswith("sdy."):
+                raise KeelError(f"Keel cannot run {op!r} on several devices. Run the program on one.")
+            if options.fallback == "error":
+                raise KeelError(
+                    f'Keel cannot run {op.label} at {op.source or Source()}: {why}, and fallback is "error". '
+                    'Set fallback to "warn" or "allow" to run it on stock XLA:CPU.'
+                )
+            report_fallback(op.label, options, op.source)
+        if foreign:
+            _make_segments(body, foreign)
+    return graph
+
+
+def report_fallback(kind: str, options: Options, source: Source | None = None) -> None:
+    if options.fallback == "warn" and kind not in _warned:
+        _warned.add(kind)
+        place = f" at {source}" if source and source.file else ""
+        message = f'{kind}{place} runs on stock XLA:CPU, not on Keel. Set fallback to "allow" to hide this warning.'
+        warnings.warn(message, FallbackWarning, stacklevel=2)
+
+
+def _obstacle(op: Op, is_known: Callable[[str], bool]) -> str | None:
+    """Why Keel cannot run this op, if it cannot."""
+    if op.name in _NATIVE:
+        if op.regions and not isinstance(op, ops.Control) and not regions.is_elementwise(op.regions[0]):
+            return "its function does more than scalar arithmetic"
+        return None
+    if not isinstance(op, ops.CustomCall):
+        return "Keel has no kernel for it"
+    if op.call_target_name in _PYTHON_CALLBACKS:
+        op.attributes.update(call_target_name=f"{CALLBACK}{op.backend_config['index']}", backend_config={})
+        return None
+    if "api_version" in op.attributes:
+        return "it does not use XLA's typed FFI"
+    if op.call_target_name in _STOCK_ONLY or not is_known(op.call_target_name):
+        return 'it has no stateless FFI handler registered for "cpu" or "keel"'
+    return None
+
+
+def _make_segments(graph: Graph, foreign: dict[Op, str]) -> None:
+    """Keel and stock take turns, Keel the even ones, and each op runs in its side's earliest possible turn."""
+    turns: dict[Op, int] = {}
+    by_turn: dict[int, list[Op]] = {}
+    last_effect = 0
+    for op in graph.ops:
+        turn = max([last_effect if op.has_effect else 0, *[turns.get(x.producer, 0) for x in op.operands]])
+        turn = turns[op] = turn + (turn % 2 != (op in foreign))
+        by_turn.setdefault(turn, []).append(op)
+        if op.has_effect:
+            last_effect = turn
+    escaping = {x for op in graph.ops for x in op.operands if turns.get(x.producer) != turns[op]} | {*graph.results}
+    replaced: dict[Value, Value] = {}
+    graph.ops = []
+    for turn, members in sorted(by_turn.items()):
+        for op in members:
+            op.operands = [replaced.get(x, x) for x in op.operands]
+        if turn % 2:
+            results = [x for op in members for x in op.results if x in escaping]
+            members = [_segment(members, results, foreign)]
+            replaced.update(zip(results, members[0].results, strict=True))
+        graph.ops += members
+    graph.results = [replaced.get(x, x) for x in graph.results]
+    remove_dead(graph)
+
+
+def _segment(members: list[Op], results: list[Value], foreign: dict[Op, str]) -> Op:
+    """The segment returns no tokens; the call has empty results in their place."""
+    from jax_keel.ir.stablehlo.writer import write
+
+    inside = set(members)
+    inputs = list(dict.fromkeys(x for op in members for x in op.operands if x.producer not in inside))
+    parameters, stand_ins = receive([Value(*x.type) for x in inputs], inputs)
+    replaced = dict(zip(inputs, stand_ins.values(), strict=True))
+    segment = rebind(Graph(ops=members), parameters, replaced, [x for x in results if x.dtype is not TOKEN])
+    kinds = " ".join(dict.fromkeys(op.label for op in members))
+    attributes = {
+        "call_target_name": f"{FALLBACK}{kinds}\n{write(segment, 'fallback')}",
+        "backend_config": {},
+        "has_side_effect": any(op.has_effect for op in members),
+        "reasons": tuple((op.label, op.source, foreign[op]) for op in members),
+    }
+    return Op("custom_call", needed_for(inputs), [x.type for x in results], attributes, (), members[0].source)

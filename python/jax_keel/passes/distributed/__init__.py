@@ -1,0 +1,1 @@
+"""Passes for programs that run on several devices."""

@@ -1,0 +1,370 @@
+"""Decides which ops are computed once (roots), and which are recomputed inside each root that needs them.
+
+A forward sweep sums up what recomputing each value would take. A backward sweep then knows, at each op, every way
+in which roots read it, and weighs that against a round trip through memory.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
+
+from jax_keel.codegen import elements
+from jax_keel.ir import ops
+from jax_keel.ir.graph import PARAMETER, Graph, Op, Value
+from jax_keel.passes.fusion.growth import NO_GROWTH, Growth
+from jax_keel.passes.fusion.relation import SAME, Relation, through_view
+from jax_keel.passes.select.residuals import KEPT_BYTES
+from jax_keel.plan.program import ALIGNMENT
+
+# Lowering recurses on the depth of inlined ops, and LLVM's time is quadratic in a kernel's size.
+MAX_DEPTH = 96
+MAX_OPS = 240
+# Each part of a concatenation is a branch or a loop nest of its own.
+MAX_PARTS = 64
+# A value that is read in more ways than this is computed once, however cheap it is.
+MAX_READS = 24
+# How many ops may be written out again to spare one value its trip through memory.
+MAX_REPEATED_OPS = 24
+# A fold of up to TINY_FOLD steps counts as a map. Up to SHORT_FOLD it may be inlined where it is read once.
+TINY_FOLD = 4
+SHORT_FOLD = 32
+# The most cycles a vector that are spent again so that a large array need not be kept.
+REDONE_CYCLES = 24
+# A running sum goes one vector at a time, so a longer chain than this would wait on itself. It works in place anyway.
+CUMULATED_CYCLES = 30
+# A rough machine, on purpose the same for every target.
+_LANES = 8
+_BYTES_PER_CYCLE = 16
+_KERNEL_CYCLES = 400
+
+_FUSABLE = MAPS | VIEWS | STRUCTURED | {"iota"}
+_FOLDS = ("reduce", "dot_general")
+
+
+def is_literal(op: Op) -> bool:
+    """A constant that goes into the code."""
+    return isinstance(op, ops.Constant) and op.results[0].size == 1
+
+
+def family_of(op: Op) -> str | None:
+    """None for an op that `fuse` leaves as it is."""
+    if op.name not in _FUSABLE:
+        return None
+    return op.name if isinstance(op, (ops.Scatter, ops.Cumulative, ops.Sort)) else op.attributes.get("family", "nest")
+
+
+def updated_operands(op: Op) -> list[Value]:
+    return op.operands[: len(op.results)] if isinstance(op, (ops.DynamicUpdateSlice, ops.Scatter)) else []
+
+
+def whole_operands(op: Op) -> list[Value]:
+    """The leading operands that must be in memory."""
+    return updated_operands(op) if op.name in _FUSABLE else op.operands
+
+
+def _parts(cone: list[Op]) -> int:
+    return sum([len(op.operands) for op in cone if isinstance(op, ops.Concatenate)])
+
+
+def _steps(fold: Op) -> int:
+    shape, reduced = fold.iteration_space()
+    return math.prod([shape[axis] for axis in reduced])
+
+
+@dataclass(slots=True)
+class Root:
+    """An op that is computed once. One without a family is no kernel, and reads its operands whole."""
+
+    family: str | None
+    # The root and what is inlined into it.
+    cone: list[Op] = field(default_factory=list)
+    reads: dict[Value, Relation] = field(default_factory=dict)
+    # It stays a kernel of its own, so that it can run before the update that overwrites what it reads.
+    is_pinned: bool = False
+
+
+@dataclass(slots=True)
+class _Burden:
+    """What one element takes to recompute from memory."""
+
+    ops: int = 0
+    cycles: float = 0.0
+    leaves: frozenset[Value] = frozenset()
+
+
+@dataclass(slots=True)
+class _Read:
+    count: float
+    relation: Relation
+    depth: int
+    # Tiles and overlapping windows come back to each element many times, and want plain strides.
+    is_repeated: bool = False
+    growth: Growth = NO_GROWTH
+
+
+# The root, and the views on the way from it. Reads with one key are at one index, so they share their work.
+_Reads = dict[tuple[Op, Hashable], _Read]
+_NOTHING = _Burden()
+
+
+class Roots:
+    """`kernels` has every root, last first."""
+
+    def __init__(self, graph: Graph, generic: bool) -> None:
+        self.generic = generic
+        self.position = {op: position for position, op in enumerate(graph.ops)}
+        self.kernels: dict[Op, Root] = {}
+        self._stored = {result.producer for result in graph.results}
+        self._pinned: set[Op] = set()
+        self._burdens: dict[Op, _Burden] = {}
+        self._leaves: dict[Op, frozenset[Value]] = {}
+        # How many dots come before each op.
+        self._products = dict(
+            zip(graph.ops, accumulate([isinstance(op, ops.Product) for op in graph.ops]), strict=True)
+        )
+        self._reads: dict[Value, _Reads] = {}
+        self._users = graph.uses()
+        for op in graph.ops:
+            if op.name not in _FUSABLE:
+                self._stored.update([operand.producer for operand in op.operands])
+            elif updated := updated_operands(op):
+                self._protect_update(op, updated)
+        for op in graph.ops:
+            self._weigh(op)
+        for op in reversed(graph.ops):
+            if not is_literal(op):
+                self._decide(op)
+        for parameter in graph.parameters:
+            self._record_reads(parameter)
+
+    def _protect_update(self, update: Op, updated: list[Value]) -> None:
+        """Lets reads of the old array finish before the update starts, which spares a copy of it."""
+        for array in updated:
+            self._stored.add(array.producer)
+            for reader in self._users[array]:
+                if (
+                    isinstance(reader, (ops.DynamicSlice, ops.Slice, ops.Gather))
+                    and 4 * reader.result.size <= array.size
+                ):
+                    if array.nbytes > 1024:
+                        self._pinned.add(reader)
+        for operand in update.operands[len(updated) :]:
+            if self._may_read(operand, updated):
+                self._stored.add(operand.producer)
+
+    def _may_read(self, value: Value, arrays: list[Value]) -> bool:
+        """Whether recomputing the value may read one of the arrays. A search that gives up says that it may."""
+        earliest = min([self.position.get(array.producer, -1) for array in arrays])
+        pending, seen = [value], {value}
+        while pending and len(seen) < MAX_OPS:
+            value = pending.pop()
+            if value in arrays:
+                return True
+            op = value.producer
+            if self._can_inline(op) and op not in self._pinned and self.position[op] > earliest:
+                pending.extend([operand for operand in op.operands if operand not in seen])
+                seen.update(op.operands)
+        return bool(pending)
+
+    def _can_inline(self, op: Op) -> bool:
+        if op.name in _FOLDS:
+            if self.generic or "blocks" in op.attributes or family_of(op) != "nest":
+                return False
+            return _steps(op) <= SHORT_FOLD
+        return op.name in _FUSABLE and not isinstance(op, ops.STRUCTURED)
+
+    def _weigh(self, op: Op) -> None:
+        if op in self._pinned or not self._can_inline(op):
+            return
+        count, cycles = (1, op.cycles) if isinstance(op, ops.Map) else (0, 0.0)
+        if not isinstance(op, ops.Map) and not isinstance(op, ops.StridedView) and not isinstance(op, ops.DynamicSlice):
+            count, cycles = 2, _LANES if isinstance(op, ops.Gather) else 1.0
+        leaves: set[Value] = set()
+        size = op.results[0].size
+        for operand in set(op.operands):
+            burden = self._burden_of(operand, size if isinstance(op, ops.BroadcastInDim) else 0)
+            count += burden.ops
+            cycles += burden.cycles if operand.size > 1 or size == 1 else 0
+            leaves.update(burden.leaves)
+        if op.name in _FOLDS:
+            steps = _steps(op)
+            count, cycles = (count + 1) * steps, (cycles + 1) * steps
+        if isinstance(op, ops.Map):
+            # Summed products join the contractions' epilogues one by one, and do not all wait in memory.
+            products = [x for x in leaves if x.size == size and x.producer.family == "contraction"]
+            if len(products) > 1 and isinstance(op, ops.Add):
+                self._stored.add(op)
+        self._leaves[op] = frozenset(leaves if len(leaves) < 16 else op.operands)
+        if op not in self._stored:
+            self._burdens[op] = _Burden(count, cycles, self._leaves[op])
+
+    def _burden_of(self, value: Value, spread: int) -> _Burden:
+        """A heavy value that is shared, or spread over more elements, will most likely be a root: mere memory."""
+        burden = self._burdens.get(value.producer)
+        if burden is None:
+            return _NOTHING if is_literal(value.producer) else _Burden(0, 0.0, frozenset((value,)))
+        ways = 2 if len(self._users[value]) > 1 and len(set(self._users[value])) > 1 else 1
+        count = max(ways * value.size, spread)
+        if burden.ops and count > value.size:
+            if not self._is_worth_repeating(burden, value.size, value.nbytes, ways, count):
+                return _Burden(0, 0.0, frozenset((value,)))
+        return burden
+
+    def _decide(self, op: Op) -> None:
+        reads = self._reads.get(op.results[0], {}) if op.results else {}
+        if len(op.results) > 1:
+            reads = {key: read for result in op.results for key, read in self._reads.get(result, {}).items()}
+        if op in self._burdens and op not in self._stored and self._should_inline(op, reads):
+            for root in {root for root, _ in reads}:
+                self.kernels[root].cone.append(op)
+            self._pass_on(op, reads)
+            return
+        for result in op.results:
+            self._record_reads(result)
+        if (offset := self._view_offset(op)) is not None:
+            op.name, op.attributes = "view", {"offset": offset}
+            self._stored.add(op.operands[0].producer)
+        family = family_of(op)
+        self.kernels[op] = Root(family, [op], is_pinned=op in self._pinned)
+        if family is None:
+            self.kernels[op].reads = dict.fromkeys(op.operands)
+        else:
+            self._start(op, family)
+
+    def _view_offset(self, op: Op) -> int | None:
+        """Where the bytes of a view that must be in memory lie in its operand, if they are there already."""
+        if not isinstance(op, ops.StridedView) or op in self._pinned or is_literal(op.operands[0].producer):
+            return None
+        operand = op.operands[0]
+        if not isinstance(op, ops.Slice):
+            return 0 if op.result.size == operand.size and through_view(op, SAME) == SAME else None
+        if operand.producer in self._burdens or self.generic or any(stride != 1 for stride in op.strides):
+            return None
+        axis = next((axis for axis, extent in enumerate(op.result.shape) if extent != 1), operand.rank)
+        if op.result.shape[axis + 1 :] != operand.shape[axis + 1 :]:
+            return None
+        offset = 0
+        for start, extent in zip(op.start_indices, operand.shape, strict=True):
+            offset = offset * extent + start
+        offset *= operand.dtype.size
+        return offset if offset % ALIGNMENT == 0 else None
+
+    def _ends_chain(self, view: Op) -> bool:
+        """Whether it is the only reader of work that it transposes. Then that is best stored as it is read."""
+        if not isinstance(view, ops.Transpose):
+            return False
+        value = view.operands[0]
+        while len(self._users[value]) == 1 and isinstance(value.producer, ops.Reshape):
+            value = value.producer.operands[0]
+        return len(self._users[value]) == 1 and value.producer.name in _FOLDS and value.producer in self._burdens
+
+    def _should_inline(self, op: Op, reads: _Reads) -> bool:
+        burden = self._burdens[op]
+        size = op.results[0].size
+        is_view = (isinstance(op, ops.StridedView) and not self._ends_chain(op)) or isinstance(
+            op, (ops.Iota, ops.DynamicSlice)
+        )
+        count = 0.0
+        for (root, _), read in reads.items():
+            if read.depth > MAX_DEPTH + 8 * is_view or (len(self.kernels[root].cone) > MAX_OPS and not is_view):
+                return False
+            if not isinstance(op, ops.Map) and not read.growth.admits(op):
+                return False
+            if isinstance(op, ops.Concatenate) and _parts([op, *self.kernels[root].cone]) > MAX_PARTS:
+                return False
+            if read.is_repeated and not is_view and not isinstance(op, ops.Convert) and size > 1:
+                return False
+            if isinstance(root, ops.Cumulative) and burden.cycles > CUMULATED_CYCLES and not is_view:
+                return False
+            count += read.count
+        if is_view:
+            return len(reads) <= MAX_READS or not burden.ops or isinstance(op, ops.BroadcastInDim)
+        if op.name in _FOLDS and _steps(op) > TINY_FOLD:
+            # As a root it still joins the maps that follow, and can be one stage of a softmax.
+            ((root, _), *others) = reads
+            is_pool = isinstance(op, ops.Product) or isinstance(op.operands[0].producer, ops.Windows)
+            return not others and count <= size and (is_pool or root.name in _FOLDS)
+        if len(reads) == 1 and (count <= size or size == 1):
+            return True
+        nbytes = sum([result.nbytes for result in op.results])
+        if nbytes >= KEPT_BYTES and count <= len(reads) * size and self._spares_a_long_wait(op, burden, reads):
+            return True
+        return len(reads) <= MAX_READS and self._is_worth_repeating(burden, size, nbytes, len(reads), count)
+
+    def _spares_a_long_wait(self, op: Op, burden: _Burden, reads: _Reads) -> bool:
+        """An activation's gradient reads its input anyway, so it can redo the activation and keep nothing else."""
+        last = max([root for root, _ in reads], key=self.position.__getitem__)
+        if len(reads) > 3 or burden.cycles > REDONE_CYCLES or self._products[last] - self._products[op] < 2:
+            return False
+        large = {leaf for leaf in burden.leaves if 8 * leaf.size > op.results[0].size}
+        return large <= self._leaves.get(last, frozenset())
+
+    def _record_reads(self, value: Value) -> None:
+        for (root, _), read in self._reads.pop(value, {}).items():
+            known = self.kernels[root].reads
+            known[value] = read.relation if known.get(value, read.relation) == read.relation else None
+
+    def _add(self, value: Value, key: tuple[Op, Hashable], read: _Read) -> None:
+        if value.producer is PARAMETER or not is_literal(value.producer):
+            reads = self._reads.setdefault(value, {})
+            known = reads.get(key)
+            if known is not None and known.relation != read.relation:
+                reads[key] = replace(max(known, read, key=lambda either: either.depth), relation=None)
+            elif known is None or known.depth < read.depth:
+                reads[key] = read
+            if known is not None and known.growth != read.growth:
+                reads[key] = replace(reads[key], growth=known.growth.join(read.growth))
+
+    def _start(self, root: Op, family: str) -> None:
+        """Notes how a root reads its operands."""
+        if isinstance(root, ops.Map) or isinstance(root, ops.View):
+            self._pass_on(root, {(root, None): _Read(root.results[0].size, SAME, 0)})
+            return
+        points = math.prod(root.iteration_space()[0])
+        for slot, operand in enumerate(root.operands):
+            is_input = slot < len(root.results) if isinstance(root, ops.Reduce) else slot == 1
+            if family == "nest" and not isinstance(root, ops.Product) and is_input:
+                self._add(operand, (root, None), _Read(points, SAME, 1))
+            else:
+                count = points if isinstance(root, ops.Product) else operand.size
+                self._add(operand, (root, (None, slot)), _Read(count, None, 1, family == "contraction"))
+
+    def _pass_on(self, op: Op, reads: _Reads) -> None:
+        """Notes how the readers of an inlined op thereby read its operands."""
+        if isinstance(op, ops.Map):
+            for key, read in reads.items():
+                deeper = _Read(read.count, read.relation, read.depth + 1, read.is_repeated, read.growth)
+                for operand in op.operands:
+                    self._add(operand, key, deeper)
+            return
+        size = op.results[0].size
+        overlaps = isinstance(op, ops.Windows) and size > op.operands[0].size
+        for (root, path), read in reads.items():
+            for slot, operand in enumerate(op.operands):
+                count, relation = read.count, None
+                step: tuple = (path, op.name, slot, size)
+                if isinstance(op, ops.StridedView):
+                    relation = through_view(op, read.relation)
+                    step += (op.result.shape, *op.attributes.values())
+                else:
+                    step += (op,)
+                    if op.name in _FOLDS:
+                        count *= _steps(op)
+                    elif not isinstance(op, ops.Gather) or slot:
+                        count *= min(operand.size / size, 1)
+                key = root, path if isinstance(op, ops.Reshape) else step
+                is_repeated, growth = read.is_repeated or overlaps, read.growth.through(op)
+                self._add(operand, key, _Read(count, relation, read.depth + 1, is_repeated, growth))
+
+    def _is_worth_repeating(self, burden: _Burden, size: int, nbytes: int, ways: int, count: float) -> bool:
+        """Whether a value that is read in `ways` ways, `count` elements in all, is better recomputed than stored."""
+        if burden.ops * (ways - 1) > MAX_REPEATED_OPS:
+            return False
+        leaf_bytes = sum([leaf.nbytes if leaf.size <= size else size * leaf.dtype.size for leaf in burden.leaves])
+        arithmetic = max(count - size, 0) * burden.cycles / _LANES if size > 1 else 0
+        repeating = arithmetic / 2 + (ways - 1) * leaf_bytes / _BYTES_PER_CYCLE
+        # Without the one term that does not grow with the shape, generic code decides alike for all.
+        return repeating <= ways * nbytes / _BYTES_PER_CYCLE + (0 if self.generic and size > 1 else _KERNEL_CYCLES)

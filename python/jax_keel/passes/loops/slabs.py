@@ -1,0 +1,226 @@
+"""Runs a large product and all that reads it slab by slab, so that it stays in cache and is never whole.
+
+    softmax(q @ k.T) @ v    becomes    for heads in slabs: out[heads] = softmax(q[heads] @ k[heads].T) @ v[heads]
+
+This needs an axis along which nothing mixes until the large values have been reduced to small ones.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+
+from jax_keel.ir import ops
+from jax_keel.ir.dtypes import I32
+from jax_keel.ir.editing import remove_dead
+from jax_keel.ir.graph import Graph, Op, Value, clone, collect
+
+# A slab is work enough for many threads, and fits their second caches together.
+SLAB_BYTES = 2 << 20
+# A value counts as small if the product is this many times its size. Fewer slabs than this are not worth a loop.
+SHRINKAGE = 4
+# Each slab of a product that is cut by rows packs its other operand again, which this many rows repay.
+LEAST_ROWS = 256
+# How far the search for the product's last reader goes.
+MAX_SPAN = 256
+
+
+@dataclass
+class _Chain:
+    """`axes` says along which axis each value of `inside` is cut. Ops `after` read its results, but are not cut."""
+
+    inside: list[Op] = field(default_factory=list)
+    after: list[Op] = field(default_factory=list)
+    axes: dict[Value, int] = field(default_factory=dict)
+    # For each op inside, the axis at which each operand is cut, if it is.
+    cuts: dict[Op, list[int | None]] = field(default_factory=dict)
+    end: int = 0
+
+
+def slabs(graph: Graph) -> Graph:
+    pending = graph.bodies()
+    while pending:
+        body = pending.pop()
+        if any(map(_is_large_product, body.ops)):
+            pending += _cut_chains(body)
+    return graph
+
+
+def _is_large_product(op: Op) -> bool:
+    if not isinstance(op, ops.Product) or op.result.nbytes < SHRINKAGE * SLAB_BYTES // 2:
+        return False
+    return all(2 * operand.size <= op.result.size for operand in op.operands)
+
+
+def _cut_chains(graph: Graph) -> list[Graph]:
+    """Gives the bodies of the new loops, which may be cut again along another axis."""
+    users, results = graph.uses(), set(graph.results)
+    order, bodies = graph.ops, []
+    graph.ops = []
+    position = 0
+    while position < len(order):
+        op = order[position]
+        found = _best_chain(order, position, users, results) if _is_large_product(op) else None
+        if found is None:
+            graph.ops.append(op)
+            position += 1
+            continue
+        chain, count = found
+        skipped = {*chain.inside, *chain.after}
+        graph.ops += [other for other in order[position : chain.end] if other not in skipped]
+        outputs = [x for x in chain.axes if x in results or any(user not in chain.cuts for user in users[x])]
+        created = _loop(chain, count, outputs)
+        # At once, since a later chain looks through views, and must not find what has moved into this loop.
+        replaced = dict(zip(outputs, created[-1].results[1:], strict=True))
+        for reader in {user for output in outputs for user in users[output]}:
+            reader.operands = [replaced.get(operand, operand) for operand in reader.operands]
+        graph.results = [replaced.get(result, result) for result in graph.results]
+        graph.ops += [*created, *chain.after]
+        bodies.append(created[-1].regions[1])
+        position = chain.end
+    remove_dead(graph)
+    return bodies
+
+
+def _best_chain(
+    order: list[Op], start: int, users: dict[Value, list[Op]], results: set[Value]
+) -> tuple[_Chain, int] | None:
+    """The axis to cut, best a batch axis, and into how many slabs."""
+    product = order[start].result
+    batch = len(order[start].lhs.batch)
+    wanted = -(-product.nbytes // SLAB_BYTES)
+    options: list[tuple[_Chain, int]] = []
+    for axis, extent in enumerate(product.shape[:-1]):
+        if axis == batch and options:
+            break
+        rows = math.prod(product.shape[batch:-1])
+        most = extent if axis < batch else min(extent, rows // LEAST_ROWS)
+        counts = [count for count in range(2, min(most, 4 * wanted) + 1) if extent % count == 0]
+        if counts and (chain := _follow(order, start, axis, users, results)):
+            options.append((chain, next((count for count in counts if count >= wanted), counts[-1])))
+            if options[-1][1] >= wanted:
+                return options[-1]
+    return max(options, key=lambda option: option[1], default=None)
+
+
+def _follow(order: list[Op], start: int, axis: int, users: dict[Value, list[Op]], results: set[Value]) -> _Chain | None:
+    chain = _Chain()
+    limit = order[start].result.size // SHRINKAGE
+    awaited: set[Op] = {order[start]}
+    late: set[Value] = set()
+    for position in range(start, min(start + MAX_SPAN, len(order))):
+        op = order[position]
+        if op.has_effect:
+            return None
+        inputs = [(slot, chain.axes[x]) for slot, x in enumerate(op.operands) if x in chain.axes]
+        cut = axis if position == start else _result_axis(op, *inputs[0]) if inputs else None
+        cuts = [] if cut is None else _operand_axes(op, cut)
+        if cut is not None and late.isdisjoint(op.operands) and all(cuts[slot] == at for slot, at in inputs):
+            chain.inside.append(op)
+            chain.cuts[op] = cuts
+            for result in op.results:
+                chain.axes[result] = cut
+                if result.size > limit:
+                    if result in results:
+                        return None
+                    awaited.update(users[result])
+        elif op in awaited:
+            return None
+        elif inputs or not late.isdisjoint(op.operands):
+            chain.after.append(op)
+            late.update(op.results)
+        awaited.discard(op)
+        if not awaited:
+            chain.end = position + 1
+            return chain
+    return None
+
+
+def _result_axis(op: Op, slot: int, axis: int) -> int | None:
+    if not isinstance(op, ops.Map) and not isinstance(
+        op, (ops.Transpose, ops.BroadcastInDim, ops.Reshape, ops.Reduce, ops.Product)
+    ):
+        return None
+    return next((cut for cut in range(op.result.rank) if _operand_axes(op, cut)[slot] == axis), None)
+
+
+def _operand_axes(op: Op, axis: int) -> list[int | None]:
+    """Which axis of each operand a result's axis comes from."""
+    if isinstance(op, ops.Map):
+        return [axis] * len(op.operands)
+    if isinstance(op, ops.Transpose):
+        return [op.permutation[axis]]
+    shape, first = op.result.shape, op.operands[0]
+    if isinstance(op, ops.BroadcastInDim):
+        sources = (at for at, to in enumerate(op.broadcast_dimensions) if to == axis and first.shape[at] == shape[axis])
+        return [next(sources, None)]
+    if isinstance(op, ops.Reshape):
+        outer = math.prod(shape[:axis])
+        sources = (at for at, n in enumerate(first.shape) if n == shape[axis] and math.prod(first.shape[:at]) == outer)
+        return [next(sources, None)]
+    if isinstance(op, ops.Reduce):
+        kept = [at for at in range(first.rank) if at not in op.dimensions]
+        return [kept[axis]] * len(op.results) + [None] * len(op.results)
+    pairs: list[list[int | None]] = [[*pair] for pair in zip(op.lhs.batch, op.rhs.batch, strict=True)]
+    left = {*op.lhs.batch, *op.lhs.contracting}
+    right = {*op.rhs.batch, *op.rhs.contracting}
+    pairs += [[at, None] for at in range(first.rank) if at not in left]
+    pairs += [[None, at] for at in range(op.operands[1].rank) if at not in right]
+    return pairs[axis]
+
+
+def _loop(chain: _Chain, count: int, outputs: list[Value]) -> list[Op]:
+    """The ops that replace a chain, the last of them a loop that gives a counter and then the outputs."""
+    first = chain.inside[0].result
+    length = first.shape[chain.axes[first]] // count
+    counter, carries = Value(I32, ()), [Value(*output.type) for output in outputs]
+    offset, zero = ops.Multiply.of(counter, ops.index(length)), ops.index(0)
+    invariants: dict[Value, Value] = {}
+    inner: dict[Value, Value] = {}
+
+    def corner(value: Value, axis: int) -> list[Value]:
+        return [offset if at == axis else zero for at in range(value.rank)]
+
+    def shortened(value: Value, axis: int) -> tuple[int, ...]:
+        return (*value.shape[:axis], length, *value.shape[axis + 1 :])
+
+    def whole(value: Value, depth: int = 0) -> Value:
+        """A view comes inside with its reader, or it would have to be stored."""
+        op = value.producer
+        if depth < 8 and (
+            isinstance(op, ops.StridedView)
+            or isinstance(op, ops.Iota)
+            or (isinstance(op, ops.Constant) and value.size == 1)
+        ):
+            return clone(op, [whole(operand, depth + 1) for operand in op.operands]).result
+        return invariants.setdefault(value, Value(*value.type))
+
+    def part(value: Value, axis: int | None) -> Value:
+        if value in inner:
+            return inner[value]
+        if axis is None:
+            return whole(value)
+        if isinstance(value.producer, ops.BroadcastInDim) and _operand_axes(value.producer, axis) == [None]:
+            source = whole(value.producer.operands[0])
+            return ops.broadcast_in_dim(source, shortened(value, axis), value.producer.broadcast_dimensions)
+        return ops.dynamic_slice(whole(value), corner(value, axis), shortened(value, axis))
+
+    for op in chain.inside:
+        operands = [part(operand, axis) for operand, axis in zip(op.operands, chain.cuts[op], strict=True)]
+        types = [(result.dtype, shortened(result, chain.axes[result])) for result in op.results]
+        inner.update(
+            zip(op.results, Op(op.name, operands, types, op.attributes, op.regions, op.source).results, strict=True)
+        )
+    updated = [
+        ops.dynamic_update_slice(carry, inner[output], corner(output, chain.axes[output]))
+        for carry, output in zip(carries, outputs, strict=True)
+    ]
+    parameters = [counter, *carries, *invariants.values()]
+    body = collect(parameters, [ops.Add.of(counter, ops.index(1)), *updated])
+    condition = ops.build([x.type for x in parameters], lambda at, *_: ops.compare("LT", at, ops.index(count)))
+    starts = [ops.index(0), *(ops.splat(0, *output.type) for output in outputs)]
+    loop = ops.control("while", [*starts, *invariants], [condition, body], trip_count=count)[0].producer
+    created = [*collect([], starts).ops, loop]
+    for op in (*created, *body.ops, *condition.ops):
+        op.source = op.source or first.producer.source
+    return created
