@@ -5,7 +5,7 @@ python benchmarks/runtime_overhead.py
 
 import timeit
 
-from jax_keel.driver.kernels import build
+from jax_keel.driver.builds import build
 from jax_keel.ir.dtypes import F32
 from jax_keel.ir.kernel import Code, Kernel
 from jax_keel.machine.target import host_target

@@ -31,8 +31,8 @@ CLASSES = {
     "KeelError": (RuntimeError, ""),
     "Report": (
         object,
-        "allocations arena_bytes fallbacks flops kernels live_bytes name profile recomputed_bytes save scratch_bytes "
-        "stages swapped_bytes",
+        "allocations arena_bytes declined fallbacks flops kernels live_bytes name profile recomputed_bytes save "
+        "scratch_bytes stages swapped_bytes",
     ),
     "Sink": (object, "state steps"),
 }

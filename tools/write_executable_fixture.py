@@ -10,8 +10,8 @@ from pathlib import Path
 import jax
 from jaxlib import xla_client
 
-from jax_keel.api import device
-from jax_keel.bridge import lowering
+from jax_keel.bridge import tracing
+from jax_keel.driver import pjrt
 
 TESTS = Path(__file__).parent.parent / "tests"
 
@@ -21,7 +21,7 @@ def main() -> None:
     from test_compiled import X, model
 
     jax.config.update("jax_hlo_source_file_canonicalization_regex", ".*/")
-    loaded = device._compile(lowering.lower(model, X)[0], xla_client.CompileOptions().SerializeAsString())
+    loaded = pjrt.compile(tracing.lower(model, X)[0], xla_client.CompileOptions().SerializeAsString())
     path = TESTS / "fixtures" / f"{importlib.metadata.version('jax-keel')}.keelexec"
     path.write_bytes(loaded.serialize())
     print(path)

@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from processes import run
+from support.processes import run
 
 PRELUDE = """
 import warnings

@@ -8,7 +8,7 @@ import pytest
 
 from jax_keel import bridge
 from jax_keel.bridge import hooks
-from processes import run
+from support.processes import run
 
 MODULES = sorted(Path(bridge.__file__).parent.glob("*.py"))
 

@@ -12,7 +12,7 @@ from jax.interpreters import mlir
 
 import jax_keel
 from jax_keel import bridge
-from processes import run
+from support.processes import run
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 from jax import lax
 
-from interpreter import WIDE, fused, interpret
-from stock import assert_same_bits, on_keel
+from support.interpreter import WIDE, fused, interpret
+from support.stock import assert_same_bits, on_keel
 
 FOLDS = {
     "sum": jnp.sum,
@@ -27,7 +27,7 @@ def in_each_family(fold, x):
         return lax.map(fold, rows)
 
     rows = np.stack([x] * 8)
-    assert "registers" in [op.family for op in fused(in_loop, rows, tiny=True).ops]
+    assert "registers" in [getattr(op, "family", None) for op in fused(in_loop, rows, tiny=True).ops]
     return [
         interpret(fold, x)[0],
         interpret(fold, x, generic=True)[0],

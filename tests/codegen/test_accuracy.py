@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from stock import on_keel, on_stock
+from support.stock import on_keel, on_stock
 
 F32, F64 = np.float32, np.float64
 

@@ -10,11 +10,13 @@ from jax_keel.codegen.families.contraction import micro, problem, tiling
 from jax_keel.codegen.families.contraction.blocks import Blocks
 from jax_keel.codegen.lowering import Lowering
 from jax_keel.codegen.types import F32, U32
-from jax_keel.driver import kernels
+from jax_keel.driver import builds
 from jax_keel.ir import dtypes, ops
-from jax_keel.ir.graph import Op
+from jax_keel.ir.editing import take_over
+from jax_keel.ir.graph import types_of
 from jax_keel.machine import target as targets
-from kernels import run_kernel
+from jax_keel.passes.select import write_accumulators
+from support.kernels import run_kernel
 
 HOST = targets.host_target()
 WIDE = dataclasses.replace(HOST, vector_bytes=64, vector_registers=32, cheap_masks=True)
@@ -31,7 +33,9 @@ def integers(*shape, dtype=np.float32):
 def fusion_of(function, arrays):
     region = ops.build([(dtypes.from_numpy(array.dtype), array.shape) for array in arrays], function)
     roots = [position for position, op in enumerate(region.ops) if op.name == "dot_general"]
-    return Op("fusion", region.parameters, [result.type for result in region.results], {"roots": roots}, [region])
+    dot = region.ops[roots[0]]
+    region.ops[roots[0]] = take_over(dot, ops.Contraction(dot.operands, (), **vars(dot)))
+    return ops.Fusion(region.parameters, types_of(region.results), [write_accumulators(region)], roots=roots)
 
 
 def every_way(fusion, target):
@@ -61,7 +65,7 @@ def matmul(x, y, dtype=None):
 def permuted(value, permutation):
     dot = value.producer
     shape = [value.shape[axis] for axis in permutation]
-    return ops.make(dot.name, dot.operands, value.dtype, shape, **dot.attributes, permutation=permutation)
+    return ops.Contraction(dot.operands, [(value.dtype, tuple(shape))], **vars(dot), permutation=permutation).result
 
 
 SHAPES = [
@@ -196,7 +200,7 @@ def test_bfloat16_is_taken_in_pairs_where_the_cpu_can(axes, depth, monkeypatch):
         return ops.dot_general(x, y, ([axes[0]], [axes[1]]), dtype=dtypes.F32)
 
     code = contraction.schedule(fusion_of(function, arrays), targets.AVX512_BF16).code
-    assert ("vdpbf16ps" in kernels.assembly([code], targets.AVX512_BF16)) == (depth % 2 == 0)
+    assert ("vdpbf16ps" in builds.assembly([code], targets.AVX512_BF16)) == (depth % 2 == 0)
     monkeypatch.setattr(micro, "add_pair_products", emulated_pair_products)
     # Tile functions are cached by target, so this one must equal no real CPU.
     emulated = dataclasses.replace(WIDE, name="emulated", has_bf16_dot=True)
@@ -233,4 +237,4 @@ def test_a_large_product_has_work_for_many_threads(target):
 @pytest.mark.parametrize("target", targets.TARGETS.values(), ids=targets.TARGETS)
 def test_code_is_generated_for_every_target(target):
     fusion = fusion_of(layer, [integers(45, 300), integers(300, 75), integers(75), integers(45, 75)])
-    assert kernels.object_code([kernel.code for kernel in every_way(fusion, target)], target).startswith(b"\x7fELF")
+    assert builds.object_code([kernel.code for kernel in every_way(fusion, target)], target).startswith(b"\x7fELF")

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from families import TARGETS, assert_builds_for_other_cpus, assert_equals_stock, kernel_of, run_family
+from support.families import TARGETS, assert_builds_for_other_cpus, assert_equals_stock, kernel_of, run_family
 
 rng = np.random.default_rng(0)
 SHAPES = [((3,), 0), ((4, 16), 1), ((3, 101), 1), ((9, 3), 0), ((2, 5, 16), 1), ((4, 3, 23), 0), ((3, 1203), 0)]

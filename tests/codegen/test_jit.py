@@ -7,11 +7,11 @@ import pytest
 from jax_keel.codegen.builder import Builder, KernelBuilder
 from jax_keel.codegen.llvm import native
 from jax_keel.codegen.types import F16, F32
-from jax_keel.driver import kernels, libraries, optimiser
+from jax_keel.driver import builds, libraries, optimiser
 from jax_keel.errors import KeelError
 from jax_keel.ir.kernel import Code
 from jax_keel.machine.target import NEON, SSE2, host_target
-from kernels import run_kernel
+from support.kernels import run_kernel
 
 
 def elementwise(function, size=5, target=None, seconds=1.0):
@@ -28,8 +28,8 @@ def scaling(factor, target=None):
 
 
 def test_equal_kernels_share_their_code():
-    first = kernels.build([elementwise(lambda b, x: x + 1), elementwise(lambda b, x: x + 2)], host_target())
-    second = kernels.build([elementwise(lambda b, x: x + 2)] * 2, host_target())
+    first = builds.build([elementwise(lambda b, x: x + 1), elementwise(lambda b, x: x + 2)], host_target())
+    second = builds.build([elementwise(lambda b, x: x + 2)] * 2, host_target())
     assert second.addresses == [first.addresses[1]] * 2
 
 
@@ -38,9 +38,7 @@ def test_a_callee_is_linked_from_an_earlier_batch():
     for addend in (1, 2):
         kernel = elementwise(lambda b, x, addend=addend: b.evaluate(scaling(3), [x], F32) + addend)
         np.testing.assert_array_equal(run_kernel(kernel, [x], [(np.float32, (5,))])[0], x * 3 + addend)
-    assert (
-        sum(scaling(3).name in library.addresses for library in kernels.build([kernel], host_target()).libraries) == 1
-    )
+    assert sum(scaling(3).name in library.addresses for library in builds.build([kernel], host_target()).libraries) == 1
 
 
 @pytest.mark.skipif(host_target().architecture != "x86_64", reason="runs x86-64 code")
@@ -53,8 +51,8 @@ def test_calls_that_llvm_adds_are_resolved():
 
 def test_object_code_can_be_made_for_another_architecture():
     kernel = elementwise(lambda b, x: b.evaluate(scaling(3, NEON), [x], F32), target=NEON)
-    assert kernels.object_code([kernel.code], NEON)[18] == 183
-    assert "fmul\ts0" in kernels.assembly([kernel.code], NEON)
+    assert builds.object_code([kernel.code], NEON)[18] == 183
+    assert "fmul\ts0" in builds.assembly([kernel.code], NEON)
 
 
 def forget():
@@ -81,7 +79,7 @@ def generated(tmp_path, monkeypatch):
 def test_code_is_freed_with_its_last_user_and_comes_back_from_disk(generated):
     x = np.arange(5, dtype=np.float32)
     kernels = [elementwise(lambda b, x, n=n: b.evaluate(scaling(11), [x], F32) + n) for n in (1, 2)]
-    built = [kernels.build([kernel], host_target()) for kernel in kernels]
+    built = [builds.build([kernel], host_target()) for kernel in kernels]
     references = [weakref.ref(library) for library in built[1].libraries]
     forget()
     assert len(references) == 2 and all(reference() for reference in references)
@@ -96,7 +94,7 @@ def test_a_stored_kernel_whose_callee_was_evicted_is_built_again(generated, tmp_
     x = np.arange(5, dtype=np.float32)
     kernels = [elementwise(lambda b, x, n=n: b.evaluate(scaling(13), [x], F32) + n) for n in (1, 2)]
     for kernel in kernels:
-        kernels.build([kernel], host_target())
+        builds.build([kernel], host_target())
     forget()
     next(tmp_path.glob(f"*{scaling(13).name}*")).unlink()
     np.testing.assert_array_equal(run_kernel(kernels[1], [x], [(np.float32, (5,))])[0], x * 13 + 2)
@@ -107,7 +105,7 @@ def test_only_code_that_does_little_work_is_built_cheaply(generated):
     light, heavy = (elementwise(lambda b, x, n=n: x * n).code for n in (17, 19))
 
     def levels(light_seconds, heavy_seconds):
-        built = kernels.Builds(host_target()).finish(
+        built = builds.Builds(host_target()).finish(
             [light, heavy], {light.name: light_seconds, heavy.name: heavy_seconds}
         )
         return [home.level for home in built.homes]
@@ -119,13 +117,13 @@ def test_only_code_that_does_little_work_is_built_cheaply(generated):
 
 
 def test_batches_on_several_threads_link_with_each_other(generated, monkeypatch):
-    monkeypatch.setattr(kernels, "_cores", lambda: 4)
-    monkeypatch.setitem(kernels._BATCH_CHARACTERS, libraries.OPTIMISED, 2000)
+    monkeypatch.setattr(builds, "_cores", lambda: 4)
+    monkeypatch.setitem(builds._BATCH_CHARACTERS, libraries.OPTIMISED, 2000)
     kernels = [elementwise(lambda b, x, n=n: b.evaluate(scaling(100 + n // 7), [x], F32) + n) for n in range(40)]
-    builds = kernels.Builds(host_target())
+    batches = builds.Builds(host_target())
     for kernel in kernels:
-        builds.start(kernel)
-    built = builds.finish([kernel.code for kernel in kernels])
+        batches.start(kernel)
+    built = batches.finish([kernel.code for kernel in kernels])
     x = np.arange(5, dtype=np.float32)
     for n, kernel in enumerate(kernels):
         np.testing.assert_array_equal(run_kernel(kernel, [x], [(np.float32, (5,))])[0], x * (100 + n // 7) + n)
@@ -136,4 +134,4 @@ def test_batches_on_several_threads_link_with_each_other(generated, monkeypatch)
 def test_invalid_code_is_an_error(body):
     code = Code("keel_invalid", f"define void @keel_invalid() {{\n{body}\n}}", frozenset())
     with pytest.raises(KeelError, match="invalid code"):
-        kernels.Builds(host_target()).finish([code])
+        builds.Builds(host_target()).finish([code])

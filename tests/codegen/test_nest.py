@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 from jax import lax
 
-from interpreter import WIDE, fused, interpret
 from jax_keel.codegen.families.nest import templates
 from jax_keel.codegen.schedule import schedule
-from jax_keel.driver import kernels
+from jax_keel.driver import builds
 from jax_keel.machine.target import AVX2, AVX512, NEON, host_target
 from support.compare import assert_agrees
+from support.interpreter import WIDE, fused, interpret
 
 
 def normalize(x, axis):
@@ -101,7 +101,7 @@ def kernels_of(function, arguments, target, generic=False):
 def test_code_is_generated_for_other_cpus(target):
     for function, *shapes in CASES.values():
         codes = [kernel.code for kernel in kernels_of(function, arguments_of(shapes), target)]
-        assert kernels.object_code(codes, target).startswith(b"\x7fELF")
+        assert builds.object_code(codes, target).startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize("function", [jnp.sin, jnp.sum, jnp.mean, jnp.var, jnp.argmax, jnp.transpose, jax.nn.softmax])

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from jax import lax
 
-from interpreter import WIDE, fused, interpret
 from jax_keel.codegen.families import registers
-from jax_keel.driver import kernels
+from jax_keel.driver import builds
 from jax_keel.machine.target import AVX512, NEON
 from support.compare import assert_agrees
+from support.interpreter import WIDE, fused, interpret
 
 
 def normal(*shape, dtype=np.float32):
@@ -23,7 +23,7 @@ def integers(low, high, *shape):
 
 
 def register_kernels(graph):
-    return [op for op in graph.walk() if op.family == "registers"]
+    return [op for op in graph.walk() if getattr(op, "family", None) == "registers"]
 
 
 def check(function, *arguments, batched=None, tolerance=2e-5, target=None):
@@ -142,7 +142,7 @@ def test_lanes_search_a_small_table(size, is_shared):
 def test_a_lookup_in_a_small_table_does_not_select_from_every_entry():
     def length(size):
         (kernel,) = register_kernels(fused(jnp.searchsorted, np.sort(normal(size)), normal(1000), tiny=True))
-        return len(kernels.assembly([registers.schedule(kernel, AVX512).code], AVX512))
+        return len(builds.assembly([registers.schedule(kernel, AVX512).code], AVX512))
 
     assert length(64) < 1.5 * length(65)
 
@@ -269,4 +269,4 @@ def test_kernels_are_generated_for_other_targets(target):
         fused(jnp.linalg.solve, normal(99, 3, 3), normal(99, 3, 1), tiny=True),
     ]
     codes = [registers.schedule(op, target).code for graph in graphs for op in register_kernels(graph)]
-    assert ("zmm" if target is AVX512 else "fmla") in kernels.assembly(codes, target)
+    assert ("zmm" if target is AVX512 else "fmla") in builds.assembly(codes, target)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from jax import lax
 
-from families import TARGETS, assert_builds_for_other_cpus, assert_equals_stock, kernel_of, run_family
-from stock import assert_same_bits
+from support.families import TARGETS, assert_builds_for_other_cpus, assert_equals_stock, kernel_of, run_family
+from support.stock import assert_same_bits
 
 rng = np.random.default_rng(0)
 

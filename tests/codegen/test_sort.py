@@ -2,11 +2,10 @@ import numpy as np
 import pytest
 
 from jax_keel.codegen.families import sort
-from jax_keel.driver import kernels
+from jax_keel.driver import builds
 from jax_keel.ir import dtypes, ops
-from jax_keel.ir.graph import Op
 from jax_keel.machine.target import NEON, host_target
-from kernels import run_kernel
+from support.kernels import run_kernel
 
 rng = np.random.default_rng(0)
 
@@ -14,8 +13,8 @@ rng = np.random.default_rng(0)
 def sort_kernel(comparator, axis, arrays, target):
     types = [(dtypes.from_numpy(array.dtype), array.shape) for array in arrays]
     region = ops.build([(dtype, ()) for dtype, _ in types for _ in range(2)], comparator)
-    graph = ops.build(types, lambda *values: Op("sort", values, types, {"dimension": axis}, (region,)).results)
-    fusion = Op("fusion", graph.parameters, types, {"family": "sort", "roots": (0,)}, (graph,))
+    graph = ops.build(types, lambda *values: ops.Sort(values, types, [region], dimension=axis).results)
+    fusion = ops.Fusion(graph.parameters, types, [graph], family="sort", roots=(0,))
     return sort.schedule(fusion, target)
 
 
@@ -27,7 +26,7 @@ def run_sort(comparator, axis, *arrays):
 
 def test_it_builds_for_aarch64():
     kernel = sort_kernel(lambda x, y: ops.compare("LT", x, y), 0, [np.zeros(9, np.float32)], NEON)
-    assert "fcmp" in kernels.assembly([kernel.code], NEON)
+    assert "fcmp" in builds.assembly([kernel.code], NEON)
 
 
 @pytest.mark.parametrize(("shape", "axis"), [((2,), 0), ((64,), 0), ((3, 101), 1), ((2, 37, 3), 1)])

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 from jax import lax
 
-import graphs
 import jax_keel
-from interpreter import WIDE, fused, interpret
 from jax_keel.codegen.families import contraction
 from jax_keel.codegen.families.contraction import winograd
-from jax_keel.driver import kernels
+from jax_keel.driver import builds
 from jax_keel.machine import target as targets
-from stock import on_keel
+from support import graphs
+from support.interpreter import WIDE, fused, interpret
+from support.stock import on_keel
 
 
 @pytest.fixture
@@ -140,6 +140,6 @@ def test_only_the_option_gives_up_exact_zeros_and_signs(uses):
 @pytest.mark.parametrize("target", [targets.AVX512, targets.SSE2, targets.NEON], ids=lambda target: target.name)
 def test_code_is_generated_for_other_targets(target, uses):
     graph = fused(with_gradients, *arrays(integers, 2, 7, 8, 32, 64), target=target)
-    fusions = [op for op in graph.ops if op.family == "contraction"]
-    assert kernels.object_code([contraction.schedule(op, target).code for op in fusions], target).startswith(b"\x7fELF")
+    fusions = [op for op in graph.ops if getattr(op, "family", None) == "contraction"]
+    assert builds.object_code([contraction.schedule(op, target).code for op in fusions], target).startswith(b"\x7fELF")
     assert len(uses) == 3

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from stock import on_keel, on_stock
 from support.compare import assert_agrees, tolerance_of
+from support.stock import on_keel, on_stock
 
 # These depend on the order of equal keys, which JAX leaves open. Keel keeps their order, and stock does not.
 KNOWN_DISAGREEMENTS = {

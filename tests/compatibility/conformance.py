@@ -43,7 +43,7 @@ def find_function(module: ir.Module, name: str) -> ir.OpView | None:
 
 def find_call(block: ir.Block, callee: str) -> ir.OpView | None:
     calls = (op for op in block if op.operation.name == "func.call")
-    return next((op for op in calls if op.callee.value == callee), None)
+    return next((op for op in calls if op.attributes["callee"].value == callee), None)
 
 
 def set_results(main: ir.OpView, values: list[ir.Value]) -> None:
@@ -51,9 +51,9 @@ def set_results(main: ir.OpView, values: list[ir.Value]) -> None:
     block.operations[len(block.operations) - 1].erase()
     ir.Operation.create("func.return", operands=values, ip=ir.InsertionPoint(block))
     signature = ir.FunctionType.get([a.type for a in block.arguments], [v.type for v in values])
-    main.function_type = ir.TypeAttr.get(signature)
+    main.attributes["function_type"] = ir.TypeAttr.get(signature)
     if "res_attrs" in main.attributes:
-        del main.res_attrs
+        del main.attributes["res_attrs"]
 
 
 def take_checks(block: ir.Block) -> list[tuple[ir.Value, ir.Value]]:
@@ -62,7 +62,7 @@ def take_checks(block: ir.Block) -> list[tuple[ir.Value, ir.Value]]:
     for op in [op for op in block if op.operation.name == "stablehlo.custom_call"]:
         actual, expected = op.operands
         producer = actual.owner
-        if producer.name == "func.call" and producer.callee.value == "expected":
+        if producer.name == "func.call" and producer.attributes["callee"].value == "expected":
             actual, expected = expected, actual
         pairs.append((actual, expected))
         op.erase()

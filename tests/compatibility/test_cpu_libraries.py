@@ -6,7 +6,7 @@ import textwrap
 import numpy as np
 import pytest
 
-from processes import run
+from support.processes import run
 
 
 def needs(package):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from stock import assert_same_bits, on_keel
+from support.stock import assert_same_bits, on_keel
 
 rng = np.random.default_rng(0)
 NAN, INF = np.nan, np.inf

@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding, reshard
 from jax.sharding import PartitionSpec as P
 
 from jax_keel.passes.distributed.spmd import shardy
-from meshes import assert_as_stock, mesh_of, run
+from support.meshes import assert_as_stock, mesh_of, run
 
 X = np.random.default_rng(0).integers(-9, 9, (8, 12)).astype(np.float32)
 ROWS = np.array([3, 3, 0, 7, 9, -1, 2, 3], np.int32)

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import jax_keel
-from fused_graphs import RandomGraphs, build, compute, loop, plan
 from jax_keel.plan.program import Call, Launch
+from support.fused_graphs import RandomGraphs, build, compute, loop, plan
 
 LAYER = 1 << 14
 
@@ -50,7 +50,7 @@ def test_a_budget_reaches_into_loops():
 
 def test_what_is_costly_to_recompute_is_swapped_on_a_stream_of_its_own_and_prefetched():
     program = plan(build([1], lambda x: there_and_back(x, 48, 1e-3)), budget=6 * LAYER)
-    calls = {n: program.handlers[task.handler] for n, task in enumerate(program.tasks) if isinstance(task, Call)}
+    calls = {n: program.handlers[task.handler].name for n, task in enumerate(program.tasks) if isinstance(task, Call)}
     reads = [n for n, name in calls.items() if name == "keel_swap_in"]
     assert reads and all(program.tasks[n].stream == 1 for n in reads)
     assert not any(n in program.tasks[n + 1].waits for n in reads)

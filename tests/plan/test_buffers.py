@@ -3,12 +3,12 @@ import dataclasses
 import numpy as np
 import pytest
 
-from fused_graphs import RandomGraphs, array, build, call, case, compute, elementwise, loop, plan, update, view
 from jax_keel.ir import ops
 from jax_keel.plan.emit import emit
 from jax_keel.plan.memory import lay_out
 from jax_keel.plan.program import Call, Case, Copy, Launch, Space, While
-from plan_checker import check
+from support.fused_graphs import RandomGraphs, array, build, call, case, compute, elementwise, loop, plan, update, view
+from support.plan_checker import check
 
 
 def all_tasks(tasks):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from stock import on_stock
+from support.stock import on_stock
 
 NEAR_MISSES = {
     "swapped": lambda a, b: (b, a),

@@ -1,9 +1,9 @@
 import functools
 
-from fused_graphs import array, build, call, compute, elementwise, loop, plan, update
 from jax_keel.ir.graph import Graph
 from jax_keel.plan.order import order
 from jax_keel.plan.program import Copy
+from support.fused_graphs import array, build, call, compute, elementwise, loop, plan, update
 
 LARGE = 1 << 16
 
@@ -38,7 +38,7 @@ def test_an_old_carry_is_read_before_the_new_one_is_made():
 def test_effects_keep_their_order():
     x = build([64], lambda x: x).parameters[0]
     large = compute(x, size=LARGE, name="large")
-    first = call("first", [x], [array(LARGE)], has_side_effect=True)
-    second = call("second", [large], [], has_side_effect=True)
+    first = call("first", [x], [array(LARGE)], has_effect=True)
+    second = call("second", [large], [], has_effect=True)
     ordered = names(order(Graph([x], [large.producer, first, second], [])))
     assert ordered.index("first") < ordered.index("second")

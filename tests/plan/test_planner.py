@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import jax_keel
-from fused_graphs import build, compute, plan
 from jax_keel.plan.program import Space
+from support.fused_graphs import build, compute, plan
 
 
 def arena_size(buffers, offsets):

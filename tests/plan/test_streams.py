@@ -6,11 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from fused_graphs import RandomGraphs, array, build, call, compute, loop, plan, update
+from jax_keel.ir import ops
 from jax_keel.plan import streams
 from jax_keel.plan.memory import lay_out
-from plan_checker import check_races
-from stock import on_keel
+from support.fused_graphs import RandomGraphs, array, build, call, compute, loop, plan, update
+from support.plan_checker import check_races
+from support.stock import on_keel
 
 
 def chain(x, length=20, **kernel):
@@ -70,10 +71,13 @@ def test_independent_loops_run_side_by_side():
     assert streams_of(plan(build([64], lambda x: (run(x), run(x))), threads=2).tasks) == {0, 1}
 
 
-@pytest.mark.parametrize(("name", "has_effect"), [("print", True), ("callback:0", False)])
-def test_effects_and_python_stay_on_the_first_stream(name, has_effect):
+@pytest.mark.parametrize(
+    "last",
+    [lambda xs: call("print", xs, [array(1)], has_effect=True), lambda xs: ops.Callback(xs, [array(1)], number=0)],
+)
+def test_effects_and_python_stay_on_the_first_stream(last):
     def branch(x):
-        return call(name, [chain(x, seconds=1e-5)], [array(1)], has_side_effect=has_effect).result
+        return last([chain(x, seconds=1e-5)]).result
 
     program = plan(build([64], lambda x: [branch(x) for _ in range(4)]), threads=2)
     assert streams_of(task for task in program.tasks if hasattr(task, "handler")) == {0}

@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 from jax_keel import _native
-from meshes import devices
+from support.meshes import devices
 
 pytestmark = pytest.mark.usefixtures("keel")
 

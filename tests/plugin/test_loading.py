@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 from jax_keel import _native
-from processes import run
+from support.processes import run
 
 ROOT = Path(__file__).parents[2]
 COMPUTE = """

@@ -2,7 +2,7 @@
 
 import pytest
 
-from processes import run_script
+from support.processes import run_script
 
 
 def test_ctrl_c_ends_endless_loops_and_spares_short_steps(tmp_path):
@@ -224,10 +224,10 @@ def test_ctrl_c_during_a_donating_call_leaves_its_results_to_be_stored(tmp_path)
 def test_a_fork_waits_for_another_threads_compilation(tmp_path):
     script = """
         import gc
-        from jax_keel import session
+        from jax_keel.driver import session
         warnings.simplefilter("ignore")
         has_begun, stages = threading.Event(), []
-        session.observers.append(lambda stage, *_: (has_begun.set(), time.sleep(0.01), stages.append(stage)))
+        session.observers.append(lambda stage, *_: (has_begun.set(), time.sleep(0.01), stages.append(stage.name)))
         threading.Thread(target=jax.jit(jnp.sin).lower(np.ones(3)).compile).start()
         has_begun.wait()
         if (child := os.fork()) == 0:

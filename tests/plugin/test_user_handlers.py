@@ -14,9 +14,9 @@ from jax._src.core import abstract_token
 from jax.experimental import io_callback
 
 import jax_keel
-from meshes import devices, mesh_of, run
-from processes import run_script
-from stock import assert_same_bits
+from support.meshes import devices, mesh_of, run
+from support.processes import run_script
+from support.stock import assert_same_bits
 
 ONE = jax.ShapeDtypeStruct((1,), np.int32)
 NAMES = "count with_token write_late copy_bytes throwing throwing_later team meet_devices whereabouts options".split()

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from jax import lax
 
-from graphs import raw_graph, unified_graph
-from stock import on_stock
 from support.compare import assert_agrees
 from support.evaluator import evaluate
 from support.generator.check import require_within
+from support.graphs import raw_graph, unified_graph
+from support.stock import on_stock
 
 F32 = np.float32
 X, Y = np.random.default_rng(0).standard_normal((2, 6, 20), F32)

@@ -1,5 +1,6 @@
 """A seeded sample of what `make fuzz` runs, and that the generator can tell who is to blame."""
 
+import dataclasses
 import os
 import subprocess
 import sys
@@ -38,7 +39,8 @@ def test_a_wrong_rule_is_counted_found_blamed_on_its_stage_and_shrunk(monkeypatc
         x, y = op.operands
         return ops.Add.of(y, ops.Negate.of(x))
 
-    monkeypatch.setitem(session.STAGES, "buckets", lambda graph, _: rewrite(graph, commute_difference))
+    wrong = lambda stage: dataclasses.replace(stage, run=lambda graph, _: rewrite(graph, commute_difference))
+    monkeypatch.setattr(session, "STAGES", [wrong(x) if x.name == "buckets" else x for x in session.STAGES])
     with coverage.counting() as counts, pytest.raises(Fault) as caught:
         for seed in range(100):
             check(program := program_of(seed))

@@ -1,18 +1,14 @@
 """Checks on every compilation in a process."""
 
-import itertools
-
-import plan_checker
 from jax_keel.driver import session
 from jax_keel.ir.verifier import verify
 from jax_keel.plan.emit import emit
+from support import plan_checker
 
 
 def verify_compilations():
     """From now on each graph is verified after each stage, and each memory plan is checked."""
-    # The verifier knows the vocabulary that `unify` leaves.
-    verified = list(itertools.dropwhile(lambda stage: stage != "unify", session.STAGES))
-    session.observers.append(lambda stage, graph, _: stage in verified and verify(graph, stage))
+    session.observers.append(lambda stage, graph, _: verify(graph, stage.gives, stage.name))
     lay_out = session.lay_out
 
     def checked_lay_out(graph, *arguments, **keywords):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from jax_keel.ir import ops
@@ -17,7 +16,7 @@ def updates(op: Op) -> Pairs:
         return op.kernel.updates
     if isinstance(op, ops.While):
         return [(position, position) for position in range(len(op.results))]
-    return op.attributes.get("updates", ())
+    return op.updates if isinstance(op, ops.HandlerCall) else ()
 
 
 def reuses(op: Op) -> Pairs:
@@ -34,13 +33,17 @@ def base(value: Value) -> Value:
 
 def can_fail(op: Op) -> bool:
     """A handler can report an error, unless it is marked `can_fail=False`. An unbounded loop can be cancelled."""
-    if isinstance(op, ops.CustomCall):
-        return op.attributes.get("can_fail", True)
+    if isinstance(op, ops.HandlerCall):
+        return op.can_fail
     if isinstance(op, ops.Fusion):
-        return op.kernel.seconds == math.inf
+        return op.kernel.is_cancellable
     if isinstance(op, ops.While) and op.trip_count is None:
         return True
     return any(can_fail(inner) for region in op.regions for inner in region.ops)
+
+
+def is_background(op: Op) -> bool:
+    return isinstance(op, ops.HandlerCall) and op.background
 
 
 def last_uses(graph: Graph) -> dict[Value, int]:

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from jax_keel.ir.axes import Shape
-
-from jax_keel.codegen.families.registers import linear_algebra
 from jax_keel.ir import ops
+from jax_keel.ir.axes import Shape
 from jax_keel.ir.graph import PARAMETER, Graph, Op, Value
 
 # For each operand and then each result, its axis that runs along the batch, or None if all of it is shared.
@@ -57,11 +55,18 @@ def follow(op: Op, axes: Axes) -> Axes | None:
     return found if not found or _cross(op, next(iter(found)), found) else None
 
 
+def _factors(op: Op) -> Iterator[Factor]:
+    axis_map = op.axis_map()
+    for axis in range(op.result.rank):
+        if (sources := axis_map.sources(axis)) is not None:
+            yield [*sources, *[axis] * len(op.results)]
+
+
 def _cross(op: Op, value: Value, found: dict[Value, int]) -> list[Value] | None:
     """Carries the axis of one of an op's values over to the others, and lists those that have one."""
     values = [*op.operands, *op.results]
     slot = values.index(value)
-    factor = next((factor for factor in _factors(op) if factor[slot] == found[value]), None)
+    factor = next((factor for factor in _factors(op) if factor[slot] == found[value]), None) if op.results else None
     if factor is None:
         return None
     for x, axis in zip(values, factor, strict=True):
@@ -91,9 +96,13 @@ def _flood(control: Op, found: dict[Value, int]) -> bool:
     exits = set()
     for body in Graph([], [control]).bodies():
         for op in body.ops:
-            if op.is_lane_wise and isinstance(op.regions[0].results[0].producer, ops.Reduce):
+            if (
+                isinstance(op, ops.While)
+                and op.is_lane_wise
+                and isinstance(op.regions[0].results[0].producer, ops.Reduce)
+            ):
                 exits.add(op.regions[0].results[0].producer)
-            passes_on = isinstance(op, ops.Control) or isinstance(op, ops.Barrier)
+            passes_on = isinstance(op, (ops.Control, ops.Barrier))
             for values in _passed(op) if passes_on else ():
                 for value in values:
                     same.setdefault(value, []).extend(values)
@@ -148,79 +157,6 @@ def _are_distinct(batch: Batch, values: list[Value]) -> bool:
     return len(set(places)) == len(places)
 
 
-def _others(rank: int, excluded: Iterable[int]) -> list[int]:
-    return sorted(set(range(rank)).difference(excluded))
-
-
-def _factors(op: Op) -> Iterator[Factor]:
-    if not op.results:
-        return
-    name, count, shape = op.name, len(op.operands), op.result.shape
-    axes = range(len(shape))
-    whole = op.operands[0].shape if count else ()
-    if name in MAPS:
-        yield from ([axis] * (count + len(op.results)) for axis in axes)
-    elif name in ("concatenate", "cumulative", "reverse", "iota"):
-        mixed = op.dimensions if name == "reverse" else [op.iota_dimension if name == "iota" else op.dimension]
-        yield from ([axis] * (count + 1) for axis in _others(len(shape), mixed))
-    elif name == "transpose":
-        yield from zip(op.permutation, axes, strict=True)
-    elif name == "broadcast_in_dim":
-        sources = {axis: k for k, axis in enumerate(op.broadcast_dimensions) if whole[k] == shape[axis]}
-        yield from ((sources.get(axis), axis) for axis in axes)
-    elif name == "reshape":
-        places = {(math.prod(whole[:k]), extent): k for k, extent in enumerate(whole)}
-        yield from ((places[key], axis) for axis in axes if (key := (math.prod(shape[:axis]), shape[axis])) in places)
-    elif name in ("slice", "dynamic_slice"):
-        yield from ([axis, *[None] * (count - 1), axis] for axis in axes if whole[axis] == shape[axis])
-    elif name == "dynamic_update_slice":
-        update = op.operands[1].shape
-        yield from ([axis, axis, *[None] * (count - 2), axis] for axis in axes if update[axis] == shape[axis])
-    elif name == "pad":
-        paddings = zip(op.edge_padding_low, op.edge_padding_high, op.interior_padding, strict=True)
-        yield from ((axis, None, axis) for axis, padding in enumerate(paddings) if not any(padding))
-    elif name == "reduce":
-        for axis, source in enumerate(_others(len(whole), op.dimensions)):
-            yield [source] * (count // 2) + [None] * (count // 2) + [axis] * (count // 2)
-    elif name == "dot_general":
-        yield from _dot_factors(op)
-    elif name == "gather":
-        yield from _gather_factors(op)
-    elif name == "scatter" and count == 3:
-        yield from _scatter_factors(op)
-    elif name == "custom_call" and linear_algebra.is_inlined(op):
-        yield from ([axis] * (count + len(op.results)) for axis in range(len(whole) - 2))
-
-
-def _dot_factors(op: Op) -> Iterator[Factor]:
-    lhs, rhs = op.operands
-    pairs: list[Factor] = list(zip(op.lhs.batch, op.rhs.batch, strict=True))
-    pairs += [(k, None) for k in _others(lhs.rank, (*op.lhs.batch, *op.lhs.contracting))]
-    pairs += [(None, k) for k in _others(rhs.rank, (*op.rhs.batch, *op.rhs.contracting))]
-    for axis, natural in enumerate(op.permutation or range(len(pairs))):
-        yield (*pairs[natural], axis)
-
-
-def _gather_factors(op: Op) -> Iterator[Factor]:
-    operand, indices = op.operands
-    kept = _others(operand.rank, (*op.collapsed_slice_dims, *op.operand_batching_dims))
-    for source, axis in zip(kept, op.offset_dims, strict=True):
-        if op.slice_sizes[source] == operand.shape[source]:
-            yield source, None, axis
-    batching = dict(zip(op.start_indices_batching_dims, op.operand_batching_dims, strict=True))
-    index_axes = _others(indices.rank, [op.index_vector_dim])
-    for source, axis in zip(index_axes, _others(op.result.rank, op.offset_dims), strict=True):
-        yield batching.get(source), source, axis
-
-
-def _scatter_factors(op: Op) -> Iterator[Factor]:
-    operand, indices, updates = op.operands
-    kept = _others(operand.rank, (*op.inserted_window_dims, *op.input_batching_dims))
-    for axis, source in zip(kept, op.update_window_dims, strict=True):
-        if updates.shape[source] == operand.shape[axis]:
-            yield axis, None, source, axis
-    batching = dict(zip(op.scatter_indices_batching_dims, op.input_batching_dims, strict=True))
-    index_axes = _others(indices.rank, [op.index_vector_dim])
-    for source, axis in zip(index_axes, _others(updates.rank, op.update_window_dims), strict=True):
-        if source in batching:
-            yield batching[source], source, axis, batching[source]
+def top_values(region: Graph) -> list[Value]:
+    """The values that a fusion's `batch_axes` speaks of, in its order."""
+    return [*region.parameters, *(result for op in region.ops for result in op.results)]

@@ -10,20 +10,34 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from jax_keel.analysis.numerics import accumulator
-
 from jax_keel.analysis.independence import MIN_BATCH, Batch
-from jax_keel.codegen import elements
-from jax_keel.codegen.families.registers import linear_algebra
-from jax_keel.codegen.families.registers.bank import FEW, vector_axis
-from jax_keel.codegen.families.registers.views import STATIC_VIEWS
+from jax_keel.analysis.numerics import accumulator
 from jax_keel.ir import ops
 from jax_keel.ir.graph import Graph, Op, Value
 
 # A rough machine, on purpose the same for every target.
 _LANES = 8
-_READS = ("slice", "dynamic_slice", "gather")
-_WRITES = ("dynamic_update_slice", "scatter")
+# Up to this many scalars stay scalars under a cheap map: packing them would add more latency than it saves work.
+FEW = 4
+
+# Their indices are known while compiling, so they only rename registers.
+STATIC_VIEWS = (ops.StridedView, ops.Pad, ops.Concatenate)
+_READS = (ops.Slice, ops.DynamicSlice, ops.Gather)
+_WRITES = (ops.DynamicUpdateSlice, ops.Scatter)
+
+
+def vector_axis(shape: Sequence[int], width: int) -> int:
+    """The last axis, unless the array takes at most half as many registers along another."""
+    counts = [-(-extent // width) / extent for extent in shape]
+    best = min(reversed(range(len(shape))), key=counts.__getitem__)
+    return (
+        best if 2 * counts[best] <= counts[-1] and (shape[-1] < 3 or math.prod(shape) > 4 * width) else len(shape) - 1
+    )
+
+
+def is_written_out(op: Op) -> bool:
+    """Whether it is linear algebra of a type that registers can take."""
+    return isinstance(op, ops.LinearAlgebra) and op.operand.dtype.is_float
 
 
 @dataclass
@@ -86,7 +100,7 @@ class Survey:
         return total if self._overwritten.isdisjoint(graph.results) else None
 
     def _control(self, op: Op, homes: list[int | None]) -> Weight | None:
-        count, trips = len(op.results), op.trip_count
+        count = len(op.results)
         if op.has_effect:
             return None
         if isinstance(op, ops.While):
@@ -106,8 +120,9 @@ class Survey:
         self.homes.update({x: home for x, home in zip(op.results, leaving[0], strict=True) if home is not None})
         self._written.update(large)
         code = sum([weight.instructions for weight in found]) + sum(map(self._registers, op.results)) + 4
-        if isinstance(op, ops.Case):
+        if not isinstance(op, ops.While):
             return Weight(code, max([weight.executed for weight in found]))
+        trips = op.trip_count
         return Weight(code, math.inf if trips is None else trips and trips * (found[1].executed + 4))
 
     def _registers(self, value: Value) -> int:
@@ -120,50 +135,40 @@ class Survey:
 
     def _plain(self, op: Op, homes: list[int | None]) -> Weight | None:
         home = homes[0] if homes else None
-        if any(other is not None for other in homes[1:]) or not op.results or "blocks" in op.attributes:
+        if any(other is not None for other in homes[1:]) or not op.results:
             return None
-        if home is not None and op.name in _WRITES:
+        if home is not None and isinstance(op, _WRITES):
             self.homes[op.result] = home
             self._written.add(home)
-        elif any(map(self.is_large, op.results)) or (home is not None and op.name not in _READS):
+        elif any(map(self.is_large, op.results)) or (home is not None and not isinstance(op, _READS)):
             return None
         elif home is not None and isinstance(op, ops.Slice) and max(op.strides) > 1:
             return None
-        if home is not None and (op.name in _READS or op.attributes.get("combiner", "assign") != "assign"):
+        if home is not None and (isinstance(op, _READS) or (isinstance(op, ops.Scatter) and op.combiner != "assign")):
             self._read.add(home)
         count = self._instructions(op, home is not None)
         return None if count is None else Weight(count, count)
 
     def _instructions(self, op: Op, in_memory: bool) -> float | None:
-        name, size = op.name, self.batch.size
-        registers = self._registers(op.result)
-        if name in MAPS:
-            cycles = op.cycles
-            return 2 * cycles * (registers if self.batch.axes or cycles < 8 else -(-op.result.size // _LANES))
-        if name in STATIC_VIEWS or name in ("constant", "iota", BARRIER):
-            return registers if in_memory or (name == "transpose" and not self.batch.axes) else 0
-        if name == "dot_general":
-            shape, reduced = op.iteration_space()
-            steps = math.prod([shape[axis] for axis in reduced])
-            return (
-                steps * registers if self.batch.axes else 2 * min(steps * registers, steps * size(op.result) // 3 + 4)
-            )
-        if name in ("reduce", "cumulative"):
-            steps = size(op.operands[0]) if self.batch.axes or not op.combiner else 2 * self._registers(op.operands[0])
-            return (
-                (steps + 4)
-                * (8 if accumulator(op).is_compensated else 2)
-                * sum([inner.cycles for inner in op.regions[0].ops])
-            )
-        if name == "custom_call" and linear_algebra.is_inlined(op):
-            order = op.operands[0].shape[-1]
-            return size(op.result) * (order if self.batch.axes else 3 + order // 4)
-        if name not in (*_READS, *_WRITES) or (name == "scatter" and len(op.results) > 1):
+        size, registers, is_batched = self.batch.size, self._registers(op.result), bool(self.batch.axes)
+        if isinstance(op, ops.Map):
+            return 2 * op.cycles * (registers if is_batched or op.cycles < 8 else -(-op.result.size // _LANES))
+        if isinstance(op, (*STATIC_VIEWS, *ops.SOURCES, ops.Barrier)):
+            return registers if in_memory or (isinstance(op, ops.Transpose) and not is_batched) else 0
+        if isinstance(op, ops.Product):
+            whole = op.steps * registers
+            return whole if is_batched else 2 * min(whole, op.steps * size(op.result) // 3 + 4)
+        if isinstance(op, (ops.Reduce, ops.Cumulative)):
+            steps = size(op.operand) if is_batched or not op.combiner else 2 * self._registers(op.operand)
+            return (steps + 4) * (8 if accumulator(op).is_compensated else 2) * sum(x.cycles for x in op.regions[0].ops)
+        if is_written_out(op):
+            order = op.operand.shape[-1]
+            return size(op.result) * (order if is_batched else 3 + order // 4)
+        if not isinstance(op, (*_READS, *_WRITES)) or len(op.results) > 1 or not all(x.size for x in op.operands):
             return None
-        if not all(value.size for value in op.operands):
-            return None
-        windows = size(op.operands[1]) if name in ("gather", "scatter") else 1
-        moved = op.result if name in _READS else op.operands[2 if name == "scatter" else 1]
-        if in_memory or (name in _READS and not self.batch.axes):
+        windows = size(op.operands[1]) if isinstance(op, (ops.Gather, ops.Scatter)) else 1
+        is_read = isinstance(op, _READS)
+        if in_memory or (is_read and not is_batched):
+            moved = op.result if is_read else op.operands[2 if isinstance(op, ops.Scatter) else 1]
             return 4 * windows + 2 * self._registers(moved)
-        return windows * (4 + 2 * self._registers(op.operands[0]))
+        return windows * (4 + 2 * self._registers(op.operand))

@@ -22,7 +22,7 @@ from jax.extend.core import ClosedJaxpr
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
-from jax_keel.bridge import lowering
+from jax_keel.bridge import lowering, tracing
 from jax_keel.bridge.backends import PLATFORM
 
 MARK = "keel:"
@@ -164,7 +164,7 @@ def _lower_alone(ctx: Any, name: str, segment: Any, donated: tuple[bool, ...]) -
     known = inspect.signature(mlir.lower_jaxpr_to_module).parameters
     result = mlir.lower_jaxpr_to_module(name, segment, **{key: keywords[key] for key in keywords if key in known})
     ctx.module_context.add_keepalive(result.keepalive)
-    return lowering.serialize(result.module)
+    return tracing.serialize(result.module)
 
 
 def _emit(ctx: Any, call: CustomCall, operands: Sequence[ir.Value]) -> list[ir.Value]:

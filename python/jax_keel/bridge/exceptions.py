@@ -55,7 +55,7 @@ def raise_in_caller(error: Exception) -> None:
     to succeed, and the hook that JAX calls after it raises the error.
     """
     frame: FrameType | None = sys._getframe()
-    while frame and frame.f_globals.get("__name__", "").startswith((__name__, "jax_keel.passes.")):
+    while frame and frame.f_globals.get("__name__", "").startswith((__name__, "jax_keel.debug.probes.")):
         frame = frame.f_back
     if frame is None or frame.f_code.co_qualname == "ExecuteReplicated.__call__":
         raise error

@@ -16,7 +16,6 @@ from jax_keel import config
 REQUEST_ATTRIBUTE = "keel.request"
 # Names a table in this process, and so belongs in no cache key.
 CALLBACKS_ATTRIBUTE = "keel.callbacks"
-PROBE = "probe:"
 
 # The debug modes that a module can carry.
 OBSERVE = "observe"
@@ -52,10 +51,10 @@ class Request:
         """Whether no cache may stand in for the passes: they write files, or make probes that hold source lines."""
         return bool(self.options.check_nans or self.options.save_graphs or self.modes)
 
-    def add_probe(self, function: Callable[..., object]) -> str:
-        """The handler name by which a custom call reaches `function(inputs, outputs)`."""
+    def add_probe(self, function: Callable[..., object]) -> int:
+        """The number by which an op reaches `function(inputs, outputs)`."""
         self.probes.append(function)
-        return f"{PROBE}{len(self.probes) - 1}"
+        return len(self.probes) - 1
 
     def encode(self) -> str:
         """The options and the modes."""

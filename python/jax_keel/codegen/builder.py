@@ -258,6 +258,7 @@ class KernelBuilder(Builder):
         flops: int = 0,
         updates: Sequence[tuple[int, int]] = (),
         reuses: Sequence[tuple[int, int]] = (),
+        is_cancellable: bool = False,
     ) -> Kernel:
         return Kernel(
             self.function(),
@@ -269,4 +270,5 @@ class KernelBuilder(Builder):
             tuple(reuses),
             seconds,
             flops,
+            is_cancellable,
         )

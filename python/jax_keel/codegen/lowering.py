@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jax_keel.analysis.numerics import accumulator, arithmetic_type, is_exactly
+from jax_keel.analysis.numerics import arithmetic_type, is_exactly
 from jax_keel.codegen import index as indexing
 from jax_keel.codegen.expression import Apply, Constant, Fold, Guard, Load, Lookup, Node, Pick, Position
 from jax_keel.codegen.index import ZERO, Axis, Index
+from jax_keel.errors import KeelError
 from jax_keel.ir import dtypes, ops, regions
 from jax_keel.ir.dtypes import DType
 from jax_keel.ir.graph import PARAMETER, Graph, Op, Value
@@ -38,9 +39,38 @@ class Lowering:
             elif isinstance(op, ops.Map):
                 node = Apply(op, [self.element(operand, place) for operand in op.operands])
             else:
-                node = _LOWERINGS[op.name](self, op, place)
+                node = self._lower(op, place)
             self._known[key] = node
         return Pick(node, value.index) if value.index and op is not PARAMETER else node
+
+    def _lower(self, op: Op, place: Place) -> Node:
+        match op:
+            case ops.Reshape():
+                return self.element(op.operand, indexing.reshape(place, op.result.shape, op.operand.shape))
+            case ops.StridedView():
+                return self.element(op.operand, op.axis_map().locate(0, place, ZERO))
+            case ops.Constant():
+                return Constant(op.result.dtype, op.value.reshape(())[()])
+            case ops.Iota():
+                return Position(op.result.dtype, place[op.iota_dimension])
+            case ops.DynamicSlice():
+                return self.element(op.operand, self.window(op.operand, op.operands[1:], op.result.shape, place))
+            case ops.Fold():
+                return _reduction(self, op, place)
+            case ops.Pad():
+                return _pad(self, op, place)
+            case ops.Concatenate():
+                return _concatenate(self, op, place)
+            case ops.Gather():
+                return _gather(self, op, place)
+        raise KeelError(f"{op!r} cannot be inlined in a kernel. This is a bug in Keel.")
+
+    @staticmethod
+    def index_vector(indices: Value, batch: Place, axis: int) -> list[Place]:
+        """Where each component of one index vector is."""
+        if axis == indices.rank:
+            return [batch]
+        return [(*batch[:axis], ZERO + component, *batch[axis:]) for component in range(indices.shape[axis])]
 
     def lookup(self, value: Value, place: Place, high: int) -> Index:
         """An element of an integer array as an index, clamped to [0, high]."""
@@ -58,18 +88,19 @@ class Lowering:
         limits = (extent - size for extent, size in zip(operand.shape, sizes, strict=True))
         return tuple(self.lookup(start, (), high) + at for start, high, at in zip(starts, limits, place, strict=True))
 
-    def fold(self, op: Op, place: Place, axes: list[Axis]) -> Fold:
+    def fold(self, op: ops.Fold, place: Place, axes: list[Axis]) -> Fold:
         """A reduce or a dot over `axes`, without what `finish` adds. `place` is in its `iteration_space`."""
-        count, source, held = len(op.results), op.result.dtype, accumulator(op)
+        count, source, held = len(op.results), op.result.dtype, op.held
         if isinstance(op, ops.Product):
             source = arithmetic_type(source)
-            pairs = zip(op.operands, dot_operand_places(op, place), strict=True)
+            pairs = zip(op.operands, operand_places(op, place), strict=True)
             factors = [convert(self.element(value, at), value.dtype, source) for value, at in pairs]
-            times, combiner = ("and", "or") if source is dtypes.BOOL else ("multiply", "add")
+            combiner: ops.Combiner
+            times, combiner = (ops.And, "or") if source is dtypes.BOOL else (ops.Multiply, "add")
             term, start = _map(times, source, *factors), 0
         elif count == 1 and op.combiner:
             term, combiner = self.element(op.operands[0], place), op.combiner
-            start = self._start(op, held.dtype)
+            start = self._start(op, combiner, held.dtype)
             if source is dtypes.BOOL:
                 # Masks are slow to carry and to shuffle. Integers as wide as what they were made from are not.
                 held, start = held._replace(dtype=dtypes.U8 if type(term) is Load else dtypes.U32), int(start)
@@ -87,15 +118,15 @@ class Lowering:
         types = held.dtypes + [held.run_type] if held.run_type else held.dtypes
         return Fold(types, axes, [convert(term, source, types[-1])], starts, combiner, None, held)
 
-    def _start(self, reduce: Op, dtype: DType) -> Any:
+    def _start(self, reduce: ops.Fold, combiner: ops.Combiner, dtype: DType) -> Any:
         """What every lane begins with: the identity, or an initial +0, which does no more if it is added again."""
-        return 0 if reduce.combiner == "add" and self._starts_from(reduce, 0) else ops.neutral(reduce.combiner, dtype)
+        return 0 if combiner == "add" and self._starts_from(reduce, 0) else ops.neutral(combiner, dtype)
 
-    def _starts_from(self, reduce: Op, number: Any) -> bool:
+    def _starts_from(self, reduce: ops.Fold, number: Any) -> bool:
         initial = self.element(reduce.operands[1], ())
         return type(initial) is Constant and is_exactly(initial.value, number)
 
-    def finish(self, op: Op, fold: Fold, folded: Node) -> Node:
+    def finish(self, op: ops.Fold, fold: Fold, folded: Node) -> Node:
         """Applies the initial value, unless the fold has started from it, and rounds to the result's type."""
         if fold.region is not None:
             return folded
@@ -103,88 +134,31 @@ class Lowering:
         if isinstance(op, ops.Reduce) and not fold.held.is_ordered:
             if not (type(start) is Constant and self._starts_from(op, start.value)):
                 initial = convert(self.element(op.operands[1], ()), op.result.dtype, dtype)
-                folded = _map(fold.combiner or op.combiner, dtype, initial, folded)
+                folded = _map(Op.named[str(fold.combiner)], dtype, initial, folded)
         return convert(folded, dtype, op.result.dtype)
 
 
 def convert(node: Node, source: DType, to: DType) -> Node:
-    return node if source is to else Apply(Op("convert", [Value(source, ())], [(to, ())]), [node])
+    return node if source is to else Apply(ops.Convert([Value(source, ())], [(to, ())]), [node])
 
 
-def _map(name: str, dtype: DType, *arguments: Node) -> Node:
-    return Apply(Op(name, [Value(dtype, ())] * len(arguments), [(dtype, ())]), list(arguments))
+def _map(kind: type[Op], dtype: DType, *arguments: Node) -> Node:
+    return Apply(kind([Value(dtype, ())] * len(arguments), [(dtype, ())]), list(arguments))
 
 
-def dot_operand_places(op: Op, place: Place) -> tuple[Place, Place]:
-    """From a place in the result's axes followed by the contracted ones."""
-    rank = len(place) - len(op.lhs.contracting)
-    natural = list(place[:rank])
-    for at, axis in zip(place, op.attributes.get("permutation", ()), strict=False):
-        natural[axis] = at
-    free = iter(natural[len(op.lhs.batch) :])
-    sides = []
-    for operand, batching, contracting in (
-        (op.operands[0], op.lhs.batch, op.lhs.contracting),
-        (op.operands[1], op.rhs.batch, op.rhs.contracting),
-    ):
-        bound = dict(zip(batching, natural, strict=False)) | dict(zip(contracting, place[rank:], strict=True))
-        sides.append(tuple([bound[axis] if axis in bound else next(free) for axis in range(operand.rank)]))
-    return sides[0], sides[1]
+def operand_places(op: Op, place: Place) -> list[Place]:
+    """From a place in the op's iteration space."""
+    axis_map = op.axis_map()
+    return [axis_map.locate(slot, place, ZERO) for slot in range(len(op.operands))]
 
 
-def _reduction(lowering: Lowering, op: Op, place: Place) -> Node:
+def _reduction(lowering: Lowering, op: ops.Fold, place: Place) -> Node:
     shape, reduced = op.iteration_space()
     axes = {dimension: Axis(shape[dimension]) for dimension in sorted(reduced)}
     kept = iter(place)
     whole = tuple([indexing.of(axes[axis]) if axis in axes else next(kept) for axis in range(len(shape))])
     fold = lowering.fold(op, whole, list(axes.values()))
     return lowering.finish(op, fold, fold)
-
-
-def _constant(lowering: Lowering, op: Op, place: Place) -> Node:
-    return Constant(op.result.dtype, op.value.reshape(())[()])
-
-
-def _iota(lowering: Lowering, op: Op, place: Place) -> Node:
-    return Position(op.result.dtype, place[op.iota_dimension])
-
-
-def _reshape(lowering: Lowering, op: Op, place: Place) -> Node:
-    return lowering.element(op.operands[0], indexing.reshape(place, op.result.shape, op.operands[0].shape))
-
-
-def _transpose(lowering: Lowering, op: Op, place: Place) -> Node:
-    inner = list(place)
-    for at, axis in zip(place, op.permutation, strict=True):
-        inner[axis] = at
-    return lowering.element(op.operands[0], tuple(inner))
-
-
-def _broadcast(lowering: Lowering, op: Op, place: Place) -> Node:
-    pairs = zip(op.operands[0].shape, op.broadcast_dimensions, strict=True)
-    return lowering.element(op.operands[0], tuple([ZERO if extent == 1 else place[axis] for extent, axis in pairs]))
-
-
-def _slice(lowering: Lowering, op: Op, place: Place) -> Node:
-    steps = zip(place, op.start_indices, op.strides, strict=True)
-    return lowering.element(op.operands[0], tuple([at * stride + start for at, start, stride in steps]))
-
-
-def _reverse(lowering: Lowering, op: Op, place: Place) -> Node:
-    inner = list(place)
-    for axis in op.dimensions:
-        inner[axis] = op.result.shape[axis] - 1 - place[axis]
-    return lowering.element(op.operands[0], tuple(inner))
-
-
-def _windows(lowering: Lowering, op: Op, place: Place) -> Node:
-    rank = op.operands[0].rank
-    inner = list(place[:rank])
-    for axis, within, stride, dilation in zip(
-        op.dimensions, place[rank:], op.window_strides, op.window_dilations, strict=True
-    ):
-        inner[axis] = indexing.combine(((place[axis], stride), (within, dilation)))
-    return lowering.element(op.operands[0], tuple(inner))
 
 
 def _guard(dtype: DType, conditions: list[Index], then: Callable[[], Node], otherwise: Callable[[], Node]) -> Node:
@@ -194,14 +168,12 @@ def _guard(dtype: DType, conditions: list[Index], then: Callable[[], Node], othe
     return Guard(dtype, undecided, then(), otherwise()) if undecided else then()
 
 
-def _pad(lowering: Lowering, op: Op, place: Place) -> Node:
+def _pad(lowering: Lowering, op: ops.Pad, place: Place) -> Node:
     operand, padding = op.operands
     if not operand.size:
         return lowering.element(padding, ())
     inner, conditions = [], []
-    for at, extent, whole, low, interior in zip(
-        place, operand.shape, op.result.shape, op.edge_padding_low, op.interior_padding, strict=True
-    ):
+    for at, extent, whole, (low, _, interior) in zip(place, operand.shape, op.result.shape, op.paddings, strict=True):
         shifted, last = at - low, (extent - 1) * (interior + 1)
         if low > 0:
             conditions.append(shifted)
@@ -218,7 +190,7 @@ def _pad(lowering: Lowering, op: Op, place: Place) -> Node:
     )
 
 
-def _concatenate(lowering: Lowering, op: Op, place: Place) -> Node:
+def _concatenate(lowering: Lowering, op: ops.Concatenate, place: Place) -> Node:
     axis = op.dimension
 
     def among(pieces: list[Value], at: Index) -> Node:
@@ -232,39 +204,10 @@ def _concatenate(lowering: Lowering, op: Op, place: Place) -> Node:
     return among([operand for operand in op.operands if operand.size], place[axis])
 
 
-def _dynamic_slice(lowering: Lowering, op: Op, place: Place) -> Node:
-    operand, *starts = op.operands
-    return lowering.element(operand, lowering.window(operand, starts, op.result.shape, place))
-
-
-def _gather(lowering: Lowering, op: Op, place: Place) -> Node:
-    operand, indices = op.operands
-    batch = [at for axis, at in enumerate(place) if axis not in op.offset_dims]
-    offsets = (place[axis] for axis in op.offset_dims)
-    dropped = (*op.collapsed_slice_dims, *op.operand_batching_dims)
-    inner = [ZERO if axis in dropped else next(offsets) for axis in range(operand.rank)]
-    vector_axis = op.index_vector_dim
-    for axis, indices_axis in zip(op.operand_batching_dims, op.start_indices_batching_dims, strict=True):
-        inner[axis] = batch[indices_axis - (indices_axis > vector_axis)]
-    for component, axis in enumerate(op.start_index_map):
-        at = batch if vector_axis == indices.rank else [*batch[:vector_axis], ZERO + component, *batch[vector_axis:]]
-        inner[axis] += lowering.lookup(indices, tuple(at), operand.shape[axis] - max(op.slice_sizes[axis], 1))
+def _gather(lowering: Lowering, op: ops.Gather, place: Place) -> Node:
+    (operand, indices), sizes = op.operands, op.slice_sizes
+    inner = list(op.axis_map().locate(0, place, ZERO))
+    batch = tuple([at for axis, at in enumerate(place) if axis not in op.offset_dims])
+    for axis, at in zip(op.start_index_map, lowering.index_vector(indices, batch, op.index_vector_dim), strict=True):
+        inner[axis] += lowering.lookup(indices, at, operand.shape[axis] - sizes[axis])
     return lowering.element(operand, tuple(inner))
-
-
-_LOWERINGS: dict[str, Callable[[Lowering, Op, Place], Node]] = {
-    "constant": _constant,
-    "iota": _iota,
-    "reshape": _reshape,
-    "transpose": _transpose,
-    "broadcast_in_dim": _broadcast,
-    "slice": _slice,
-    "reverse": _reverse,
-    "windows": _windows,
-    "pad": _pad,
-    "concatenate": _concatenate,
-    "dynamic_slice": _dynamic_slice,
-    "gather": _gather,
-    "reduce": _reduction,
-    "dot_general": _reduction,
-}

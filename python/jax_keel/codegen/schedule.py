@@ -5,10 +5,10 @@ from __future__ import annotations
 import importlib
 from collections.abc import Callable, Hashable
 
-from jax_keel.analysis.hashing import frozen, structure
+from jax_keel.analysis.hashing import operation
 from jax_keel.codegen.families import nest
 from jax_keel.ir import ops
-from jax_keel.ir.graph import Graph, Op
+from jax_keel.ir.graph import Graph
 from jax_keel.ir.kernel import Kernel
 from jax_keel.machine.target import Target
 
@@ -21,31 +21,26 @@ def schedule(
 ) -> Graph:
     """Equal fusions share one kernel. `started` is told of each new one, so that building can begin."""
     runs = _runs(graph)
-    twins: dict[Hashable, list[Op]] = {}
+    twins: dict[Hashable, list[ops.Fusion]] = {}
     for fusion in runs:
-        key = (frozen(fusion.attributes), *map(structure, fusion.regions)) if len(runs) > 1 else None
-        twins.setdefault(key, []).append(fusion)
-    for fusions in twins.values():
-        if fusions[0].family == "nest":
-            repeats = max([runs[fusion] for fusion in fusions])
-            kernel = nest.schedule(fusions[0], target, generic=generic, repeats=repeats)
-        elif fusions[0].family == "cumulative":
-            from jax_keel.codegen.families import cumulative
-
-            kernel = cumulative.schedule(fusions[0], target, generic=generic)
+        twins.setdefault(operation(fusion) if len(runs) > 1 else None, []).append(fusion)
+    for first, *others in twins.values():
+        if first.family == "nest":
+            kernel = nest.schedule(first, target, generic=generic, repeats=max([runs[x] for x in (first, *others)]))
         else:
-            # A family is the module of its name, imported by the first program that needs it.
-            kernel = importlib.import_module(f"jax_keel.codegen.{fusions[0].family}").schedule(fusions[0], target)
+            # A family is the module of its name. Importing them all would add 90 ms to a process's first eager op.
+            family = importlib.import_module(f"jax_keel.codegen.families.{first.family}")
+            kernel = family.schedule(first, target, **({"generic": generic} if first.family == "cumulative" else {}))
         if started:
             started(kernel)
-        for fusion in fusions:
-            fusion.kernel = kernel
+        for fusion in (first, *others):
+            fusion.scheduled = kernel
     return graph
 
 
-def _runs(graph: Graph) -> dict[Op, float]:
+def _runs(graph: Graph) -> dict[ops.Fusion, float]:
     """How often each fusion runs in one launch."""
-    runs: dict[Op, float] = {}
+    runs: dict[ops.Fusion, float] = {}
     pending = [(graph, 1.0)]
     for body, count in pending:
         for op in body.ops:
@@ -53,7 +48,6 @@ def _runs(graph: Graph) -> dict[Op, float]:
                 runs[op] = count
             elif isinstance(op, ops.Control):
                 # A sunk step counts once, so that it gets the kernels, and the bits, that it would get by itself.
-                is_loop = isinstance(op, ops.While) and not op.atomic
-                trips = op.attributes.get("trip_count", UNKNOWN_TRIPS) if is_loop else 1
+                trips = op.trips_or(UNKNOWN_TRIPS) if isinstance(op, ops.While) and not op.atomic else 1
                 pending += [(region, min(count * trips, 1e15)) for region in op.regions]
     return runs

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from jax_keel.codegen import elements
 from jax_keel.codegen.expression import Apply, Node, walk
 from jax_keel.codegen.index import ZERO, Axis, Index, of, unflatten
 from jax_keel.codegen.point import Point, counter, lane_index
@@ -21,7 +20,7 @@ def place_of(axis: Axis, shape: Sequence[int]) -> tuple[Index, ...]:
 
 def cycles(nodes: Sequence[Node]) -> float:
     """An estimate for one vector of each."""
-    return sum(times * (elements.cost(node.op) if type(node) is Apply else 0.5) for node, times in walk(nodes))
+    return sum(times * (node.op.cycles if type(node) is Apply else 0.5) for node, times in walk(nodes))
 
 
 def vector_at(point: Point, axis: Axis, start: Index, lanes: int) -> Point:

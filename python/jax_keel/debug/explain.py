@@ -10,14 +10,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_keel.analysis.numerics import accumulator, arithmetic_type
-from jax_keel.bridge import lowering
+from jax_keel.analysis.numerics import arithmetic_type
+from jax_keel.bridge import tracing
 from jax_keel.bridge.request import request
-from jax_keel.debug.report import Allocation, Fallback, Kernel, Report, Stage, Timing
+from jax_keel.debug.report import Allocation, Decision, Fallback, Kernel, Report, Stage, Timing
 from jax_keel.debug.summaries import to_numpy
 from jax_keel.driver import artifacts, loading, session
 from jax_keel.errors import KeelError
-from jax_keel.ir import ops
+from jax_keel.ir import decisions, ops
 from jax_keel.ir.graph import Graph, Op, Source
 from jax_keel.ir.stablehlo.reader import read
 from jax_keel.machine.target import host_target
@@ -28,7 +28,7 @@ from jax_keel.plan.program import Space
 Loops = tuple[int | None, ...]
 
 # These move bits without computing on them.
-_EXACT = frozenset(("select", "bitcast_convert", "dynamic_update_slice", "sort"))
+_EXACT = (ops.Select, ops.BitcastConvert, ops.DynamicUpdateSlice, ops.Sort)
 
 
 def explain(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
@@ -40,25 +40,24 @@ def explain(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
         raise TypeError(
             f"explain takes a function and its arguments, as in explain(f, x), but got a {type(f).__name__}."
         )
-    code, lowered = lowering.lower(f, *args, **kwargs)
+    code, lowered = tracing.lower(f, *args, **kwargs)
     stopwatch = _Stopwatch()
     module = read(code)
     if (partitions := module.attributes.get("mhlo.num_partitions", 1)) > 1:
-        from jax_keel.passes.distributed.spmd import partition_module
-
-        module = read(partition_module(code, partitions).code)
+        module = read(session.localise(session.Bytecode(code, partitions)).code)
     asked = request(module.attributes)
     # A fallback is something to report here, not to refuse; and probes are no part of the user's program.
     options = dataclasses.replace(asked.options, fallback="allow", check_nans=False)
     asked = dataclasses.replace(asked, options=options, modes=frozenset())
     compilation = session.Session(module, asked, host_target())
-    layout = session.plan(compilation, stopwatch.note)
+    with decisions.recording() as declined:
+        layout = session.plan(compilation, lambda stage, graph, _: stopwatch.note(stage.name, graph))
     stopwatch.note("memory", layout.graph)
     product = artifacts.assemble(layout, compilation.builds)
     stopwatch.note("build", layout.graph)
     program = loading.bind(product, asked, module.sources)
     stopwatch.note("load", layout.graph)
-    leaves = lowering.flat_arguments(f, lowered, *args, **kwargs)
+    leaves = tracing.flat_arguments(f, lowered, *args, **kwargs)
     has_effect = any(op.has_effect for op in layout.graph.ops)
 
     def run() -> list[Timing]:
@@ -78,9 +77,12 @@ def explain(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
         kernels=[_kernel(step, loops, waits, sites) for step, loops, waits in steps if not step.regions],
         fallbacks=[
             Fallback(name, str(source or Source()), reason, segment)
-            for segment, op in enumerate(op for op in layout.graph.walk() if "reasons" in op.attributes)
+            for segment, op in enumerate(op for op in layout.graph.walk() if isinstance(op, ops.Fallback))
             for name, source, reason in op.reasons
         ],
+        declined=list(
+            dict.fromkeys(Decision(op.label, str(op.source or Source()), x.choice, x.reason) for op, x in declined)
+        ),
         allocations=[
             Allocation(None if x.space is Space.ARENA else x.index, x.offset, x.size, x.first, x.last, repr(x.op))
             for x in layout.buffers
@@ -100,11 +102,19 @@ class _Stopwatch:
         self.stages: list[Stage] = []
         self.start = time.perf_counter()
 
-    def note(self, name: str, graph: Graph, *_: object) -> None:
+    def note(self, name: str, graph: Graph) -> None:
         seconds = time.perf_counter() - self.start
-        count = sum(len(body.ops) for body in graph.bodies())
+        count = _count_ops(graph, {})
         self.stages.append(Stage(name, self.stages[-1].ops_after if self.stages else count, count, seconds))
         self.start = time.perf_counter()
+
+
+def _count_ops(graph: Graph, known: dict[Graph, int]) -> int:
+    """A call counts as the ops of its function."""
+    if graph not in known:
+        listed = [op for body in graph.bodies() for op in body.ops]
+        known[graph] = sum(_count_ops(op.callee, known) if isinstance(op, ops.Call) else 1 for op in listed)
+    return known[graph]
 
 
 def _arrays(leaves: list[Any], layout: Layout) -> list[np.ndarray]:
@@ -125,17 +135,15 @@ def _steps(steps: list[Step], loops: Loops) -> Iterator[tuple[Step, Loops, list[
 
 def _kernel(step: Step, loops: Loops, waits: list[Step], sites: dict[Step, int]) -> Kernel:
     op = step.op
-    is_fusion = isinstance(op, ops.Fusion) and not step.is_copy
-    inside = list(op.regions[0].walk()) if is_fusion else []
-    members = [x for body in op.regions[0].bodies() for x in body.ops] if is_fusion else [op]
-    working = (
-        [x for x in members if not isinstance(x, ops.SOURCES) and not isinstance(x, ops.StridedView)] or members or [op]
-    )
+    fusion = op if isinstance(op, ops.Fusion) and not step.is_copy else None
+    inside = list(op.regions[0].walk()) if fusion else []
+    members = [x for body in op.regions[0].bodies() for x in body.ops] if fusion else [op]
+    working = [x for x in members if not isinstance(x, (*ops.SOURCES, ops.StridedView))] or members or [op]
     sources = [x.source for x in working if x.source and x.source.file]
     return Kernel(
         site=sites[step],
         name="copy" if step.is_copy else op.label,
-        family=op.family if is_fusion else "copy" if step.is_copy else "handler",
+        family=fusion.family if fusion else "copy" if step.is_copy else "handler",
         ops=() if step.is_copy else tuple(x.label for x in working),
         sources=tuple(dict.fromkeys(map(str, sources))),
         scopes=tuple(dict.fromkeys(source.scope for source in sources if source.scope)),
@@ -143,7 +151,7 @@ def _kernel(step: Step, loops: Loops, waits: list[Step], sites: dict[Step, int])
         stream=step.stream,
         waits=tuple(sites[other] for other in waits),
         loops=loops,
-        flops=op.kernel.flops if is_fusion else 0,
+        flops=fusion.kernel.flops if fusion else 0,
         bytes=sum(place.value.nbytes for place in (*step.inputs, *step.outputs)),
         precision=tuple(dict.fromkeys(change for x in inside if (change := _precision_change(x)))),
         estimated_seconds=step.seconds,
@@ -152,17 +160,15 @@ def _kernel(step: Step, loops: Loops, waits: list[Step], sites: dict[Step, int])
 
 def _precision_change(op: Op) -> str | None:
     """Where floats are computed in another type than they are given in."""
-    if not op.operands or op.name in _EXACT or not (isinstance(op, ops.Map) or isinstance(op, ops.STRUCTURED)):
+    if not op.operands or isinstance(op, _EXACT) or not isinstance(op, (ops.Map, *ops.STRUCTURED)):
         return None
     given = op.operands[0].dtype
     if not given.is_float:
         return None
     if isinstance(op, ops.Convert):
         used = op.result.dtype
-    elif isinstance(op, (ops.Reduce, ops.Cumulative, ops.Product)):
-        used = arithmetic_type(accumulator(op).dtype)
     else:
-        used = arithmetic_type(given)
+        used = arithmetic_type(op.accumulator.dtype if isinstance(op, ops.Combining) and op.accumulator else given)
     if not used.is_float or used is given:
         return None
     return f"{given} {'raised' if used.bits > given.bits else 'reduced'} to {used}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,8 +28,8 @@ class GraphFiles:
                 f"save_graphs is {root!r}, where Keel cannot make a folder ({error}). Choose another."
             ) from None
 
-    def save_stage(self, stage: str, graph: Graph, *_: object, kernel_bodies: bool = True) -> None:
-        largest = _LARGEST_CONSTANT if self.count else None
+    def save_stage(self, stage: str, graph: Graph, *, kernel_bodies: bool = True) -> None:
+        largest = _LARGEST_CONSTANT if self.count else math.inf
         text = write(graph, self.name, sources=True, largest_constant=largest, kernel_bodies=kernel_bodies)
         (self.folder / f"{self.count:02}_{stage}.mlir").write_text(text, encoding="utf-8")
         self.count += 1

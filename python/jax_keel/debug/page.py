@@ -7,8 +7,12 @@ import math
 import zlib
 from collections import defaultdict
 from html import escape
+from typing import TYPE_CHECKING
 
-from jax_keel.debug.report import Kernel, Report, Table, duration, headline, is_profiled, size, tables
+from jax_keel.debug.tables import Table, duration, headline, is_profiled, size, tables
+
+if TYPE_CHECKING:
+    from jax_keel.debug.report import Kernel, Report
 
 _WIDTH, _LEFT, _RIGHT, _TOP, _BOTTOM = 960, 84, 16, 10, 28
 _PLAN_HEIGHT, _LANE_HEIGHT = 240, 26

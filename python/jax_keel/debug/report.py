@@ -1,13 +1,15 @@
-"""What `explain` returns, and its form as text."""
+"""What `explain` returns."""
 
 from __future__ import annotations
 
 import os
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
+
+from jax_keel.debug.page import fragment, page
+from jax_keel.debug.tables import headline, tables
 
 
 class Stage(NamedTuple):
@@ -50,6 +52,15 @@ class Fallback(NamedTuple):
     segment: int
 
 
+class Decision(NamedTuple):
+    """A faster form that the compiler considered for an op, and why it did not take it."""
+
+    op: str
+    source: str
+    choice: str
+    reason: str
+
+
 class Allocation(NamedTuple):
     """A temporary. Its times are positions in the program, and both are included."""
 
@@ -70,14 +81,6 @@ class Timing(NamedTuple):
     calls: int
 
 
-class Table(NamedTuple):
-    title: str
-    header: Sequence[str]
-    rows: Sequence[Sequence[str]]
-    # The columns that hold figures.
-    numeric: range
-
-
 @dataclass(repr=False)
 class Report:
     """Prints as text, and shows as a page in a notebook."""
@@ -86,6 +89,7 @@ class Report:
     stages: list[Stage]
     kernels: list[Kernel]
     fallbacks: list[Fallback]
+    declined: list[Decision]
     allocations: list[Allocation]
     # The arena and the workers' scratch; the arena alone; and the most bytes in use at once, which bounds it below.
     scratch_bytes: int
@@ -105,13 +109,9 @@ class Report:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one HTML page that needs no other file and no network."""
-        from jax_keel.debug.page import page
-
         Path(path).write_text(page(self), encoding="utf-8", errors="replace")
 
     def _repr_html_(self) -> str:
-        from jax_keel.debug.page import fragment
-
         return fragment(self)
 
     def __repr__(self) -> str:
@@ -124,68 +124,3 @@ class Report:
                 padded = (x.rjust(widths[n]) if n in numeric else x.ljust(widths[n]) for n, x in enumerate(row))
                 lines.append(("  " + "  ".join(padded)).rstrip())
         return "\n".join(lines)
-
-
-def is_profiled(report: Report) -> bool:
-    return any(kernel.calls is not None for kernel in report.kernels)
-
-
-def size(count: float) -> str:
-    power = min(max(int(count).bit_length() - 1, 0) // 10, 4)
-    return f"{count / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
-
-
-def duration(seconds: float) -> str:
-    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
-    return f"{seconds * scale:.1f} {unit}"
-
-
-def _amount(count: int) -> str:
-    power = min((len(str(count)) - 1) // 3, 5)
-    return f"{count / 1000**power:.4g}{('', 'k', 'M', 'G', 'T', 'P')[power]}"
-
-
-def headline(report: Report) -> str:
-    facts = [
-        f"{report.stages[0].ops_after} ops became {len(report.kernels)} kernel{'s' * (len(report.kernels) != 1)}",
-        f"{_amount(report.flops)} FLOPs",
-        f"{size(report.scratch_bytes)} of scratch",
-        f"compiled in {duration(sum(stage.seconds for stage in report.stages))}",
-    ]
-    if is_profiled(report):
-        facts.append(f"{duration(sum(kernel.seconds or 0 for kernel in report.kernels))} in kernels")
-    return ", ".join(facts)
-
-
-def _kernel_row(kernel: Kernel, profiled: bool) -> list[str]:
-    counts = Counter(kernel.ops).most_common()
-    ops = [name if count == 1 else f"{count} {name}" for name, count in counts[:4]] + ["..."] * (len(counts) > 4)
-    results = ", ".join(kernel.results[:2]) + (f" and {len(kernel.results) - 2} more" if kernel.results[2:] else "")
-    trips = " x ".join("?" if count is None else str(count) for count in kernel.loops)
-    timed = [duration(kernel.seconds or 0), str(kernel.calls)] if profiled else []
-    figures = [str(kernel.stream), trips, _amount(kernel.flops), size(kernel.bytes), *timed]
-    texts = (kernel.sources, kernel.scopes, ops, kernel.precision)
-    return [f"{kernel.site} {kernel.name}", *figures, results, *map(", ".join, texts)]
-
-
-def tables(report: Report) -> list[Table]:
-    profiled = is_profiled(report)
-    figures = ["stream", "trips", "FLOPs", "bytes", *(["time", "calls"] if profiled else [])]
-    header = ["kernel", *figures, "results", "source", "scope", "ops", "precision"]
-    memory = {
-        "scratch": report.scratch_bytes,
-        "of which the arena": report.arena_bytes,
-        "lower bound (live bytes)": report.live_bytes,
-        "recomputed": report.recomputed_bytes,
-        "swapped": report.swapped_bytes,
-    }
-    stages = [(x.name, str(x.ops_before), str(x.ops_after), duration(x.seconds)) for x in report.stages]
-    found = [
-        Table("Stages", ("stage", "ops before", "ops after", "time"), stages, range(1, 4)),
-        Table("Memory", ("what", "bytes"), [(name, size(count)) for name, count in memory.items()], range(1, 2)),
-        Table("Kernels", header, [_kernel_row(x, profiled) for x in report.kernels], range(1, 1 + len(figures))),
-    ]
-    if report.fallbacks:
-        rows = [(str(x.segment), x.op, x.source, x.reason) for x in report.fallbacks]
-        found.append(Table("Fallback to stock XLA:CPU", ("segment", "op", "source", "why"), rows, range(1)))
-    return found

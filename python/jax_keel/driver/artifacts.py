@@ -20,10 +20,10 @@ from jax_keel import _native
 from jax_keel.bridge.request import CALLBACKS_ATTRIBUTE, Request
 from jax_keel.codegen.llvm import native
 from jax_keel.driver import disk_cache, handlers, libraries, serialized
-from jax_keel.driver.kernels import Builds, Built
+from jax_keel.driver.builds import Builds, Built
 from jax_keel.driver.libraries import OPTIMISED, Library
+from jax_keel.ir import ops
 from jax_keel.machine.target import Target
-from jax_keel.passes.canonical.partition import CALLBACK
 from jax_keel.plan.emit import emit
 from jax_keel.plan.encode import encode
 from jax_keel.plan.layout import Layout
@@ -35,9 +35,9 @@ class Compiled:
 
     program: bytes
     built: Built
-    handlers: list[str]
+    handlers: list[ops.Handler]
     # For each task: what to call it, and its entry in the module's table of sources, if any.
-    sites: list[tuple[str, int | None]]
+    sites: list[tuple[str, Sequence[int] | None]]
     flops: int
     bytes_accessed: int
 
@@ -45,7 +45,7 @@ class Compiled:
 def assemble(layout: Layout, builds: Builds) -> Compiled:
     emitted = emit(layout)
     program = encode(emitted.program)
-    sites = [(op.label, getattr(op.source, "number", None)) for op in emitted.sites]
+    sites = [(op.label, getattr(op.source, "path", None)) for op in emitted.sites]
     built = builds.finish(emitted.kernels, _kernel_seconds(layout))
     return Compiled(program, built, emitted.program.handlers, sites, emitted.flops, emitted.bytes_accessed)
 
@@ -56,12 +56,10 @@ def _kernel_seconds(layout: Layout) -> dict[str, float]:
     pending = [(layout.steps, 1.0)]
     for steps, runs in pending:
         for step in steps:
-            attributes = step.op.attributes
             if step.regions:
-                trips = attributes.get("trip_count") if step.op.name == "while" else 1
-                pending += [(region, math.inf if trips is None else runs * max(trips, 1)) for region in step.regions]
-            elif step.op.name == "fusion" and not step.is_copy:
-                seconds[attributes["kernel"].code.name] += runs * max(step.seconds, 1e-9)
+                pending += [(region, runs * max(step.runs_or(math.inf), 1)) for region in step.regions]
+            elif isinstance(step.op, ops.Fusion) and not step.is_copy:
+                seconds[step.op.kernel.code.name] += runs * max(step.seconds, 1e-9)
     return seconds
 
 
@@ -69,7 +67,7 @@ def _kernel_seconds(layout: Layout) -> dict[str, float]:
 def _build_fingerprint() -> str:
     """Of Keel's sources, so that a checkout which is being edited never meets what its past self compiled."""
     sources = []
-    for folder, _, names in os.walk(os.path.dirname(__file__)):
+    for folder, _, names in os.walk(os.path.dirname(os.path.dirname(__file__))):
         for name in names:
             if name.endswith(".py"):
                 with open(f"{folder}/{name}", "rb", buffering=0) as file:
@@ -105,7 +103,8 @@ def _describe(compiled: Compiled, **more: Any) -> bytes:
 def _restore(description: dict[str, Any], program: bytes, home_of: Callable[[str, int], Library]) -> Compiled:
     kernels = description["kernels"]
     built = Built([name for name, _ in kernels], [home_of(name, level) for name, level in kernels])
-    return Compiled(program, built, **description["fields"])
+    fields = description["fields"]
+    return Compiled(program, built, **fields | {"handlers": [ops.Handler(*x) for x in fields["handlers"]]})
 
 
 def store(key: str, compiled: Compiled) -> None:
@@ -117,7 +116,7 @@ def store(key: str, compiled: Compiled) -> None:
 def find(key: str, serialized_product: Sequence[bytes], target: Target) -> Compiled | None:
     found = _adopt(key, serialized_product, target) or _fetch(key, target)
     # Whether a call is Keel's or the fallback's depends on which FFI targets this process has registered.
-    if found and all(name.startswith(CALLBACK) or handlers.is_known(name) for name in found.handlers):
+    if found and all(map(handlers.is_at_hand, found.handlers)):
         return found
     return None
 

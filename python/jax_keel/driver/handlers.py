@@ -9,10 +9,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from jax_keel import _native
 from jax_keel.bridge import context, ffi_targets
-from jax_keel.bridge.request import PROBE, Request
+from jax_keel.bridge.request import Request
 from jax_keel.errors import KeelError
-from jax_keel.passes.canonical.partition import CALLBACK, FALLBACK, report_fallback
+from jax_keel.ir.ops import Handler
+from jax_keel.passes.canonical.partition import report_fallback
 from jax_keel.plan.executable import Users
 
 # The one handler of Keel's own whose state outlasts a launch.
@@ -21,18 +23,24 @@ _DRAW = "keel_draw"
 HostCall = Callable[[Sequence[np.ndarray], Sequence[np.ndarray]], None]
 
 
-def is_known(name: str) -> bool:
-    return name.startswith((PROBE, "keel_")) or _find(name) is not None
+def is_known(target: str) -> bool:
+    return target.startswith("keel_") or _find(target) is not None
 
 
-def resolve(name: str, request: Request) -> Any:
-    """What `plan.executable.load` takes for the handler of that name."""
-    if name.startswith(CALLBACK):
-        return Users(_callback(int(name.removeprefix(CALLBACK)), request))
-    if name.startswith(PROBE):
-        return request.probes[int(name.removeprefix(PROBE))]
-    if name.startswith(FALLBACK):
-        return Users(_fallback(*name.removeprefix(FALLBACK).split("\n", 1), request=request))
+def is_at_hand(handler: Handler) -> bool:
+    """Whether a stored program can use it. Which ops fall back depends on the FFI targets that a process has."""
+    return handler.kind == "callback" or (handler.kind == "ffi" and is_known(handler.name))
+
+
+def resolve(wanted: Handler, request: Request) -> Any:
+    """What `plan.executable.load` takes for a handler."""
+    kind, name, number, text = wanted
+    if kind == "callback":
+        return Users(_callback(number, request))
+    if kind == "probe":
+        return request.probes[number]
+    if kind == "fallback":
+        return Users(_fallback(name, text, request=request))
     if (handler := _find(name)) is None:
         raise KeelError(f'The program calls the FFI target {name!r}. Register it for "cpu" or "keel" before loading.')
     ffi_targets.prepare(name)
@@ -45,8 +53,6 @@ def _find(name: str) -> Any:
 
 def _own(name: str) -> Any:
     if name.startswith("keel_"):
-        from jax_keel import _native
-
         try:
             return _native.handler(name)
         except (LookupError, RuntimeError, ValueError):

@@ -11,6 +11,7 @@ from jax_keel.bridge.request import Request
 from jax_keel.driver import artifacts, handlers, optimiser, serialized
 from jax_keel.driver.artifacts import Compiled
 from jax_keel.ir.graph import Source
+from jax_keel.ir.stablehlo.printing import plain_text
 from jax_keel.ir.stablehlo.sources import SourceTable
 from jax_keel.plan import executable
 from jax_keel.plan.executable import Executable
@@ -37,20 +38,20 @@ class Origin:
 class _Sites(Sequence[str]):
     """Such as "dot_general at model.py:41". Lines come from the module at hand, so they are right after an edit."""
 
-    def __init__(self, sites: Sequence[tuple[str, int | None]], sources: SourceTable) -> None:
+    def __init__(self, sites: Sequence[tuple[str, Sequence[int] | None]], sources: SourceTable) -> None:
         self._sites, self._sources = sites, sources
 
     def __len__(self) -> int:
         return len(self._sites)
 
     def __getitem__(self, site: Any) -> Any:
-        label, number = self._sites[site]
-        source = Source() if number is None else self._sources[number]
+        label, path = self._sites[site]
+        source = Source() if path is None else self._sources[path]
         return f"{label} at {source} ({source.scope})" if source.scope else f"{label} at {source}"
 
 
 def bind(product: Compiled, request: Request, sources: SourceTable) -> _native.Program:
-    bound = [handlers.resolve(name, request) for name in product.handlers]
+    bound = [handlers.resolve(handler, request) for handler in product.handlers]
     built = product.built
     program = executable.load(product.program, built.addresses, bound, _Sites(product.sites, sources), built)
     if built.provisional:
@@ -68,8 +69,6 @@ def load(product: Compiled, origin: Origin) -> Executable:
         return serialized.pack(code, artifacts.export(key, kept) if key and kept else ())
 
     def stablehlo() -> str:
-        from jax_keel.passes.distributed.spmd.printing import plain_text
-
         return plain_text(code)
 
     cost: dict[str, float] = {"flops": product.flops, "bytes accessed": product.bytes_accessed}

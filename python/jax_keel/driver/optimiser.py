@@ -12,7 +12,7 @@ import time
 
 from jax_keel import _native
 from jax_keel.driver import forks
-from jax_keel.driver.kernels import Builds, Built
+from jax_keel.driver.builds import Builds, Built
 
 # It waits this long, so that the caller gets its result first and a run of eager ops makes one batch.
 _GATHER_SECONDS = 0.02

@@ -3,36 +3,62 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import TYPE_CHECKING
 
+from jax_keel.bridge import transformations
 from jax_keel.bridge.request import Request, request
 from jax_keel.codegen.schedule import schedule
+from jax_keel.debug.graph_files import GraphFiles
 from jax_keel.driver import artifacts, collector, handlers, serialized
-from jax_keel.driver.kernels import Builds
+from jax_keel.driver.builds import Builds
 from jax_keel.driver.loading import Origin, bind, load
 from jax_keel.ir.graph import Graph
 from jax_keel.ir.stablehlo import mlir
+from jax_keel.ir.stablehlo.printing import through_hlo
 from jax_keel.ir.stablehlo.reader import Module, module_attributes, read, source_table
+from jax_keel.ir.verifier import (
+    CANONICAL,
+    ENCODED,
+    FUSED,
+    GLOBAL,
+    INLINED,
+    LOCAL,
+    NATIVE,
+    ORDERED,
+    READ,
+    ROUNDED,
+    SCHEDULED,
+    SELECTED,
+    Level,
+)
 from jax_keel.machine.target import Target, host_target
 from jax_keel.passes.canonical import unify
+from jax_keel.passes.canonical.inline import inline
 from jax_keel.passes.canonical.partition import partition
+from jax_keel.passes.distributed.buckets import bucket_all_reduces
+from jax_keel.passes.distributed.collectives import lower_collectives
 from jax_keel.passes.fusion import fuse
 from jax_keel.passes.fusion.multiply_adds import join_multiply_adds
 from jax_keel.passes.fusion.tiny import fuse_tiny
-from jax_keel.passes.layout.tall_matrices import transpose_tall_matrices
+from jax_keel.passes.layout.encodings import encode
+from jax_keel.passes.layout.ports import store_ports
 from jax_keel.passes.loops.outputs import blank_scan_outputs
 from jax_keel.passes.loops.products import defer_loop_dots
 from jax_keel.passes.loops.slabs import slabs
 from jax_keel.passes.loops.sunk import mark_sunk_loops
 from jax_keel.passes.select import is_small, select
 from jax_keel.passes.simplify import simplify
-from jax_keel.passes.simplify.narrowing import narrow_dots
+from jax_keel.passes.simplify.narrowing import narrow
 from jax_keel.plan.double_buffer import double_buffer
 from jax_keel.plan.executable import Executable
 from jax_keel.plan.layout import Layout
 from jax_keel.plan.memory import lay_out
 from jax_keel.plan.order import order
+
+if TYPE_CHECKING:
+    from jax_keel.passes.distributed.spmd import Partitioned
 
 
 @dataclass
@@ -49,9 +75,57 @@ class Session:
         self.builds = Builds(self.target)
 
 
-Stage = Callable[[Graph, Session], Graph]
-# Is told the name of each stage that has run, and the graph that it left.
-Observer = Callable[[str, Graph, Session], None]
+@dataclass(frozen=True)
+class Bytecode:
+    """A module before it is read, with what its caller has settled: the devices, and each port's layout."""
+
+    code: bytes
+    partitions: int = 1
+    layouts: Sequence[Sequence[int]] = ()
+    split: Partitioned | None = None
+
+
+@dataclass(frozen=True)
+class ModuleStage:
+    """A stage that works on MLIR. What these leave is what the caches know a program by."""
+
+    name: str
+    needs: Level
+    gives: Level
+    run: Callable[[Bytecode], Bytecode]
+
+
+@dataclass(frozen=True)
+class Stage:
+    """It takes a graph of the level that it `needs`, and leaves one of the level that it `gives`."""
+
+    name: str
+    needs: Level
+    gives: Level
+    run: Callable[[Graph, Session], Graph]
+
+
+# Is told each stage that has run, and the graph that it left.
+Observer = Callable[[Stage, Graph, Session], None]
+
+
+def _spmd(module: Bytecode) -> Bytecode:
+    if module.partitions == 1:
+        return module
+    from jax_keel.passes.distributed.spmd import partition_module
+
+    split = partition_module(module.code, module.partitions)
+    return replace(module, code=split.code, split=split)
+
+
+def _transform(module: Bytecode) -> Bytecode:
+    if not transformations.registered:
+        return module
+    return replace(module, code=through_hlo(module.code, transformations.transform))
+
+
+def _store_ports(module: Bytecode) -> Bytecode:
+    return replace(module, code=store_ports(module.code, module.layouts)) if any(module.layouts) else module
 
 
 def _select(graph: Graph, session: Session) -> Graph:
@@ -67,65 +141,67 @@ def _instrument(graph: Graph, session: Session) -> Graph:
     return instrument(graph, session.request, partial(_compile_graph, session), session.module.devices)
 
 
-def _collectives(graph: Graph, session: Session) -> Graph:
-    if session.module.devices == 1:
-        return graph
-    from jax_keel.passes.distributed.collectives import lower_collectives
-
-    return lower_collectives(graph, session.module.devices)
-
-
-def _buckets(graph: Graph, session: Session) -> Graph:
-    if session.module.devices == 1:
-        return graph
-    from jax_keel.passes.distributed.buckets import bucket_all_reduces
-
-    return bucket_all_reduces(graph)
-
-
-STAGES: dict[str, Stage] = {
+STAGES: list[ModuleStage | Stage] = [
+    # From all devices' program to one device's.
+    ModuleStage("spmd", GLOBAL, LOCAL, _spmd),
+    ModuleStage("hlo_transformations", LOCAL, LOCAL, _transform),
+    ModuleStage("ports", LOCAL, LOCAL, _store_ports),
+    Stage("read", LOCAL, READ, lambda graph, s: graph),
+    Stage("inline", READ, INLINED, lambda graph, s: inline(graph)),
+    Stage("instrument", INLINED, INLINED, _instrument),
     # One form for each idea.
-    "instrument": _instrument,
-    "collectives": _collectives,
-    "unify": lambda graph, s: unify(graph, winograd=s.request.options.winograd),
-    "simplify": lambda graph, s: simplify(graph),
-    "buckets": _buckets,
-    "partition": lambda graph, s: partition(graph, s.request.options, handlers.is_known),
+    Stage("collectives", INLINED, INLINED, lambda graph, s: lower_collectives(graph, s.module.devices)),
+    Stage("unify", INLINED, CANONICAL, lambda graph, s: unify(graph, winograd=s.request.options.winograd)),
+    Stage("simplify", CANONICAL, CANONICAL, lambda graph, s: simplify(graph)),
+    Stage("buckets", CANONICAL, CANONICAL, lambda graph, s: bucket_all_reduces(graph)),
+    Stage("partition", CANONICAL, NATIVE, lambda graph, s: partition(graph, s.request.options, handlers.is_known)),
     # Forms that run faster.
-    "narrow_dots": lambda graph, s: narrow_dots(graph),
-    "loop_dots": lambda graph, s: defer_loop_dots(graph, s.target),
-    "scan_outputs": lambda graph, s: blank_scan_outputs(graph),
-    "multiply_adds": lambda graph, s: join_multiply_adds(graph, s.target),
-    "fuse_tiny": lambda graph, s: graph if is_small(graph) else fuse_tiny(graph),
-    "tall_matrices": lambda graph, s: transpose_tall_matrices(graph),
-    "slabs": lambda graph, s: slabs(graph),
+    Stage("sunk_loops", NATIVE, NATIVE, lambda graph, s: mark_sunk_loops(graph)),
+    Stage("narrow", NATIVE, NATIVE, lambda graph, s: narrow(graph)),
+    Stage("loop_dots", NATIVE, NATIVE, lambda graph, s: defer_loop_dots(graph, s.target)),
+    Stage("slabs", NATIVE, NATIVE, lambda graph, s: slabs(graph)),
+    Stage("multiply_adds", NATIVE, ROUNDED, lambda graph, s: join_multiply_adds(graph, s.target)),
+    Stage("scan_outputs", ROUNDED, ROUNDED, lambda graph, s: blank_scan_outputs(graph)),
+    Stage("fuse_tiny", ROUNDED, ROUNDED, lambda graph, s: graph if is_small(graph) else fuse_tiny(graph)),
+    Stage("encode", ROUNDED, ENCODED, lambda graph, s: encode(graph, s.target)),
     # Kernels.
-    "select": _select,
-    "fuse": lambda graph, s: fuse(graph, generic=s.is_small),
-    "schedule": lambda graph, s: schedule(graph, s.target, generic=s.is_small, started=s.builds.start),
+    Stage("select", ENCODED, SELECTED, _select),
+    Stage("fuse", SELECTED, FUSED, lambda graph, s: fuse(graph, generic=s.is_small)),
+    Stage(
+        "schedule",
+        FUSED,
+        SCHEDULED,
+        lambda graph, s: schedule(graph, s.target, generic=s.is_small, started=s.builds.start),
+    ),
     # Preparing the memory plan.
-    "sunk_loops": lambda graph, s: mark_sunk_loops(graph),
-    "double_buffer": lambda graph, s: double_buffer(graph),
-    "order": lambda graph, s: order(graph, s.module.donors),
-}
+    Stage("double_buffer", SCHEDULED, SCHEDULED, lambda graph, s: double_buffer(graph)),
+    Stage("order", SCHEDULED, ORDERED, lambda graph, s: order(graph, s.module.donors)),
+]
 
 # These see every compilation. The tests put the verifier here.
 observers: list[Observer] = []
 
 
+def localise(module: Bytecode) -> Bytecode:
+    """Runs the stages that come before `read`."""
+    for stage in STAGES:
+        if isinstance(stage, ModuleStage):
+            module = stage.run(module)
+    return module
+
+
 def plan(session: Session, *more_observers: Observer) -> Layout:
-    """Runs the stages, and gives every value its place in memory."""
+    """Runs the stages from `read` on, and gives every value its place in memory."""
     module, watching = session.module, [*observers, *more_observers]
     graph, files = module.graph, None
     if folder := session.request.options.save_graphs:
-        from jax_keel.debug.graph_files import GraphFiles
-
         files = GraphFiles(folder, module.name)
-        watching.append(files.save_stage)
-    for name, stage in {"read": lambda graph, _: graph, **STAGES}.items():
-        graph = stage(graph, session)
-        for observer in watching:
-            observer(name, graph, session)
+        watching.append(lambda stage, graph, _: files.save_stage(stage.name, graph))
+    for stage in STAGES:
+        if isinstance(stage, Stage):
+            graph = stage.run(graph, session)
+            for observer in watching:
+                observer(stage, graph, session)
     layout = lay_out(graph, module.donors, module.spare_donors, budget=session.request.options.memory_budget)
     if files:
         files.save_plan(layout)

@@ -1,1 +1,1 @@
-"""The graph IR, its StableHLO reader and writer, its verifier and the rewrite machinery."""
+"""The graph IR: its types and ops, how it is edited and verified, and its form as StableHLO."""

@@ -62,6 +62,7 @@ I2, I4, I8, I16, I32, I64 = (_define(f"int{n}", f"i{n}", Kind.SIGNED, n) for n i
 U2, U4, U8, U16, U32, U64 = (_define(f"uint{n}", f"ui{n}", Kind.UNSIGNED, n) for n in (2, 4, 8, 16, 32, 64))
 F16, F32, F64 = (_define(f"float{n}", f"f{n}", Kind.FLOAT, n) for n in (16, 32, 64))
 BF16 = _define("bfloat16", "bf16", Kind.FLOAT, 16)
+PLAIN_FLOATS = (F16, BF16, F32, F64)
 C64 = _define("complex64", "complex<f32>", Kind.COMPLEX, 64)
 C128 = _define("complex128", "complex<f64>", Kind.COMPLEX, 128)
 for _format in ("e3m4", "e4m3", "e4m3fn", "e4m3fnuz", "e4m3b11fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"):

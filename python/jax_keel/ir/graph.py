@@ -1,16 +1,17 @@
-"""The graph IR: typed values, ops that keep StableHLO's names and meaning, and closed regions."""
+"""Values, the base of all ops, and graphs with closed regions."""
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import InitVar, dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
 
-from jax_keel.ir import ops
+from jax_keel.ir.axes import FIXED, Along, Axes, AxisMap, Shape
 from jax_keel.ir.dtypes import DType
 
-Shape = tuple[int, ...]
+Type = tuple[DType, Shape]
 
 
 @dataclass(frozen=True)
@@ -46,68 +47,148 @@ class Value:
         return self.size * self.dtype.size
 
     @property
-    def type(self) -> tuple[DType, Shape]:
+    def type(self) -> Type:
         return self.dtype, self.shape
 
     def __repr__(self) -> str:
         return f"{self.dtype}[{','.join(map(str, self.shape))}]"
 
 
-class Op:
-    """One operation. Its attributes read as fields, as in `op.permutation`; `graph/vocabulary.py` lists them."""
+@dataclass_transform(kw_only_default=True, eq_default=False)
+class _Declared:
+    """Makes the annotations of an op's class its attributes, which mypy checks as it would a dataclass's.
 
-    __slots__ = ("attributes", "name", "operands", "regions", "results", "source")
+    Real dataclasses would compile a constructor for each class whenever the compiler is imported.
+    """
+
+    __slots__ = ("has_effect", "operands", "regions", "results", "source")
+    results: list[Value]
+
+    # StableHLO's name without the dialect, where it has the op.
+    name: ClassVar[str] = ""
+    # Every class that has a name, by it.
+    named: ClassVar[dict[str, Any]] = {}
+    fields: ClassVar[tuple[str, ...]] = ()
+    defaults: ClassVar[dict[str, Any]] = {}
+
+    def __init_subclass__(cls, name: str = "", kw_only: bool = True) -> None:
+        if name:
+            cls.name = name
+            cls.named.setdefault(name, cls)
+        own = [key for key, text in inspect.get_annotations(cls).items() if not text.startswith("ClassVar")]
+        cls.fields = (*cls.fields, *own)
+        cls.defaults = {key: getattr(cls, key) for key in cls.fields if hasattr(cls, key)}
+
+
+class Op(_Declared, kw_only=False):
+    """One operation. A subclass in `ir/ops/` says all that it means. Its attributes are `vars(op)`, and no others."""
+
+    __slots__ = ()
+    if TYPE_CHECKING:
+        operands: list[Value]
+        # Of the results. By default they are inferred.
+        types: InitVar[Iterable[Type] | None] = None
+        regions: list[Graph] = []
+        source: Source | None = None
+        # Such an op is never removed, merged or repeated, and keeps its order among its like.
+        has_effect: bool = False
+
+    # The attributes that StableHLO writes. None means the fields; other names are properties.
+    spelling: ClassVar[tuple[str, ...] | None] = None
+    # False for an op that StableHLO lacks.
+    is_stablehlo: ClassVar[bool] = True
 
     def __init__(
         self,
-        name: str,
-        operands: Sequence[Value],
-        types: Iterable[tuple[DType, Shape]],
-        attributes: dict[str, Any] | None = None,
+        operands: list[Value],
+        types: Iterable[Type] | None = None,
         regions: Sequence[Graph] = (),
         source: Source | None = None,
+        has_effect: bool = False,
+        **attributes: Any,
     ) -> None:
-        self.name = name
+        if attributes or self.defaults:
+            self.__dict__ = self.defaults | attributes  # type: ignore[misc]
         self.operands = list(operands)
-        self.results = [Value(dtype, shape, self, index) for index, (dtype, shape) in enumerate(types)]
-        self.attributes = attributes if attributes is not None else {}
         self.regions = list(regions)
         self.source = source
+        self.has_effect = has_effect or (bool(regions) and any(region.has_effect for region in regions))
+        listed = self.infer() if types is None else types
+        self.results = [Value(dtype, shape, self, index) for index, (dtype, shape) in enumerate(listed)]
+
+    @classmethod
+    def read(cls, attributes: dict[str, Any], rank: int) -> dict[str, Any]:
+        """The op's attributes from StableHLO's, given the rank of its first result."""
+        implied = cls.spelling or ()
+        return {key: value for key, value in attributes.items() if key in cls.fields or key not in implied}
+
+    def infer(self) -> list[Type]:
+        """The results' types. An op that is free to choose them is given them when it is made."""
+        return types_of(self.results)
+
+    def is_valid(self) -> bool:
+        """What else must hold of the operands, the attributes and the results."""
+        return True
+
+    def iteration_space(self) -> tuple[Shape, Axes]:
+        """The points at which the op does one step of work, and which of those axes it folds over."""
+        return self.results[0].shape, ()
+
+    def axis_map(self) -> AxisMap:
+        """By default any element may depend on any other."""
+        return self._axis_map(mixed=range(self.result.rank))
+
+    def _axis_map(self, *reads: Sequence[Along], mixed: Iterable[int] = ()) -> AxisMap:
+        """Over the result's axes. Operands after the last of `reads` follow none of them."""
+        shapes = [x.shape for x in self.operands]
+        rest = [[FIXED] * len(shape) for shape in shapes[len(reads) :]]
+        return AxisMap(self.results[0].shape, shapes, [*reads, *rest], (), tuple(mixed))
+
+    @property
+    def cycles(self) -> float:
+        """Rough cycles of arithmetic for one vector of points."""
+        return 0.5
+
+    @property
+    def flops(self) -> int:
+        return 0
+
+    @property
+    def operand(self) -> Value:
+        return self.operands[0]
 
     @property
     def result(self) -> Value:
         return self.results[0]
 
     @property
-    def has_effect(self) -> bool:
-        """Such an op is never removed, merged or repeated, and keeps its order among its like."""
-        return bool(self.has_effect)
-
-    @property
     def label(self) -> str:
-        """What to call it before a user: a custom call by its handler, and a fusion by its lead."""
-        if isinstance(self, ops.CustomCall):
-            return str(self.attributes.get("call_target_name", self.name)).partition(":")[0]
-        if not isinstance(self, ops.Fusion) or not self.regions[0].ops:
-            return self.name
-        inside, roots = self.regions[0].ops, self.roots
-        return (
-            inside[roots[0]].name
-            if roots
-            else next((op for op in inside if isinstance(op, ops.While)), inside[-1]).name
-        )
+        """What to call it before a user."""
+        return self.name
 
-    def __getattr__(self, name: str) -> Any:
-        if name != "attributes" and name in self.attributes:
-            return self.attributes[name]
-        raise AttributeError(name)
+    def like(self, operands: Sequence[Value], types: Iterable[Type] | None = None, **changes: Any) -> Self:
+        """The same op on other operands, by default with the same types. It shares this one's regions."""
+        types = [(x.dtype, x.shape) for x in self.results] if types is None else types
+        attributes = vars(self) | changes if self.fields else changes
+        return type(self)(operands, types, self.regions, self.source, self.has_effect, **attributes)  # type: ignore[arg-type]
 
     def __repr__(self) -> str:
         return f"{self.label} at {self.source or Source()}"
 
 
-# The producer of every parameter, so that a rule can ask any value for `producer.name`.
-PARAMETER = Op("parameter", (), ())
+class Parameter(Op, name="parameter"):
+    """The producer of every parameter, so that a rule can ask any value what made it."""
+
+
+PARAMETER: Op = Parameter([], ())
+
+
+class Control(Op):
+    """Its regions work on arrays, and are graphs that passes enter. It has an effect if anything in them has."""
+
+    def inputs(self, region: Graph) -> dict[Value, Value]:
+        """For each parameter of a region that is the same whenever the region runs: the operand that it is."""
+        return dict(zip(region.parameters, self.operands[1:], strict=True))
 
 
 @dataclass(eq=False)
@@ -118,15 +199,12 @@ class Graph:
     ops: list[Op] = field(default_factory=list)
     results: list[Value] = field(default_factory=list)
 
-    def users(self) -> dict[Value, list[Op]]:
-        """The ops that read each value, once for each operand slot. Being a result is no use."""
-        users: dict[Value, list[Op]] = {value: [] for value in self.parameters}
-        for op in self.ops:
-            for operand in op.operands:
-                users[operand].append(op)
-            for result in op.results:
-                users[result] = []
-        return users
+    @property
+    def has_effect(self) -> bool:
+        return any(op.has_effect for op in self.ops)
+
+    def uses(self) -> Uses:
+        return Uses(self)
 
     def walk(self) -> Iterator[Op]:
         """Every op, those in regions included."""
@@ -140,7 +218,7 @@ class Graph:
         """This graph and the regions of all control flow in it, outer before inner."""
         found = [self]
         for graph in found:
-            found.extend(region for op in graph.ops if isinstance(op, ops.Control) for region in op.regions)
+            found.extend(region for op in graph.ops if isinstance(op, Control) for region in op.regions)
         return found
 
     def copy_into(self, ops: list[Op], arguments: Sequence[Value]) -> list[Value]:
@@ -157,10 +235,44 @@ class Graph:
         return graph
 
 
+class Uses(dict[Value, list[Op]]):
+    """A graph's use lists: the ops that read each value, once for each operand slot. `replace` keeps them right."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__((value, []) for value in graph.parameters)
+        self.graph, self._returned = graph, set(graph.results)
+        for op in graph.ops:
+            for operand in op.operands:
+                self[operand].append(op)
+            for result in op.results:
+                self[result] = []
+
+    def is_returned(self, value: Value) -> bool:
+        return value in self._returned
+
+    def is_read_once(self, value: Value) -> bool:
+        """Whether one operand slot reads it, and it is no result of the graph."""
+        return len(self[value]) == 1 and value not in self._returned
+
+    def replace(self, old: Value, new: Value) -> None:
+        readers, self[old] = self[old], []
+        for op in readers:
+            op.operands[op.operands.index(old)] = new
+        self.setdefault(new, []).extend(readers)
+        if old in self._returned:
+            self.graph.results = [new if result is old else result for result in self.graph.results]
+            self._returned = set(self.graph.results)
+
+
+def types_of(values: Iterable[Value]) -> list[Type]:
+    return [(x.dtype, x.shape) for x in values]
+
+
 def clone(op: Op, operands: Sequence[Value]) -> Op:
     """The same op on other operands, with regions of its own."""
-    types = [(result.dtype, result.shape) for result in op.results]
-    return Op(op.name, operands, types, dict(op.attributes), [region.copy() for region in op.regions], op.source)
+    twin = op.like(operands)
+    twin.regions = [region.copy() for region in op.regions]
+    return twin
 
 
 def collect(parameters: Sequence[Value], results: Sequence[Value]) -> Graph:

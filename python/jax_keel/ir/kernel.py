@@ -42,6 +42,8 @@ class Kernel:
     # Estimated time on one core. Infinite if it holds an unbounded loop.
     seconds: float = 0.0
     flops: int = 0
+    # It holds a loop of unknown length, and so may be ended by the cancel flag.
+    is_cancellable: bool = False
 
 
 def grain(chunks: int, seconds: float) -> int:

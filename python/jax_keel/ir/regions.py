@@ -4,25 +4,34 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Hashable, Sequence
+from typing import cast
 
 from jax_keel.ir import ops
 from jax_keel.ir.dtypes import BOOL, DType
 from jax_keel.ir.graph import Graph, Op, Value
+from jax_keel.ir.ops import Combiner
 
 # What arithmetic means on booleans.
-LOGICAL = {"add": "or", "maximum": "or", "multiply": "and", "minimum": "and"}
-_COMBINERS = frozenset(("add", "multiply", "maximum", "minimum", "and", "or", "xor"))
+LOGICAL: dict[Combiner, Combiner] = {"add": "or", "maximum": "or", "multiply": "and", "minimum": "and"}
+COMBINING_MAPS = (ops.Add, ops.Multiply, ops.Maximum, ops.Minimum, ops.And, ops.Or, ops.Xor)
+_EXTREMES: tuple[Combiner, ...] = ("argmax", "argmin")
 
 
-def combiner(region: Graph) -> str | None:
-    """The name that `graph/vocabulary.py` has for what this region does, if any."""
+def combiner_of(op: Op) -> Combiner:
+    """For one of `COMBINING_MAPS`."""
+    name = cast(Combiner, op.name)
+    return LOGICAL.get(name, name) if op.result.dtype is BOOL else name
+
+
+def combiner(region: Graph) -> Combiner | None:
+    """What this region is known to do, if anything."""
     if len(region.results) == 1:
         op = region.results[0].producer
-        if op.name in _COMBINERS and len(region.ops) == 1 and set(op.operands) == set(region.parameters):
-            return LOGICAL.get(op.name, op.name) if op.result.dtype is BOOL else op.name
+        if isinstance(op, COMBINING_MAPS) and len(region.ops) == 1 and set(op.operands) == set(region.parameters):
+            return combiner_of(op)
     elif len(region.results) == 2 and len(region.ops) == 9:
         formula = _formula(region)
-        for name in ("argmax", "argmin"):
+        for name in _EXTREMES:
             if formula == _extreme_formula(name, region.results[0].dtype, region.results[1].dtype):
                 return name
     return None
@@ -60,13 +69,13 @@ def _formula(region: Graph) -> Hashable:
     for op in region.ops:
         if not isinstance(op, (ops.Compare, ops.Select, ops.And, ops.Or)):
             return None
-        terms[op.result] = (op.name, *op.attributes.values(), *[terms[operand] for operand in op.operands])
+        terms[op.result] = (op.name, *vars(op).values(), *[terms[operand] for operand in op.operands])
     return tuple([terms[result] for result in region.results])
 
 
 def is_elementwise(region: Graph) -> bool:
     """Whether it holds only maps and constants, all of rank 0."""
-    return all((isinstance(op, ops.Map) or isinstance(op, ops.Constant)) and not op.result.shape for op in region.ops)
+    return all(isinstance(op, (ops.Map, ops.Constant)) and not op.result.shape for op in region.ops)
 
 
 def lift(region: Graph, arguments: Sequence[Value]) -> list[Value]:
@@ -77,7 +86,6 @@ def lift(region: Graph, arguments: Sequence[Value]) -> list[Value]:
         if isinstance(op, ops.Constant):
             lifted[op.result] = ops.splat(op.value, op.result.dtype, shape)
         else:
-            types = [(result.dtype, shape) for result in op.results]
-            copy = Op(op.name, [lifted[operand] for operand in op.operands], types, dict(op.attributes), (), op.source)
+            copy = op.like([lifted[x] for x in op.operands], [(x.dtype, shape) for x in op.results])
             lifted.update(zip(op.results, copy.results, strict=True))
     return [lifted[result] for result in region.results]

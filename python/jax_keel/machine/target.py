@@ -43,6 +43,8 @@ NEON = Target("neon", "aarch64", "generic", ("neon",), 16, 32, l1_bytes=64 << 10
 # Best first within each architecture.
 TARGETS = {target.name: target for target in (AVX512_BF16, AVX512, AVX2, SSE2, NEON)}
 
+# Of every buffer, in bytes: a cache line, and the widest vector.
+ALIGNMENT = 64
 # A kernel that takes less than this runs on the calling thread: a fork and join costs about a microsecond
 # with spinning workers, and the other core's cache starts cold.
 PARALLEL_SECONDS = 4e-6

@@ -84,12 +84,12 @@ def _with_totals(layout: Layout) -> Layout:
     for steps in layout.step_lists():
         computed = set()
         for op in (step.op for step in steps if not step.is_copy):
-            if op.call_target_name == "keel_swap_out":
-                layout.swapped_bytes += op.operands[0].nbytes
-            # A recomputation shares the original's attributes.
-            elif id(op.attributes) in computed:
-                layout.recomputed_bytes += sum(result.nbytes for result in op.results)
-            computed.add(id(op.attributes))
+            if ops.is_call_of(op, "keel_swap_out"):
+                layout.swapped_bytes += op.operand.nbytes
+            elif isinstance(op, ops.Fusion):
+                # A recomputation shares the original's region.
+                layout.recomputed_bytes += sum(x.nbytes for x in op.results) if op.regions[0] in computed else 0
+                computed.add(op.regions[0])
     return layout
 
 

@@ -89,7 +89,7 @@ class _Shared:
         self.clock += 1
         return self.clock - 1
 
-    def constant(self, op: Op) -> Buffer:
+    def constant(self, op: ops.Constant) -> Buffer:
         array = op.value
         if id(array) not in self.constants:
             self.constants[id(array)] = Buffer(array.nbytes, op, space=Space.CONSTANT, index=len(self.constants))
@@ -116,22 +116,26 @@ class _Region:
 
     def run(self, *, atomic: bool = False) -> list[Step]:
         """If `atomic`, no destination is written until every op that can fail has finished."""
-        ops, places = self.graph.ops, self.places
-        barrier = max((n for n, op in enumerate(ops) if aliasing.can_fail(op)), default=-1) if atomic else -1
-        if barrier >= 0:
-            self.needed_until = {buffer: max(until, barrier + 0.5) for buffer, until in self.needed_until.items()}
-        for position, op in enumerate(ops):
+        listed, places, fenced = self.graph.ops, self.places, []
+        last_fallible = max((n for n, op in enumerate(listed) if aliasing.can_fail(op)), default=-1) if atomic else -1
+        if last_fallible >= 0:
+            self.needed_until = {buffer: max(until, last_fallible + 0.5) for buffer, until in self.needed_until.items()}
+        for position, op in enumerate(listed):
             if isinstance(op, ops.Alias):
                 buffer, offset, _ = places[op.operands[0]]
-                places[op.results[0]] = Place(buffer, offset + op.attributes.get("offset", 0), op.results[0])
+                places[op.results[0]] = Place(buffer, offset + op.offset, op.results[0])
             elif isinstance(op, ops.Constant):
                 places[op.results[0]] = Place(self.shared.constant(op), 0, op.results[0])
+            elif isinstance(op, ops.Barrier):
+                fenced.append(len(self.steps))
             else:
                 self.add_step(op, position)
-            if position == barrier:
+            if position == last_fallible:
                 for destination in self.destinations:
                     destination.last = self.shared.clock - 1
         self.deliver()
+        for step in (self.steps[position] for position in fenced if position < len(self.steps)):
+            step.follows_barrier = True
         return self.steps
 
     def allocate(self, value: Value, op: Op) -> Place:
@@ -183,10 +187,10 @@ class _Region:
         time = self.shared.tick()
         step = Step(op, inputs, outputs, time, time)
         self.steps.append(step)
-        if isinstance(op, ops.Fusion) or isinstance(op, ops.CustomCall):
+        if isinstance(op, (ops.Fusion, ops.HandlerCall)):
             step.seconds = timing.op_seconds(op)
-        elif isinstance(op, ops.While) or isinstance(op, ops.Case):
-            step.regions = self.loop(step) if isinstance(op, ops.While) else self.branches(step, continued)
+        elif isinstance(op, ops.Control):
+            step.regions = self.loop(op, step) if isinstance(op, ops.While) else self.branches(step, continued)
             step.seconds = timing.control_seconds(op, step.regions)
             step.last = self.shared.tick()
         else:
@@ -199,18 +203,17 @@ class _Region:
             if place.buffer.size:
                 self.needed_until[place.buffer] = self.last_uses.get(place.value, position)
 
-    def loop(self, step: Step) -> list[list[Step]]:
-        condition, body = step.op.regions
+    def loop(self, op: ops.While, step: Step) -> list[list[Step]]:
+        condition, body = op.regions
         carries = _stand_ins(step.outputs)
         arguments = [Place(carry, 0, place.value) for carry, place in zip(carries, step.outputs, strict=True)]
         arguments += step.inputs[len(carries) :]
         tests: list[Step] = []
-        if step.op.trip_count is None:
+        if op.trip_count is None:
             region = _Region(self.shared, condition, step.inputs, [])
             tests = region.run()
             step.inputs.append(region.places[condition.results[0]])
-        atomic = step.op.atomic
-        return [tests, _Region(self.shared, body, arguments, carries).run(atomic=atomic)]
+        return [tests, _Region(self.shared, body, arguments, carries).run(atomic=op.atomic)]
 
     def branches(self, step: Step, continued: dict[int, int]) -> list[list[Step]]:
         lists = []

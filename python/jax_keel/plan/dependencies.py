@@ -37,21 +37,21 @@ class Dependencies:
         self.unused: list[int] = []
         self._weigh(graph, lineage)
 
-        # A node claims the values whose memory it wants to write. Their bystanders had better run before it.
+        # A node claims the values whose memory it wants to write. Their other readers had better run before it.
         self.claims: list[Sequence[int]] = [()] * len(self.ops)
         self.claimants: dict[int, list[int]] = {}
-        self.bystanders: list[Sequence[int]] = [()] * len(self.sizes)
-        # For each node, the values that it is a bystander of.
-        self.witnessed: list[list[int]] = [[] for _ in self.ops]
+        self.other_readers: list[Sequence[int]] = [()] * len(self.sizes)
+        # For each node, the values that it reads while another node claims them.
+        self.war_edges: list[list[int]] = [[] for _ in self.ops]
         self._claim(graph, overwritten, lineage, atomic)
 
     def with_views(self, nodes: Sequence[int]) -> list[Op]:
         """All the region's ops, given an order of the nodes."""
-        ops = list(self._followers.get(-1, ()))
+        listed = list(self._followers.get(-1, ()))
         for node in nodes:
-            ops.append(self.ops[node])
-            ops += self._followers.get(node, ())
-        return ops
+            listed.append(self.ops[node])
+            listed += self._followers.get(node, ())
+        return listed
 
     def _link(self, graph: Graph) -> None:
         numbers, producers = self._numbers, self._producers
@@ -126,6 +126,6 @@ class Dependencies:
         fallible = [node for node, op in enumerate(self.ops) if aliasing.can_fail(op)] if atomic else []
         for value, claimants in self.claimants.items():
             nodes = set(self.readers[value]).union(fallible if value in writable else ()).difference(claimants)
-            self.bystanders[value] = list(nodes)
+            self.other_readers[value] = list(nodes)
             for node in nodes:
-                self.witnessed[node].append(value)
+                self.war_edges[node].append(value)

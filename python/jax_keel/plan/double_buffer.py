@@ -6,6 +6,8 @@ the second writes where the first read, and nothing is copied.
 
 from __future__ import annotations
 
+from typing import TypeGuard
+
 from jax_keel.ir import ops
 from jax_keel.ir.graph import PARAMETER, Graph, Op, Value
 
@@ -18,17 +20,17 @@ def double_buffer(graph: Graph) -> Graph:
     """For a scheduled graph: kernels say which results may take an operand's memory."""
     for body in reversed(graph.bodies()):
         if any(map(_needs_two_buffers, body.ops)):
-            ops, body.ops = body.ops, []
-            for op in ops:
+            listed, body.ops = body.ops, []
+            for op in listed:
                 if _needs_two_buffers(op):
                     _take_two_steps(op, body.ops)
                 body.ops.append(op)
     return graph
 
 
-def _needs_two_buffers(op: Op) -> bool:
+def _needs_two_buffers(op: Op) -> TypeGuard[ops.While]:
     """Only a loop with a trip count may take two steps at once: its condition is never run. The rest is cost."""
-    if not isinstance(op, ops.While) or (op.trip_count or 0) < 4:
+    if not isinstance(op, ops.While) or op.trips_or(0) < 4:
         return False
     body = op.regions[1]
     if len(body.ops) > MAX_BODY or any(isinstance(inner, ops.Control) for inner in body.ops):
@@ -47,12 +49,12 @@ def _is_copied(carry: Value, result: Value) -> bool:
     return pair not in producer.kernel.reuses and pair not in producer.kernel.updates
 
 
-def _take_two_steps(loop: Op, before: list[Op]) -> None:
+def _take_two_steps(loop: ops.While, before: list[Op]) -> None:
     """An odd step goes in front of the loop. The condition keeps its meaning, since the counter counts steps."""
-    body, count = loop.regions[1], len(loop.results)
-    if loop.trip_count % 2:
+    body, count = loop.body, len(loop.results)
+    loop.trip_count, is_odd = divmod(loop.trip_count or 0, 2)
+    if is_odd:
         loop.operands[:count] = body.copy_into(before, loop.operands)
     second: list[Op] = []
     body.results = body.copy_into(second, [*body.results, *body.parameters[count:]])
     body.ops += second
-    loop.trip_count = loop.trip_count // 2

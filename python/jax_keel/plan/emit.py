@@ -4,16 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from jax_keel.ir import ops
 from jax_keel.ir.graph import Op
+from jax_keel.ir.kernel import Code
 from jax_keel.plan import timing
 from jax_keel.plan.layout import Layout, Place, Step
 from jax_keel.plan.program import Call, Case, Copy, Launch, Operand, Program, Task, While
-
-if TYPE_CHECKING:
-    from jax_keel.ir.kernel import Code
 
 
 @dataclass
@@ -58,8 +55,7 @@ def _total(steps: list[Step], measure: Callable[[Step], int]) -> int:
     total = 0
     for step in steps:
         if step.regions:
-            trips = step.op.trip_count
-            total += max(_total(region, measure) for region in step.regions) * (1 if trips is None else trips)
+            total += max(_total(region, measure) for region in step.regions) * int(step.runs_or(1))
         else:
             total += measure(step)
     return total
@@ -69,7 +65,7 @@ class _Emitter:
     def __init__(self, emitted: Emitted) -> None:
         self.emitted = emitted
         self.kernels: dict[str, int] = {}
-        self.handlers: dict[str, int] = {}
+        self.handlers: dict[ops.Handler, int] = {}
 
     def tasks(self, steps: list[Step]) -> list[Task]:
         tasks = []
@@ -82,20 +78,19 @@ class _Emitter:
         return tasks
 
     def task(self, step: Step) -> Task:
-        name, attributes = step.op.name, step.op.attributes
+        op = step.op
         if step.is_copy:
             return Copy(_operand(step.inputs[0]), _operand(step.outputs[0]))
-        if name == "while":
-            trips = attributes.get("trip_count")
-            predicate = _operand(step.inputs[-1]) if trips is None else None
-            return While(self.tasks(step.regions[0]), predicate, self.tasks(step.regions[1]), trips)
-        if name == "case":
+        if isinstance(op, ops.While):
+            predicate = _operand(step.inputs[-1]) if op.trip_count is None else None
+            return While(self.tasks(step.regions[0]), predicate, self.tasks(step.regions[1]), op.trip_count)
+        if isinstance(op, ops.Case):
             return Case(_operand(step.inputs[0]), [self.tasks(branch) for branch in step.regions])
         inputs, outputs = tuple(map(_operand, step.inputs)), tuple(map(_operand, step.outputs))
-        if name == "custom_call":
-            handler = self.handlers.setdefault(attributes["call_target_name"], len(self.handlers))
-            return Call(handler, inputs, outputs, attributes.get("backend_config") or {})
-        kernel = attributes["kernel"]
+        if isinstance(op, ops.HandlerCall):
+            return Call(self.handlers.setdefault(op.handler, len(self.handlers)), inputs, outputs, op.backend_config)
+        assert isinstance(op, ops.Fusion)
+        kernel = op.kernel
         number = self.kernels.setdefault(kernel.code.name, len(self.kernels))
         if number == len(self.emitted.kernels):
             self.emitted.kernels.append(kernel.code)

@@ -45,7 +45,7 @@ class _Player:
         self.memory = Residency(usage, target, policy)
         # The latest copy of each value of the old graph in the new one.
         self.copies: dict[Value, Value] = {value: value for value in usage.graph.parameters}
-        self.ops = [op for op in usage.graph.ops if isinstance(op, ops.Constant)]
+        self.ops: list[Op] = [op for op in usage.graph.ops if isinstance(op, ops.Constant)]
         self.copies.update((op.result, op.result) for op in self.ops)
         # Writing starts as soon as a value exists, though the reason for it shows only later.
         self.writes_after: dict[Op, list[Op]] = {}
@@ -59,8 +59,8 @@ class _Player:
             self.run(op)
             memory.retire_operands(op)
         results = [self.copy_of(result) for result in usage.graph.results]
-        ops = [each for op in self.ops for each in (op, *self.writes_after.get(op, ()))]
-        graph = Graph(usage.graph.parameters, ops, results)
+        listed = [each for op in self.ops for each in (op, *self.writes_after.get(op, ()))]
+        graph = Graph(usage.graph.parameters, listed, results)
         remove_dead(graph)
         return Rewritten(graph, self.peak, self.extra_seconds)
 
@@ -112,7 +112,8 @@ class _Player:
             memory.used -= inner
             memory.locked.subtract(op.results)
         operands = [self.copy_of(operand) for operand in op.operands]
-        self.ops.append(Op(op.name, operands, [x.type for x in op.results], op.attributes, regions, op.source))
+        self.ops.append(op.like(operands))
+        self.ops[-1].regions = regions
         self.copies.update((result, self.ops[-1].results[result.index]) for result in new)
 
     def fit_regions(self, op: Op, room: int) -> list[Graph]:
@@ -169,9 +170,9 @@ class _Player:
 
     def copy_of(self, value: Value) -> Value:
         base, offset = value, 0
-        while isinstance(base.producer, ops.Alias):
-            base, offset = base.producer.operands[0], offset + base.producer.attributes.get("offset", 0)
+        while isinstance(alias := base.producer, ops.Alias):
+            base, offset = alias.operand, offset + alias.offset
         if base is value:
             return self.copies[value]
-        self.ops.append(Op("view", [self.copies[base]], [value.type], {"offset": offset}, (), value.producer.source))
+        self.ops.append(ops.Alias([self.copies[base]], [value.type], [], value.producer.source, offset=offset))
         return self.ops[-1].result

@@ -64,8 +64,14 @@ class Step:
     regions: Sequence[list[Step]] = ()
     # An estimate for one core.
     seconds: float = 0.0
+    # No earlier step may run beside it, or beside a later one.
+    follows_barrier: bool = False
     stream: int = 0
     waits: tuple[int, ...] = ()
+
+    def runs_or(self, guess: float) -> float:
+        """How often its regions run, given a guess for a loop of unknown length."""
+        return self.op.trips_or(guess) if isinstance(self.op, ops.While) else 1
 
 
 @dataclass(slots=True)
@@ -113,7 +119,7 @@ class Layout:
 
     def scratch_bytes(self, threads: int) -> int:
         """The arena, and what the workers of the most demanding kernel need."""
-        ops = (step.op for steps in self.step_lists() for step in steps if not step.is_copy)
-        kernels = (op.kernel for op in ops if isinstance(op, ops.Fusion))
+        running = (step.op for steps in self.step_lists() for step in steps if not step.is_copy)
+        kernels = (op.kernel for op in running if isinstance(op, ops.Fusion))
         needs = (x.scratch_bytes * min(threads, -(-x.chunks // max(x.grain, 1))) for x in kernels)
         return self.arena_bytes + max(needs, default=0)

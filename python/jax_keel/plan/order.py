@@ -11,8 +11,9 @@ from __future__ import annotations
 import heapq
 from collections.abc import Mapping, Sequence
 
-from jax_keel.analysis.aliasing import Lineage
+from jax_keel.analysis.aliasing import Lineage, is_background
 from jax_keel.ir import ops
+from jax_keel.ir.editing import substitute
 from jax_keel.ir.graph import Graph, Op, Value
 from jax_keel.plan.dependencies import Dependencies
 
@@ -27,7 +28,7 @@ def order(graph: Graph, donors: Mapping[int, int] | None = None) -> Graph:
     for region, overwritten, atomic in pending:
         tasks = 0
         for op in region.ops:
-            tasks += not isinstance(op, ops.Alias) and not isinstance(op, ops.Constant)
+            tasks += not isinstance(op, (ops.Alias, ops.Constant))
             if isinstance(op, ops.While):
                 carries = {position: position for position in range(len(op.results))}
                 pending += [(op.regions[0], {}, False), (op.regions[1], carries, op.atomic)]
@@ -38,24 +39,18 @@ def order(graph: Graph, donors: Mapping[int, int] | None = None) -> Graph:
             region.ops = _best_order(Dependencies(region, overwritten, lineage, atomic=atomic))
     for region, _, _ in pending:
         if any(isinstance(op, ops.Barrier) for op in region.ops):
-            _remove_barriers(region)
+            _empty_barriers(region)
     return graph
 
 
-def _remove_barriers(graph: Graph) -> None:
-    """The order now keeps what they ask for, unless streams undo it. So the task after each is marked."""
+def _empty_barriers(graph: Graph) -> None:
+    """The order now keeps what they ask for. They stay only so that streams do not undo it."""
     replaced: dict[Value, Value] = {}
-    ops, graph.ops, is_due = graph.ops, [], False
-    for op in ops:
-        op.operands = [replaced.get(operand, operand) for operand in op.operands]
+    for op in graph.ops:
         if isinstance(op, ops.Barrier):
-            replaced.update(zip(op.results, op.operands, strict=True))
-            is_due = True
-            continue
-        if is_due and not isinstance(op, (ops.Alias, ops.Constant)):
-            op.attributes, is_due = op.attributes | {"follows_barrier": True}, False
-        graph.ops.append(op)
-    graph.results = [replaced.get(result, result) for result in graph.results]
+            replaced.update(zip(op.results, [replaced.get(x, x) for x in op.operands], strict=True))
+            op.operands, op.results = [], []
+    substitute(graph, replaced)
 
 
 def _best_order(graph: Dependencies) -> list[Op]:
@@ -114,21 +109,21 @@ def _schedule(graph: Dependencies, priorities: Sequence[int]) -> tuple[int, list
     missing = [len(predecessors) for predecessors in graph.predecessors]
     unread = [len(readers) for readers in graph.readers]
     # For a value, its readers that have yet to run and do not overwrite it. For an op, its claims that still have some.
-    bystanders = [len(nodes) for nodes in graph.bystanders]
-    blocked = [sum([bystanders[value] > 0 for value in claims]) if claims else 0 for claims in graph.claims]
+    other_readers = [len(nodes) for nodes in graph.other_readers]
+    blocked = [sum([other_readers[value] > 0 for value in claims]) if claims else 0 for claims in graph.claims]
     freed = [sum([sizes[value] for value in values if unread[value] == 1]) for values in reads]
     done = [False] * len(reads)
     eager: list[int] = []
     ready: list[tuple[int, int]] = []
-    reluctant: list[tuple[int, int, int]] = []
+    deferred: list[tuple[int, int, int]] = []
     # What needs a call in the background comes last, so that the call has work to overlap with.
-    background = [node for node, op in enumerate(graph.ops) if op.background]
+    background = [node for node, op in enumerate(graph.ops) if is_background(op)]
     patient = {successor for node in background for successor in graph.successors[node]}
 
     def offer(node: int) -> None:
         if blocked[node] or node in patient:
-            copied = sum([graph.full_sizes[value] for value in graph.claims[node] if bystanders[value]])
-            heapq.heappush(reluctant, (copied, priorities[node], node))
+            copied = sum([graph.full_sizes[value] for value in graph.claims[node] if other_readers[value]])
+            heapq.heappush(deferred, (copied, priorities[node], node))
         elif freed[node] >= allocated[node] and (freed[node] or graph.predecessors[node]):
             eager.append(node)
         else:
@@ -140,13 +135,13 @@ def _schedule(graph: Dependencies, priorities: Sequence[int]) -> tuple[int, list
     sequence: list[int] = []
     live = peak = copied = 0
     while len(sequence) < len(reads):
-        node = eager.pop() if eager else heapq.heappop(ready or reluctant)[-1]  # type: ignore[misc]
+        node = eager.pop() if eager else heapq.heappop(ready or deferred)[-1]  # type: ignore[misc]
         if done[node]:
             continue
         done[node] = True
         sequence.append(node)
         if blocked[node]:
-            copied += sum([graph.full_sizes[value] for value in graph.claims[node] if bystanders[value]])
+            copied += sum([graph.full_sizes[value] for value in graph.claims[node] if other_readers[value]])
         live += allocated[node]
         peak = max(peak, live - min(freed[node], graph.reusable[node]))
         live -= freed[node] + graph.unused[node]
@@ -161,9 +156,9 @@ def _schedule(graph: Dependencies, priorities: Sequence[int]) -> tuple[int, list
                 freed[last] += sizes[value]
                 if not missing[last] and not blocked[last] and freed[last] >= allocated[last]:
                     eager.append(last)
-        for value in graph.witnessed[node]:
-            bystanders[value] -= 1
-            if not bystanders[value]:
+        for value in graph.war_edges[node]:
+            other_readers[value] -= 1
+            if not other_readers[value]:
                 for claimant in graph.claimants[value]:
                     blocked[claimant] -= 1
                     if not blocked[claimant] and not missing[claimant]:

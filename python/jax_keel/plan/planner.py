@@ -9,8 +9,9 @@ from collections.abc import Iterable
 
 from jax_keel import _native
 from jax_keel.errors import KeelError
+from jax_keel.machine.target import ALIGNMENT
 from jax_keel.plan.layout import Buffer, Layout
-from jax_keel.plan.program import ALIGNMENT, Space
+from jax_keel.plan.program import Space
 
 # Times and the sum of all sizes stay below this, so that the planner's 64-bit sums cannot overflow.
 _LIMIT = 1 << 62

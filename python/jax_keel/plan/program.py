@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from jax_keel.ir.dtypes import DType
-
-ALIGNMENT = 64
+from jax_keel.ir.ops import Handler
 
 
 class Space(enum.IntEnum):
@@ -122,7 +121,7 @@ class Program:
     tasks: list[Task]
     constants: list[np.ndarray] = field(default_factory=list)
     kernels: list[str] = field(default_factory=list)
-    handlers: list[str] = field(default_factory=list)
+    handlers: list[Handler] = field(default_factory=list)
     arena_bytes: int = 0
     # An estimate, which decides whether a launch runs inline. Infinite if a loop is unbounded.
     seconds: float = 0.0

@@ -117,8 +117,8 @@ class Residency:
         usage = self.usage
         if not self.policy.recomputes:
             return math.inf
-        seconds, ops, seen = 0.0, [value.producer], {value.producer}
-        for op in ops:
+        seconds, needed, seen = 0.0, [value.producer], {value.producer}
+        for op in needed:
             seconds += usage.seconds[op]
             if not is_repeatable(op) or seconds > limit:
                 return math.inf
@@ -131,7 +131,7 @@ class Residency:
                     return math.inf
                 else:
                     seen.add(operand.producer)
-                    ops.append(operand.producer)
+                    needed.append(operand.producer)
         return seconds
 
     def _dependants(self, value: Value) -> tuple[float, float]:

@@ -12,6 +12,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 
 from jax_keel.analysis import aliasing
+from jax_keel.ir import ops
 from jax_keel.plan import timing
 from jax_keel.plan.events import add_events, hazards
 from jax_keel.plan.layout import Buffer, Group, Layout, Step
@@ -54,7 +55,7 @@ def assign_streams(layout: Layout, threads: int) -> None:
             add_events(steps, after)
         for position, step in enumerate(steps):
             if step.regions and position not in concurrent:
-                pending += [(region, step.op.attributes.get("atomic", False)) for region in step.regions]
+                pending += [(region, isinstance(step.op, ops.While) and step.op.atomic) for region in step.regions]
 
 
 def assign_background_stream(layout: Layout) -> bool:
@@ -66,12 +67,12 @@ def assign_background_stream(layout: Layout) -> bool:
     found = False
     atomic: set[int] = set()
     for steps in layout.step_lists():
-        atomic.update(id(step.regions[1]) for step in steps if step.regions and step.op.attributes.get("atomic"))
-        if any(step.op.attributes.get("background") for step in steps):
+        atomic.update(id(x.regions[1]) for x in steps if x.regions and isinstance(x.op, ops.While) and x.op.atomic)
+        if any(aliasing.is_background(step.op) for step in steps):
             found = True
             after, previous = hazards(steps), None
             for position, step in enumerate(steps):
-                if step.is_copy or not step.op.attributes.get("background") or _has_unread_result(step):
+                if step.is_copy or not aliasing.is_background(step.op) or _has_unread_result(step):
                     previous = position
                 else:
                     step.stream = 1
@@ -112,32 +113,31 @@ class _Costs:
     def _estimate(self, step: Step) -> tuple[float, float]:
         op = step.op
         if step.regions:
-            trips = 1 if op.name == "case" else op.attributes.get("trip_count") or _TRIPS
+            trips = step.runs_or(_TRIPS)
             work, alone = max([self.total(region) for region in step.regions])
             return min(trips * work, 1e9), min(trips * alone, 1e9)
         work = _UNBOUNDED_KERNEL_SECONDS if step.seconds == math.inf else step.seconds
         if step.is_copy:
             return work, work
-        if op.name == "custom_call":
+        if not isinstance(op, ops.Fusion):
             return work, work / self.threads if work > _THREADED_HANDLER_SECONDS else work
-        kernel = op.attributes["kernel"]
+        kernel = op.kernel
         if kernel.chunks <= kernel.grain:
             return work, work
         return work, work / min(self.threads, -(-kernel.chunks // kernel.grain)) + _FORK_SECONDS
 
 
 def _calls_python(step: Step) -> bool:
-    """The name of such a handler has a kind before it, as in "callback:3"."""
     if step.regions:
         return any(_calls_python(inner) for region in step.regions for inner in region)
-    return step.op.name == "custom_call" and ":" in step.op.attributes["call_target_name"]
+    return isinstance(step.op, ops.PythonCall)
 
 
 def _stretches(steps: Sequence[Step], costs: _Costs, atomic: bool) -> Iterator[tuple[int, int]]:
     """Ranges that mostly leave cores idle. Effects and calls of Python stay out of them, and barriers end them."""
     start, idle = 0, 0.0
     for position, step in enumerate(steps):
-        if step.op.attributes.get("follows_barrier"):
+        if step.follows_barrier:
             if position - start > 1:
                 yield start, position
             start, idle = position, 0.0

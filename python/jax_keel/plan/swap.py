@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jax_keel.ir import ops
 from jax_keel.ir.axes import Shape
 from jax_keel.ir.dtypes import TOKEN, DType
 from jax_keel.ir.graph import Op, Source, Value
@@ -37,6 +38,7 @@ class SwapFile:
 
     def swap_in(self, done: Op) -> Op:
         token, value = done.operands
+        assert isinstance(token.producer, ops.CustomCall)
         offset = token.producer.backend_config["offset"]
         return _transfer("keel_swap_in", done.result, value.type, done.source, offset, value.nbytes)
 
@@ -47,4 +49,4 @@ def _transfer(name: str, operand: Value, type: tuple[DType, Shape], source: Sour
 
 
 def _call(name: str, operands: list[Value], type: tuple[DType, Shape], source: Source | None, **attributes: Any) -> Op:
-    return Op("custom_call", operands, [type], {"call_target_name": name, **attributes}, (), source)
+    return ops.CustomCall(operands, [type], [], source, call_target_name=name, **attributes)

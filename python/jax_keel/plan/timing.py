@@ -25,7 +25,7 @@ def op_seconds(op: Op) -> float:
     """Of a fusion or a custom call."""
     if isinstance(op, ops.Fusion):
         return TASK_SECONDS + op.kernel.seconds
-    if "seconds" in op.attributes:
+    if isinstance(op, ops.HandlerCall) and op.seconds is not None:
         return op.seconds
     return _HANDLER_SECONDS + _HANDLER_SECONDS_PER_BYTE * sum(value.nbytes for value in (*op.operands, *op.results))
 
@@ -36,7 +36,7 @@ def total_seconds(steps: Sequence[Step]) -> float:
 
 def control_seconds(op: Op, regions: Sequence[Sequence[Step]]) -> float:
     longest = TASK_SECONDS + max(map(total_seconds, regions))
-    if isinstance(op, ops.Case):
+    if not isinstance(op, ops.While):
         return longest
     trips = op.trip_count
     return math.inf if trips is None else trips * longest if trips else 0.0

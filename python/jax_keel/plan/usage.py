@@ -18,9 +18,9 @@ class Usage:
 
     def __init__(self, graph: Graph, lineage: aliasing.Lineage) -> None:
         self.graph = graph
-        self.ops = [op for op in graph.ops if not isinstance(op, ops.Alias) and not isinstance(op, ops.Constant)]
+        self.ops = [op for op in graph.ops if not isinstance(op, (ops.Alias, ops.Constant))]
         self.operands = {op: list(dict.fromkeys(map(aliasing.base, op.operands))) for op in self.ops}
-        self.regions = {
+        self.regions: dict[Op, list[Usage]] = {
             op: [Usage(region, lineage) for region in op.regions] for op in self.ops if isinstance(op, ops.Control)
         }
         # Only temporaries have a size. Parameters, constants and results are not scratch.
@@ -72,4 +72,4 @@ class Usage:
 
 def trips(op: Op) -> int:
     """How often the regions of a `while` or `case` run, taking one for what is not known."""
-    return op.trip_count or 1
+    return op.trip_count or 1 if isinstance(op, ops.While) else 1

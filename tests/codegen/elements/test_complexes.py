@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from maps import all_pairs, run_map
+from support.maps import all_pairs, run_map
 
 HIGHER = {np.complex64: np.complex128, np.complex128: np.clongdouble}
 UNARY = {

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import scipy.special
 
-from maps import HOST, WIDE, WITHOUT_FMA, all_pairs, assert_identical, run_map, ulp_errors
+from support.maps import HOST, WIDE, WITHOUT_FMA, all_pairs, assert_identical, run_map, ulp_errors
 
 HIGHER = {np.float32: np.float64, np.float64: np.longdouble}
 UNARY = {

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jax_keel.driver import kernels
+from jax_keel.driver import builds
 from jax_keel.errors import KeelError
-from jax_keel.ir import dtypes, vocabulary
+from jax_keel.ir import dtypes
 from jax_keel.machine.target import AVX512, NEON
-from maps import HOST, WITHOUT_FMA, all_pairs, assert_identical, map_kernel, run_map, run_maps, scalar_op
+from support.maps import HOST, WITHOUT_FMA, all_pairs, assert_identical, map_kernel, run_map, run_maps, scalar_op
 
 INTEGERS = [dtype.numpy for dtype in dtypes.ALL.values() if dtype.is_integer]
 NARROW = [dtype.numpy for dtype in dtypes.ALL.values() if dtype.is_float and dtype.bits < 32]
@@ -157,7 +157,10 @@ def test_a_map_on_the_wrong_type_is_named():
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_maths_is_generated_for_other_targets(dtype, target):
     binary = {"atan2", "power", "remainder", "divide", "maximum", "minimum"}
-    unary = vocabulary.COSTLY_MAPS - binary - {"count_leading_zeros", "popcnt", "reduce_precision", "threefry2x32"}
+    unary = set(
+        """cbrt cosine digamma erf erf_inv exp2 exponential exponential_minus_one lgamma log log2 log_plus_one logistic
+        round_nearest_afz rsqrt sine sqrt tan tanh""".split()
+    )
     ops = [scalar_op(name, [dtype] * (1 + (name in binary)), dtype) for name in sorted(unary | binary)]
     code = map_kernel(ops, 64, target.lanes(np.dtype(dtype).itemsize), target).code
-    assert ("zmm" if target is AVX512 else "fmla") in kernels.assembly([code], target)
+    assert ("zmm" if target is AVX512 else "fmla") in builds.assembly([code], target)

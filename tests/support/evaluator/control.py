@@ -36,7 +36,7 @@ def _branch(op, index, *operands):
 
 @meaning("fusion")
 def _fusion(op, *operands):
-    if op.family == "blank":
+    if getattr(op, "family", None) == "blank":
         return [unsettled(result) for result in op.results]
     return run(op.regions[0], operands)
 
@@ -44,3 +44,8 @@ def _fusion(op, *operands):
 @meaning("map")
 def _map(op, *operands):
     return apply(op.regions[0], operands)
+
+
+@meaning("call")
+def _call(op, *operands):
+    return run(op.callee, operands)

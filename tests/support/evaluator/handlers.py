@@ -125,6 +125,16 @@ def _cholesky_op(op, a):
     return _each_matrix(lambda a: _cholesky(a, lower=op.lower, keeps_the_rest=False), [a], op.results)
 
 
+@meaning("factor_cholesky")
+def _factor_cholesky_op(op, a):
+    return _each_matrix(lambda a: _cholesky(a, lower=op.lower, keeps_the_rest=True), [a], op.results)
+
+
+@meaning("factor_lu")
+def _factor_lu_op(op, a):
+    return _each_matrix(_factor_lu, [a], op.results)
+
+
 @meaning("triangular_solve")
 def _triangular_solve(op, a, b):
     flags = dict(left=op.left_side, lower=op.lower, unit=op.unit_diagonal, transpose=op.transpose_a[0])

@@ -43,9 +43,9 @@ def _compile(program, stages, **options):
     graphs, reached = {}, ["lowering"]
 
     def keep(stage, graph, _):
-        reached.append(stage)
-        if stages is None or stage in stages:
-            graphs[stage] = graph.copy()
+        reached.append(stage.name)
+        if stages is None or stage.name in stages:
+            graphs[stage.name] = graph.copy()
 
     with jax_keel.options(**options), observing(keep):
         function, arguments = program.function()

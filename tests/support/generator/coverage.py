@@ -8,19 +8,30 @@ from pathlib import Path
 from unittest import mock
 
 import jax_keel
+from jax_keel.analysis.hashing import frozen
 from jax_keel.driver import session
 from jax_keel.ir import rewrite
 
 FAMILIES = "blank contraction cumulative nest registers scatter sort".split()
 HANDLERS = "keel_argsort keel_concatenate keel_draw keel_fft".split()
-# These act only under a debug mode, on several devices, with the fallback or in `sink`.
-IDLE_STAGES = {"instrument", "collectives", "buckets", "partition", "sunk_loops"}
-IDLE_MODULES = {"collectives", "buckets", "probes", "spmd"}
+# These act only under a debug mode, on several devices, with layouts, HLO passes or the fallback, or in `sink`.
+IDLE_STAGES = {
+    "spmd",
+    "hlo_transformations",
+    "ports",
+    "read",
+    "instrument",
+    "collectives",
+    "buckets",
+    "partition",
+    "sunk_loops",
+}
+IDLE_MODULES = {"distributed"}
 
 
 def wanted():
     """What a long run must reach. Rules that are made without the decorator are added as sweeps meet them."""
-    names = [f"stage {name}" for name in session.STAGES if name not in IDLE_STAGES]
+    names = [f"stage {x.name}" for x in session.STAGES if x.name not in IDLE_STAGES]
     names += [f"family {name}" for name in FAMILIES] + [f"handler {name}" for name in HANDLERS]
     for path in (Path(jax_keel.__file__).parent / "passes").rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())) if IDLE_MODULES.isdisjoint([*path.parts, path.stem]) else ():
@@ -43,7 +54,7 @@ def counting():
         name = f"rule {plain.__name__}"
         counts[name] += 0
         # A rule may also edit the op, and replace nothing.
-        state = lambda op: (_outline(op), len(op.attributes))
+        state = lambda op: (_outline(op), frozen(getattr(op, "__dict__", {})))
 
         def try_rule(op):
             before, replacement = state(op), function(op)
@@ -53,12 +64,11 @@ def counting():
         return try_rule
 
     def start_counted_sweep(sweep, rules, *arguments, **keywords):
-        wrap = functools.cache(counted)
-        wrapped = {key: tuple(map(wrap, functions)) for key, functions in rules.functions.items()}
-        start_sweep(sweep, rewrite.Rules(wrapped), *arguments, **keywords)
+        wrapped = [rewrite.Rules(tuple((kinds, counted(function)) for kinds, function in x.entries)) for x in rules]
+        start_sweep(sweep, wrapped, *arguments, **keywords)
 
     def observe(stage, graph, _):
-        outline = [_outline(op) for body in graph.bodies() for op in body.ops]
+        stage, outline = stage.name, [_outline(op) for body in graph.bodies() for op in body.ops]
         if stage != "read" and (outline != last or stage == "schedule"):
             counts[f"stage {stage}"] += 1
         last[:] = outline

@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jax_keel import _native
 from jax_keel.api.sink.arrays import Leaf, Signature, State, unwrap
-from jax_keel.bridge import lowering
+from jax_keel.bridge import tracing
 from jax_keel.driver import session
 from jax_keel.errors import KeelError
 
@@ -84,17 +84,13 @@ def compile_loop(step: Step, state: State, batch: Signature) -> SunkProgram:
         arguments = Control._make([counter] * 3), arrays, key
         if any(isinstance(constant, jax.Ref) for constant in jitted.trace(*arguments).jaxpr.consts):
             raise KeelError("A sunk step cannot close over a jax.Ref. Put its value in the state.")
-        code, lowered = lowering.lower(jitted, *arguments)
+        code, lowered = tracing.lower(jitted, *arguments)
     if (wanted := lowered.compiler_ir().operation.attributes["mhlo.num_partitions"].value) != len(state.shards):
         raise KeelError(
             f"The sunk step uses a mesh of {wanted} devices, but its state is not on that mesh. "
             "Move the state there with jax.device_put."
         )
-    if state.mesh:
-        from jax_keel.passes.distributed.spmd import partition_module
-
-        code = partition_module(code, len(state.shards)).code
-    program = session.compile_module(code).program
+    program = session.compile_module(session.localise(session.Bytecode(code, wanted)).code).program
     return SunkProgram(program, len(program.donors) - len(Control._fields) - len(arrays), outputs[-1])
 
 

@@ -1,7 +1,7 @@
 """What each map does to one element, written once on the builder for scalars and vectors of every type."""
 
 from jax_keel.codegen.elements.conversion import convert, from_index
-from jax_keel.codegen.elements.maps import apply, apply_region, combine, cost, select
+from jax_keel.codegen.elements.maps import apply, apply_region, combine, select
 from jax_keel.codegen.elements.representation import (
     Complex,
     Element,
@@ -23,7 +23,6 @@ __all__ = [
     "combine",
     "constant",
     "convert",
-    "cost",
     "decode",
     "encode",
     "from_index",

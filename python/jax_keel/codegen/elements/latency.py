@@ -10,6 +10,8 @@ from collections.abc import Callable, Sequence
 from jax_keel.codegen.elements import coefficients, exponential, floats
 from jax_keel.codegen.elements.floats import absolute, fma
 from jax_keel.codegen.llvm.instructions import Reg
+from jax_keel.ir import ops
+from jax_keel.ir.graph import Op
 
 
 def _estrin(x: Reg, terms: Sequence[float]) -> Reg:
@@ -39,4 +41,4 @@ def _power(x: Reg, y: Reg) -> Reg:
     return floats.from_libm(x.builder, "pow", [x, y])
 
 
-VARIANTS: dict[str, Callable[..., Reg]] = {"sine": _sin, "cosine": _cos, "power": _power}
+VARIANTS: dict[type[Op], Callable[..., Reg]] = {ops.Sine: _sin, ops.Cosine: _cos, ops.Power: _power}

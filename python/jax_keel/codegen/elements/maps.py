@@ -1,4 +1,4 @@
-"""The table from each map's name and kind of type to its meaning."""
+"""The table from each map and kind of type to its meaning."""
 
 from __future__ import annotations
 
@@ -24,148 +24,130 @@ from jax_keel.ir import ops
 from jax_keel.ir.dtypes import DType, Kind
 from jax_keel.ir.graph import Graph, Op, Value
 
-Table = dict[str, Callable[..., Any]]
+Table = dict[type[Op], Callable[..., Any]]
 
 
 def _intrinsic(name: str) -> Callable[..., Reg]:
     return lambda x, *rest: x.builder.intrinsic(name, x, *rest)
 
 
-_BITWISE: Table = {"and": operator.and_, "or": operator.or_, "xor": operator.xor, "not": operator.invert}
-_RING: Table = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul, "negate": operator.neg}
+_BITWISE: Table = {ops.And: operator.and_, ops.Or: operator.or_, ops.Xor: operator.xor, ops.Not: operator.invert}
+_RING: Table = {ops.Add: operator.add, ops.Subtract: operator.sub, ops.Multiply: operator.mul, ops.Negate: operator.neg}
 _BOOL: Table = {
     **_BITWISE,
-    **dict.fromkeys(("add", "maximum"), operator.or_),
-    **dict.fromkeys(("multiply", "minimum"), operator.and_),
-    "abs": lambda x: x,
-    "sign": lambda x: x,
-    "subtract": operator.xor,
+    **dict.fromkeys((ops.Add, ops.Maximum), operator.or_),
+    **dict.fromkeys((ops.Multiply, ops.Minimum), operator.and_),
+    ops.Abs: lambda x: x,
+    ops.Sign: lambda x: x,
+    ops.Subtract: operator.xor,
 }
 _INTEGER: Table = {
     **_BITWISE,
     **_RING,
-    "abs": integers.absolute,
-    "divide": integers.divide,
-    "fma": floats.fma,
-    "maximum": lambda x, y: x.builder.maximum(x, y),
-    "minimum": lambda x, y: x.builder.minimum(x, y),
-    "power": integers.power,
-    "remainder": integers.remainder,
-    "sign": integers.sign,
+    ops.Abs: integers.absolute,
+    ops.Divide: integers.divide,
+    ops.Fma: floats.fma,
+    ops.Maximum: lambda x, y: x.builder.maximum(x, y),
+    ops.Minimum: lambda x, y: x.builder.minimum(x, y),
+    ops.Power: integers.power,
+    ops.Remainder: integers.remainder,
+    ops.Sign: integers.sign,
 }
 # These also take the number of bits, which may be less than the register's.
 _BY_WIDTH: Table = {
-    "count_leading_zeros": integers.count_leading_zeros,
-    "popcnt": integers.popcnt,
-    "shift_left": integers.shift_left,
-    "shift_right_arithmetic": integers.shift_right_arithmetic,
-    "shift_right_logical": integers.shift_right_logical,
+    ops.CountLeadingZeros: integers.count_leading_zeros,
+    ops.Popcnt: integers.popcnt,
+    ops.ShiftLeft: integers.shift_left,
+    ops.ShiftRightArithmetic: integers.shift_right_arithmetic,
+    ops.ShiftRightLogical: integers.shift_right_logical,
 }
 _FLOAT: Table = {
     **_RING,
-    "abs": floats.absolute,
-    "atan2": trigonometric.atan2,
-    "cbrt": exponential.cbrt,
-    "ceil": _intrinsic("ceil"),
-    "complex": Complex,
-    "cosine": trigonometric.cos,
-    "digamma": gamma.digamma,
-    "divide": operator.truediv,
-    "erf": exponential.erf,
-    "erf_inv": exponential.erf_inv,
-    "exp2": exponential.exp2,
-    "exponential": exponential.exp,
-    "exponential_minus_one": exponential.expm1,
-    "floor": _intrinsic("floor"),
-    "fma": _intrinsic("fma"),
-    "imag": lambda x: x.like(0),
-    "is_finite": floats.is_finite,
-    "lgamma": gamma.lgamma,
-    "log": exponential.log,
-    "log2": exponential.log2,
-    "log_plus_one": exponential.log1p,
-    "logistic": exponential.logistic,
-    "maximum": floats.maximum,
-    "minimum": floats.minimum,
-    "power": exponential.power,
-    "real": lambda x: x,
-    "remainder": floats.remainder,
-    "round_nearest_afz": floats.round_half_away,
-    "round_nearest_even": _intrinsic("rint"),
-    "rsqrt": lambda x: 1 / floats.sqrt(x),
-    "sign": floats.sign,
-    "sine": trigonometric.sin,
-    "sqrt": floats.sqrt,
-    "tan": trigonometric.tan,
-    "tanh": exponential.tanh,
+    ops.Abs: floats.absolute,
+    ops.Atan2: trigonometric.atan2,
+    ops.Cbrt: exponential.cbrt,
+    ops.Ceil: _intrinsic("ceil"),
+    ops.Complex: Complex,
+    ops.Cosine: trigonometric.cos,
+    ops.Digamma: gamma.digamma,
+    ops.Divide: operator.truediv,
+    ops.Erf: exponential.erf,
+    ops.ErfInv: exponential.erf_inv,
+    ops.Exp2: exponential.exp2,
+    ops.Exponential: exponential.exp,
+    ops.ExponentialMinusOne: exponential.expm1,
+    ops.Floor: _intrinsic("floor"),
+    ops.Fma: _intrinsic("fma"),
+    ops.Imag: lambda x: x.like(0),
+    ops.IsFinite: floats.is_finite,
+    ops.Lgamma: gamma.lgamma,
+    ops.Log: exponential.log,
+    ops.Log2: exponential.log2,
+    ops.LogPlusOne: exponential.log1p,
+    ops.Logistic: exponential.logistic,
+    ops.Maximum: floats.maximum,
+    ops.Minimum: floats.minimum,
+    ops.Power: exponential.power,
+    ops.Real: lambda x: x,
+    ops.Remainder: floats.remainder,
+    ops.RoundNearestAfz: floats.round_half_away,
+    ops.RoundNearestEven: _intrinsic("rint"),
+    ops.Rsqrt: lambda x: 1 / floats.sqrt(x),
+    ops.Sign: floats.sign,
+    ops.Sine: trigonometric.sin,
+    ops.Sqrt: floats.sqrt,
+    ops.Tan: trigonometric.tan,
+    ops.Tanh: exponential.tanh,
 }
 _COMPLEX: Table = {
-    "abs": complexes.modulus,
-    "add": complexes.add,
-    "atan2": complexes.atan2,
-    "cbrt": complexes.cbrt,
-    "cosine": complexes.cos,
-    "divide": complexes.divide,
-    "exp2": complexes.exp2,
-    "exponential": complexes.exp,
-    "exponential_minus_one": complexes.expm1,
-    "fma": lambda z, w, addend: complexes.add(complexes.multiply(z, w), addend),
-    "imag": lambda z: z.imag,
-    "log": complexes.log,
-    "log2": complexes.log2,
-    "log_plus_one": complexes.log1p,
-    "logistic": complexes.logistic,
-    "maximum": lambda z, w: complexes.select(complexes.is_below(w, z), z, w),
-    "minimum": lambda z, w: complexes.select(complexes.is_below(z, w), z, w),
-    "multiply": complexes.multiply,
-    "negate": complexes.negate,
-    "power": complexes.power,
-    "real": lambda z: z.real,
-    "rsqrt": complexes.rsqrt,
-    "sign": complexes.sign,
-    "sine": complexes.sin,
-    "sqrt": complexes.sqrt,
-    "subtract": complexes.subtract,
-    "tan": complexes.tan,
-    "tanh": complexes.tanh,
+    ops.Abs: complexes.modulus,
+    ops.Add: complexes.add,
+    ops.Atan2: complexes.atan2,
+    ops.Cbrt: complexes.cbrt,
+    ops.Cosine: complexes.cos,
+    ops.Divide: complexes.divide,
+    ops.Exp2: complexes.exp2,
+    ops.Exponential: complexes.exp,
+    ops.ExponentialMinusOne: complexes.expm1,
+    ops.Fma: lambda z, w, addend: complexes.add(complexes.multiply(z, w), addend),
+    ops.Imag: lambda z: z.imag,
+    ops.Log: complexes.log,
+    ops.Log2: complexes.log2,
+    ops.LogPlusOne: complexes.log1p,
+    ops.Logistic: complexes.logistic,
+    ops.Maximum: lambda z, w: complexes.select(complexes.is_below(w, z), z, w),
+    ops.Minimum: lambda z, w: complexes.select(complexes.is_below(z, w), z, w),
+    ops.Multiply: complexes.multiply,
+    ops.Negate: complexes.negate,
+    ops.Power: complexes.power,
+    ops.Real: lambda z: z.real,
+    ops.Rsqrt: complexes.rsqrt,
+    ops.Sign: complexes.sign,
+    ops.Sine: complexes.sin,
+    ops.Sqrt: complexes.sqrt,
+    ops.Subtract: complexes.subtract,
+    ops.Tan: complexes.tan,
+    ops.Tanh: complexes.tanh,
 }
 _TABLES = {Kind.BOOL: _BOOL, Kind.SIGNED: _INTEGER, Kind.UNSIGNED: _INTEGER, Kind.FLOAT: _FLOAT, Kind.COMPLEX: _COMPLEX}
 # Of floats, these give a value that the operands' type has, or one of another type, so nothing is rounded.
-_EXACT = frozenset(("abs", "complex", "is_finite", "maximum", "minimum", "negate", "real"))
-
-# Rough cycles for a vector of float32. Whatever is not listed takes half a cycle.
-_CYCLES = {
-    **dict.fromkeys(("clamp", "convert", "maximum", "minimum", "round_nearest_afz", "sign"), 1.0),
-    **dict.fromkeys(("count_leading_zeros", "divide", "popcnt", "reduce_precision", "sqrt"), 4.0),
-    **dict.fromkeys(("exp2", "exponential", "exponential_minus_one", "remainder", "rsqrt"), 8.0),
-    **dict.fromkeys(("cosine", "log", "log2", "log_plus_one", "logistic", "sine", "tanh"), 11.0),
-    **dict.fromkeys(("atan2", "erf", "erf_inv", "tan"), 16.0),
-    **dict.fromkeys(("cbrt", "digamma", "lgamma", "threefry2x32"), 35.0),
-    "power": 50.0,
-}
+_EXACT = frozenset((ops.Abs, ops.Complex, ops.IsFinite, ops.Maximum, ops.Minimum, ops.Negate, ops.Real))
 
 
-def cost(op: Op) -> float:
-    """Rough cycles for one full vector register of a map's results."""
-    cycles = _CYCLES.get(op.name, 0.5)
-    dtype = op.operands[0].dtype if op.operands else op.result.dtype
-    if dtype.is_complex:
-        return cycles * (6 if cycles > 1 or isinstance(op, ops.Multiply) else 2)
-    return cycles + 2 if dtype.is_float and dtype.bits < 32 else cycles
-
-
-def _compute(b: Builder, name: str, dtype: DType, arguments: Sequence[Element]) -> Any:
+def _compute(b: Builder, kind: type[Op], dtype: DType, arguments: Sequence[Element]) -> Any:
     """A map without attributes, on operands of `dtype`."""
-    if name in _BY_WIDTH and dtype.is_integer:
-        return fit(b, dtype, _BY_WIDTH[name](*arguments, dtype.bits))
-    function = _TABLES[dtype.kind].get(name)
+    if kind in _BY_WIDTH and dtype.is_integer:
+        return fit(b, dtype, _BY_WIDTH[kind](*arguments, dtype.bits))
+    function = _TABLES[dtype.kind].get(kind)
     if function is None:
-        raise KeelError(f"StableHLO does not define {name} for {dtype}. Convert the operands to a type that it takes.")
+        raise KeelError(
+            f"StableHLO does not define {kind.name} for {dtype}. Convert the operands to a type that it takes."
+        )
     result = function(*arguments)
-    return exact(dtype, result) if dtype.is_float and name in _EXACT else fit(b, dtype, result)
+    return exact(dtype, result) if dtype.is_float and kind in _EXACT else fit(b, dtype, result)
 
 
-def _compare(b: Builder, op: Op, x: Element, y: Element) -> Reg:
+def _compare(b: Builder, op: ops.Compare, x: Element, y: Element) -> Reg:
     relation = op.comparison_direction.lower()
     if isinstance(x, Reg) and isinstance(y, Reg):
         if x.type.is_float and op.compare_type == "TOTALORDER":
@@ -190,29 +172,32 @@ def apply(b: Builder, op: Op, arguments: Sequence[Any], *, only_here: bool = Fal
 
     A lane's bits do not depend on how many lanes there are, unless the caller computes this element `only_here`.
     """
-    name, dtype = op.name, op.operands[0].dtype
-    if only_here and name in latency.VARIANTS and dtype.is_float and all(x.lanes == 1 for x in arguments):
-        return [fit(b, dtype, latency.VARIANTS[name](*arguments))]
-    if name == "compare":
-        return [_compare(b, op, *arguments)]
-    if name == "select":
-        return [exact(op.result.dtype, select(b, *arguments))]
-    if name == "convert":
-        return [conversion.convert(b, dtype, op.result.dtype, arguments[0])]
-    if name == "bitcast_convert":
-        return [conversion.bitcast(b, dtype, op.result.dtype, arguments[0])]
-    if name == "clamp":
-        return [_compute(b, "minimum", dtype, [_compute(b, "maximum", dtype, arguments[:2]), arguments[2]])]
-    if name == "reduce_precision":
-        return [fit(b, dtype, conversion.reduce_precision(b, dtype, arguments[0], op.exponent_bits, op.mantissa_bits))]
-    if name == "threefry2x32":
-        return [*integers.threefry2x32(*arguments)]
-    return [_compute(b, name, dtype, arguments)]
+    kind, dtype = type(op), op.operands[0].dtype
+    if only_here and kind in latency.VARIANTS and dtype.is_float and all(x.lanes == 1 for x in arguments):
+        return [fit(b, dtype, latency.VARIANTS[kind](*arguments))]
+    match op:
+        case ops.Compare():
+            return [_compare(b, op, *arguments)]
+        case ops.Select():
+            return [exact(op.result.dtype, select(b, *arguments))]
+        case ops.Convert():
+            return [conversion.convert(b, dtype, op.result.dtype, arguments[0])]
+        case ops.BitcastConvert():
+            return [conversion.bitcast(b, dtype, op.result.dtype, arguments[0])]
+        case ops.Clamp():
+            return [_compute(b, ops.Minimum, dtype, [_compute(b, ops.Maximum, dtype, arguments[:2]), arguments[2]])]
+        case ops.ReducePrecision():
+            return [
+                fit(b, dtype, conversion.reduce_precision(b, dtype, arguments[0], op.exponent_bits, op.mantissa_bits))
+            ]
+        case ops.Threefry2x32():
+            return [*integers.threefry2x32(*arguments)]
+    return [_compute(b, kind, dtype, arguments)]
 
 
 def combine(b: Builder, combiner: str, dtype: DType, left: Element, right: Element) -> Element:
     """A combiner of one operand, or "assign". Those of two operands are applied by their regions."""
-    return right if combiner == "assign" else _compute(b, combiner, dtype, (left, right))
+    return right if combiner == "assign" else _compute(b, Op.named[combiner], dtype, (left, right))
 
 
 def apply_region(b: Builder, region: Graph, arguments: Sequence[Element]) -> list[Element]:
@@ -222,7 +207,7 @@ def apply_region(b: Builder, region: Graph, arguments: Sequence[Element]) -> lis
         operands = [known[operand] for operand in op.operands]
         if isinstance(op, ops.Constant):
             operands = [constant(b, op.result.dtype, op.value.reshape(())[()])]
-        elif not isinstance(op, (ops.Reshape, ops.BroadcastInDim)):
+        else:
             operands = apply(b, op, operands)
         known.update(zip(op.results, operands, strict=True))
     return [known[result] for result in region.results]

@@ -15,8 +15,7 @@ from jax_keel.codegen.lowering import Lowering, convert
 from jax_keel.codegen.point import Point, assemble, counter, registers
 from jax_keel.codegen.strips import MOST_LANES, Strips, cycles, place_of, vector_at
 from jax_keel.codegen.types import BOOL
-from jax_keel.ir import dtypes
-from jax_keel.ir.graph import Op
+from jax_keel.ir import dtypes, ops
 from jax_keel.ir.kernel import Kernel
 from jax_keel.machine.target import CYCLE_SECONDS, Target
 
@@ -30,19 +29,21 @@ _ENOUGH_CHUNKS = 8
 _GENERIC_ELEMENTS = 2048
 
 
-def schedule(fusion: Op, target: Target, *, generic: bool = False) -> Kernel:
+def schedule(fusion: ops.Fusion, target: Target, *, generic: bool = False) -> Kernel:
     if generic and fusion.result.size <= _GENERIC_ELEMENTS:
         return _Cumulative(fusion, KernelBuilder(target, generic=True)).scalar_kernel()
     return _Cumulative(fusion, KernelBuilder(target)).kernel()
 
 
 class _Cumulative:
-    def __init__(self, fusion: Op, b: KernelBuilder) -> None:
+    def __init__(self, fusion: ops.Fusion, b: KernelBuilder) -> None:
         region = fusion.regions[0]
-        op = self.op = region.ops[fusion.roots[0]]
+        op = fusion.lead
+        assert isinstance(op, ops.Cumulative)
+        self.op = op
         self.b = b
         self.dtype, shape = op.result.type
-        self.held = accumulators.accumulator(op)
+        self.held = op.held
         self.running = self.held.dtype
         self.lanes = min(b.target.lanes(dtypes.component(self.dtype).size), MOST_LANES)
 

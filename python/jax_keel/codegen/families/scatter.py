@@ -21,7 +21,7 @@ from jax_keel.codegen.lowering import Lowering
 from jax_keel.codegen.point import Point, counter, lane_index
 from jax_keel.codegen.strips import MOST_LANES, Strips, cycles, each, place_of, vector_at
 from jax_keel.codegen.types import BOOL, I32, I64, U32, U64, integer
-from jax_keel.ir.graph import Op
+from jax_keel.ir import ops
 from jax_keel.ir.kernel import Kernel
 from jax_keel.machine.target import CYCLE_SECONDS, Target
 
@@ -35,14 +35,16 @@ _CYCLES_PER_SCAN = 6
 _MOST_CHUNKS_BY_ROWS = 16
 
 
-def schedule(fusion: Op, target: Target) -> Kernel:
+def schedule(fusion: ops.Fusion, target: Target) -> Kernel:
     return _Scatter(fusion, target).kernel()
 
 
 class _Scatter:
-    def __init__(self, fusion: Op, target: Target) -> None:
+    def __init__(self, fusion: ops.Fusion, target: Target) -> None:
         region = fusion.regions[0]
-        op = self.op = region.ops[fusion.roots[0]]
+        op = fusion.lead
+        assert isinstance(op, ops.Scatter)
+        self.op = op
         count = len(op.results)
         indices, updates = op.operands[count], op.operands[count + 1 :]
         self.b = KernelBuilder(target)
@@ -59,14 +61,11 @@ class _Scatter:
         self.address = indexing.flatten(within, self.shape)
         lowering = Lowering(region)
         self.updates = [lowering.element(update, place) for update in updates]
-        batch = [at for axis, at in enumerate(place) if axis not in op.update_window_dims]
-        split = op.index_vector_dim
-        self.starts = {
-            dimension: lowering.element(
-                indices, tuple(batch if split == indices.rank else [*batch[:split], ZERO + component, *batch[split:]])
-            )
-            for component, dimension in enumerate(op.scatter_dims_to_operand_dims)
-        }
+        batch = tuple([at for axis, at in enumerate(place) if axis not in op.update_window_dims])
+        vector = lowering.index_vector(indices, batch, op.index_vector_dim)
+        self.starts = dict(
+            zip(op.scatter_dims_to_operand_dims, [lowering.element(indices, at) for at in vector], strict=True)
+        )
         self.offset_type = I32 if op.result.size < 1 << 31 else I64
         self.offsets = self.b.stack(_BLOCK * self.offset_type.size)
         # Single elements are computed as vectors too, with their indices, and wait here.
@@ -76,13 +75,7 @@ class _Scatter:
     def _lay_out(self, extents: tuple[int, ...]) -> tuple[tuple[Index, ...], list[Index]]:
         """Sorts the updates' axes into four loops. Gives the place in the updates, and in the result less the start."""
         op, indexed = self.op, self.op.scatter_dims_to_operand_dims
-        absent = (*op.inserted_window_dims, *op.input_batching_dims)
-        dimension_of = dict(
-            zip(op.update_window_dims, (d for d in range(len(self.shape)) if d not in absent), strict=True)
-        )
-        self.window = [1] * len(self.shape)
-        for axis, dimension in dimension_of.items():
-            self.window[dimension] = extents[axis]
+        dimension_of, self.window = op.offsets, op.window
         scattered = [axis for axis in range(len(extents)) if axis not in dimension_of]
         for dimension, axis in zip(op.input_batching_dims, op.scatter_indices_batching_dims, strict=True):
             dimension_of[scattered[axis - (axis > op.index_vector_dim)]] = dimension

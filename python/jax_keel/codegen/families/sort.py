@@ -1,4 +1,4 @@
-"""A stable merge sort by any comparator. Plain orders never get here: `passes/sorts.py` gives them to a radix sort.
+"""A stable merge sort by any comparator. Plain orders never get here: `unify` gives them to a radix sort.
 
 The operands that the comparator reads move with their positions between two sets of scratch columns. The results
 are then read through the positions. No comparator, however inconsistent, can lead an access astray.
@@ -19,9 +19,9 @@ from jax_keel.codegen.lowering import Lowering
 from jax_keel.codegen.point import Point, counter
 from jax_keel.codegen.strips import place_of
 from jax_keel.codegen.types import I64
-from jax_keel.ir import dtypes
+from jax_keel.ir import dtypes, ops
 from jax_keel.ir.dtypes import DType
-from jax_keel.ir.graph import Graph, Op
+from jax_keel.ir.graph import Graph
 from jax_keel.ir.kernel import Kernel
 from jax_keel.machine.target import CYCLE_SECONDS, Target
 
@@ -47,9 +47,10 @@ class _Column:
         point.store(self.dtype, value, self.memory, self._address(half, position))
 
 
-def schedule(fusion: Op, target: Target) -> Kernel:
+def schedule(fusion: ops.Fusion, target: Target) -> Kernel:
     region = fusion.regions[0]
-    op = region.ops[fusion.roots[0]]
+    op = fusion.lead
+    assert isinstance(op, ops.Sort)
     comparator, shape, axis = op.regions[0], op.result.shape, op.dimension
     length, others = shape[axis], (*shape[:axis], *shape[axis + 1 :])
     rows, along = Axis(math.prod(others)), Axis(length)

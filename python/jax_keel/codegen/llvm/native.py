@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import hashlib
 import itertools
 import platform
 import struct
@@ -16,7 +17,6 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
-from jax_keel.driver import disk_cache
 from jax_keel.errors import KeelError
 from jax_keel.ir.kernel import Code
 from jax_keel.machine.target import Target
@@ -73,9 +73,8 @@ _dispose_message = _entry("DisposeString", None, ctypes.c_char_p)
 @functools.cache
 def fingerprint(target: Target) -> str:
     """All that decides which object code a function's text becomes."""
-    return disk_cache.digest(
-        Path(__file__).read_bytes(), llvmlite.__version__, str(llvm.llvm_version_info), repr(target)
-    )
+    versions = repr((llvmlite.__version__, llvm.llvm_version_info, target))
+    return hashlib.sha256(Path(__file__).read_bytes() + versions.encode()).hexdigest()
 
 
 def module_text(codes: Sequence[Code]) -> str:

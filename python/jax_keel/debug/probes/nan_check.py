@@ -24,6 +24,7 @@ from jax_keel.debug.probes.nan_replay import (
 from jax_keel.debug.probes.provenance import is_nan
 from jax_keel.ir import ops
 from jax_keel.ir.dtypes import I32, I64
+from jax_keel.ir.editing import add_input
 from jax_keel.ir.graph import Graph, Op, Value
 
 Arrays = Sequence[np.ndarray]
@@ -81,8 +82,7 @@ def add_nan_check(graph: Graph, request: Request, compile_graph: Compiler, devic
         return replay.explain(inputs[:count], log, int(next(rest)) if sunk else None)
 
     if sunk:
-        given.append(wiring.add_carry(sunk, ops.constant(0, I64))[1])
-        unit.results.append(ops.Add.of(given[-1], ops.constant(1, I64)))
+        given.append(wiring.add_counter(sunk).current)
     if is_logged:
         unit.ops.insert(0, wiring.host_call(request.add_probe(logs.begin), (), [(I64, ())]))
         given.append(unit.ops[0].result)
@@ -132,9 +132,7 @@ def _raise_if(
     noted = wiring.host_call_if(hit, request.add_probe(note), given)
     for number, branch in enumerate(noted.regions):
         branch.results.append(ops.index(number))
-    hits = Op(
-        "all_reduce", [wiring.add_result(noted, ops.index(0))], [(I32, ())], {}, [ops.combiner_region("add", I32)]
-    )
+    hits = ops.AllReduce([wiring.add_result(noted, ops.index(0))], [(I32, ())], [ops.combiner_region("add", I32)])
     return [
         noted,
         wiring.host_call_if(ops.compare("GT", hits.result, ops.index(0)), request.add_probe(fail), hits.results),
@@ -149,5 +147,5 @@ def _record(graph: Graph, launch: Value, sites: dict[Op, int], logs: _Logs, requ
             record = request.add_probe(functools.partial(logs.record, sites[op]))
             graph.ops.append(wiring.host_call(record, [launch, *op.results]))
         elif isinstance(op, ops.Control) and any(inner in sites for region in op.regions for inner in region.walk()):
-            for region, inside in zip(op.regions, wiring.add_input(op, launch), strict=True):
+            for region, inside in zip(op.regions, add_input(op, launch), strict=True):
                 _record(region, inside, sites, logs, request)

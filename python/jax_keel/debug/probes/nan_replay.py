@@ -19,6 +19,7 @@ from jax_keel.debug.probes.provenance import INFINITE, NONE, Provenance, can_be_
 from jax_keel.debug.probes.statistics import statistics
 from jax_keel.ir import ops
 from jax_keel.ir.dtypes import I64, TOKEN
+from jax_keel.ir.editing import take_over
 from jax_keel.ir.graph import Graph, Op, Source, Value
 
 Arrays = Sequence[np.ndarray]
@@ -31,7 +32,7 @@ ELSEWHERE = "another device"
 
 def is_emission(op: Op) -> bool:
     """Whether this is the call by which a sunk step hands over its output."""
-    return isinstance(op, ops.CustomCall) and op.call_target_name == "keel_emit"
+    return ops.is_call_of(op, "keel_emit")
 
 
 def checked_values(graph: Graph) -> list[tuple[str, Value]]:
@@ -60,7 +61,7 @@ class _Finding:
 
     label: str
     source: Source
-    is_map: bool
+    kind: type[Op]
     trips: list[tuple[Source, int]] = dataclasses.field(default_factory=list)
     operands: Arrays = ()
     shadows: Arrays = ()
@@ -87,7 +88,7 @@ class Replay:
             return f"{opening} It was already in {self._argument(stamp, arguments)}."
         finding = self._run(arguments, log, stamp)[1]
         assert finding is not None
-        if finding.label in COLLECTIVES and all(np.isfinite(x).all() for x in finding.operands):
+        if issubclass(finding.kind, ops.Collective) and all(np.isfinite(x).all() for x in finding.operands):
             return f"{opening} It came from {ELSEWHERE}, through {_describe(finding, step)}"
         lines = [f"{opening} It was first made by {_describe(finding, step)}"]
         if (cause := _infinite_cause(finding, stamp)) is not None:
@@ -106,11 +107,15 @@ class Replay:
         """The least stamp of a NaN in each checked value (above NONE if it has none), or the wanted stamp's op."""
         graph, request = self.graph.copy(), Request(Options(fallback="allow"))
         checked = checked_values(graph)
-        labels = {op: op.label for op in graph.walk()}
-        for site, op in enumerate(unrepeatable_ops(graph)):
-            recall = wiring.host_call(request.add_probe(partial(_recall, iter(log.get(site, ())))), ())
-            # It keeps its operands, so that a NaN is traced through it.
-            op.name, op.attributes, op.regions = recall.name, recall.attributes, []
+        originals: dict[Op, Op] = {}
+        sites = {op: site for site, op in enumerate(unrepeatable_ops(graph))}
+        for body in graph.bodies():
+            for position, op in enumerate(body.ops):
+                if op in sites:
+                    # It keeps its operands, so that a NaN is traced through it.
+                    recall = request.add_probe(partial(_recall, iter(log.get(sites[op], ()))))
+                    body.ops[position] = take_over(op, wiring.host_call(recall, op.operands))
+                    originals[body.ops[position]] = op
         counters = wiring.count_trips(graph)
         provenance = Provenance(graph)
         graph.results = [
@@ -119,7 +124,8 @@ class Replay:
         finding = None
         if wanted is not None:
             op, body, stamp = provenance.sites[wanted % provenance.period]
-            finding = _Finding(labels[op], op.source or Source(), isinstance(op, ops.Map))
+            original = originals.get(op, op)
+            finding = _Finding(original.label, op.source or Source(), type(original))
             loops = [loop.source or Source() for loop, _ in counters[body]]
             operands = [x for x in op.operands if x.dtype is not TOKEN]
             shown = [*(x for _, x in counters[body]), *operands, *map(provenance.shadow, (*operands, op.results[0]))]
@@ -148,7 +154,11 @@ def _infinite_cause(finding: _Finding, stamp: int) -> int | None:
     """The stamp of the first infinity among the elements from which the op made its NaNs."""
     earliest = NONE
     for shadow in finding.shadows:
-        if finding.is_map and finding.result_shadow is not None and shadow.shape == finding.result_shadow.shape:
+        if (
+            issubclass(finding.kind, ops.Map)
+            and finding.result_shadow is not None
+            and shadow.shape == finding.result_shadow.shape
+        ):
             shadow = shadow[finding.result_shadow == stamp]
         earliest = min(earliest, int(shadow[shadow >= INFINITE].min(initial=NONE)))
     return None if earliest == NONE else earliest - INFINITE

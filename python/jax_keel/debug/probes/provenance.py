@@ -13,15 +13,13 @@ from collections.abc import Sequence
 from jax_keel.debug.probes import wiring
 from jax_keel.ir import ops, regions
 from jax_keel.ir.dtypes import I64
+from jax_keel.ir.editing import LoopEditor, add_input
 from jax_keel.ir.graph import Graph, Op, Value
 
 # Added to the stamp of an infinity, so that the stamp of any NaN is less.
 INFINITE = 1 << 61
 # The stamp of a finite element, and of a constant until an op uses it.
 NONE = 1 << 62
-
-_MOVES = STRIDED_VIEWS | {"dynamic_slice", "gather", "optimization_barrier"}
-_INSERTIONS = ("pad", "concatenate", "dynamic_update_slice")
 
 
 def can_be_nan(x: Value) -> bool:
@@ -34,7 +32,7 @@ def is_nan(x: Value) -> Value:
 
 def _is_finite(x: Value) -> Value:
     if x.dtype.is_complex:
-        return ops.And.of(*[ops.IsFinite.of(ops.map(part, x)) for part in ("real", "imag")])
+        return ops.And.of(*[ops.IsFinite.of(part.of(x)) for part in (ops.Real, ops.Imag)])
     return ops.IsFinite.of(x)
 
 
@@ -87,31 +85,31 @@ class Provenance:
                 self._shadows.update((x, self._derive(op, x, stamp)) for x in op.results if can_be_nan(x))
         return base
 
-    def _hand_in(self, op: Op, count: int) -> None:
+    def _hand_in(self, op: ops.Control, count: int) -> None:
         """The shadows of the last `count` operands."""
         for position in range(len(op.operands) - count, len(op.operands)):
             if can_be_nan(op.operands[position]):
                 own = [region.parameters[position - len(op.operands)] for region in op.regions]
-                self._shadows.update(zip(own, wiring.add_input(op, self.shadow(op.operands[position])), strict=True))
+                self._shadows.update(zip(own, add_input(op, self.shadow(op.operands[position])), strict=True))
 
-    def _loop(self, op: Op, base: Value) -> Value:
-        condition, body = op.regions
+    def _loop(self, op: ops.While, base: Value) -> Value:
         self._hand_in(op, len(op.operands) - len(op.results))
-        floats = [position for position, x in enumerate(op.results) if can_be_nan(x)]
-        for position in floats:
-            own = [region.parameters[position] for region in op.regions]
-            self._shadows.update(zip(own, wiring.add_carry(op, self.shadow(op.operands[position])), strict=True))
-            self._shadows[op.results[position]] = op.results[-1]
-        bases = wiring.add_carry(op, base)
-        self._region(condition, bases[0])
-        end = self._region(body, bases[1])
-        body.results += [*[self.shadow(body.results[position]) for position in floats], _plus(end, self.period)]
-        return op.results[-1]
+        editor = LoopEditor(op)
+        shadows = {x: editor.add_carry(self.shadow(x.first)) for x in list(editor.carries) if can_be_nan(x.first)}
+        for x, shadow in shadows.items():
+            self._shadows.update(zip((*x.parameters, x.final), (*shadow.parameters, shadow.final), strict=True))
+        bases = editor.add_carry(base)
+        self._region(op.condition, bases.tested)
+        bases.following = _plus(self._region(op.body, bases.current), self.period)
+        for x, shadow in shadows.items():
+            shadow.following = self.shadow(x.following)
+        editor.apply()
+        return bases.final
 
-    def _case(self, op: Op, base: Value) -> Value:
+    def _case(self, op: ops.Case, base: Value) -> Value:
         self._hand_in(op, len(op.operands) - 1)
         floats = [position for position, x in enumerate(op.results) if can_be_nan(x)]
-        for branch, start in zip(op.regions, wiring.add_input(op, base), strict=True):
+        for branch, start in zip(op.regions, add_input(op, base), strict=True):
             end = self._region(branch, start)
             branch.results += [*[self.shadow(branch.results[position]) for position in floats], end]
         for position in floats:
@@ -119,30 +117,26 @@ class Provenance:
         return wiring.add_result(op, base)
 
     def _derive(self, op: Op, result: Value, stamp: Value) -> Value:
-        name, operands = op.name, op.operands
-        if name == "optimization_barrier":
+        operands, types = op.operands, [(I64, result.shape)]
+        if isinstance(op, ops.Barrier):
             return self.shadow(operands[result.index])
-        if name in _MOVES:
-            return Op(
-                name, [self.shadow(operands[0]), *operands[1:]], [(I64, result.shape)], dict(op.attributes)
-            ).result
-        if name in _INSERTIONS:
+        if isinstance(op, ops.View) and len(op.arrays) == 1:
+            return op.like([self.shadow(op.operand), *operands[1:]], types).result
+        if isinstance(op, (ops.View, ops.DynamicUpdateSlice)):
             # An update in a loop must not cost a pass over the whole array.
-            start = name == "dynamic_update_slice"
-            arrays = len(operands) if name == "concatenate" else 2
-            parts = [self.shadow(x) for x in operands[:start]]
-            parts += [_claim(x, [self.shadow(x)], stamp) for x in operands[start:arrays]]
-            return Op(name, parts + operands[arrays:], [(I64, result.shape)], dict(op.attributes)).result
-        if name == "scatter" and len(op.results) == 1:
+            kept, arrays = ([], op.arrays) if isinstance(op, ops.View) else ([self.shadow(op.operand)], operands[1:2])
+            parts = kept + [_claim(x, [self.shadow(x)], stamp) for x in arrays]
+            return op.like(parts + operands[len(parts) :], types).result
+        if isinstance(op, ops.Scatter) and len(op.results) == 1:
             return self._scatter(op, stamp)
         return _claim(result, self._inherited(op, result), stamp)
 
-    def _scatter(self, op: Op, stamp: Value) -> Value:
+    def _scatter(self, op: ops.Scatter, stamp: Value) -> Value:
         (x, indices, updates), region = op.operands, op.regions[0]
         if region.results == region.parameters[1:]:
             inserted = _claim(updates, [self.shadow(updates)], stamp)
-            return ops.scatter(self.shadow(x), indices, inserted, "assign", **op.attributes)
-        merged = ops.scatter(self.shadow(x), indices, self.shadow(updates), "minimum", **op.attributes)
+            return ops.scatter(self.shadow(x), indices, inserted, "assign", **vars(op))
+        merged = ops.scatter(self.shadow(x), indices, self.shadow(updates), "minimum", **vars(op))
         return _claim(op.result, [merged], stamp)
 
     def _inherited(self, op: Op, result: Value) -> list[Value]:
@@ -155,15 +149,13 @@ class Provenance:
             return [ops.select(is_constant, _earliest(shadows, result), chosen)]
         if isinstance(op, ops.Map) and not isinstance(op, ops.BitcastConvert):
             return shadows
-        if isinstance(op, ops.Reduce) and regions.is_elementwise(op.regions[0]):
-            return [least(x, op.dimensions) if x.shape else x for x in shadows]
-        if isinstance(op, ops.Product) and len(shadows) == 2:
-            inherited, free = [], len(op.lhs.batch)
-            for side, shadow in zip(("lhs", "rhs"), shadows, strict=True):
-                batch, summed = (op.attributes[f"{side}_{role}_dimensions"] for role in ("batching", "contracting"))
-                others = [axis for axis in range(shadow.rank) if axis not in batch and axis not in summed]
-                axes = [batch.index(a) if a in batch else free + others.index(a) for a in sorted((*batch, *others))]
-                inherited.append(ops.broadcast_in_dim(least(shadow, summed), result.shape, axes))
-                free += len(others)
+        if isinstance(op, ops.Fold) and all(map(regions.is_elementwise, op.regions)):
+            axis_map, inherited = op.axis_map(), []
+            sources = [axis_map.sources(axis) or [] for axis in range(result.rank)]
+            for slot, x in enumerate(op.operands):
+                if can_be_nan(x):
+                    kept = {own: axis for axis, found in enumerate(sources) if (own := found[slot]) is not None}
+                    folded = least(self.shadow(x), [own for own in range(x.rank) if own not in kept])
+                    inherited.append(ops.broadcast_in_dim(folded, result.shape, [kept[own] for own in sorted(kept)]))
             return inherited
         return [least(x) for x in shadows]

@@ -1,115 +1,96 @@
-"""Gives each StableHLO op its full set of flat attributes: structs opened, and defaults filled in."""
+"""An MLIR op's attributes as plain values: ints, bools, strings and tuples, with StableHLO's structs opened."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
+from jaxlib.mlir.dialects import stablehlo
+
+from jax_keel.ir import ops
+from jax_keel.ir.graph import Op
 from jax_keel.ir.stablehlo import mlir
 
 Attributes = dict[str, Any]
 
-# For each op, the attribute that is a struct, the struct's name, and its fields. An absent field is empty or 0.
-STRUCTS = {
-    "dot_general": (
-        "dot_dimension_numbers",
-        "dot",
-        "lhs_batching_dimensions rhs_batching_dimensions lhs_contracting_dimensions rhs_contracting_dimensions".split(),
-    ),
-    "gather": (
-        "dimension_numbers",
-        "gather",
-        """offset_dims collapsed_slice_dims operand_batching_dims start_indices_batching_dims start_index_map
-        index_vector_dim""".split(),
-    ),
-    "scatter": (
-        "scatter_dimension_numbers",
-        "scatter",
-        """update_window_dims inserted_window_dims input_batching_dims scatter_indices_batching_dims
-        scatter_dims_to_operand_dims index_vector_dim""".split(),
-    ),
+# For each op: the attribute that is a struct, and the class that opens it.
+STRUCTS: dict[type[Op], tuple[str, Any]] = {
+    ops.Dot: ("dot_dimension_numbers", stablehlo.DotDimensionNumbers),
+    ops.Gather: ("dimension_numbers", stablehlo.GatherDimensionNumbers),
+    ops.Scatter: ("scatter_dimension_numbers", stablehlo.ScatterDimensionNumbers),
+    ops.Convolution: ("dimension_numbers", stablehlo.ConvDimensionNumbers),
 }
-# Hints that a CPU has no use for: it always computes at full precision.
-_IGNORED = frozenset(("precision_config", "result_accuracy"))
+ENUMERATIONS = {
+    "comparison_direction": stablehlo.ComparisonDirectionAttr,
+    "compare_type": stablehlo.ComparisonTypeAttr,
+    "fft_type": stablehlo.FftTypeAttr,
+    "rng_algorithm": stablehlo.RngAlgorithmAttr,
+    "rng_distribution": stablehlo.RngDistributionAttr,
+    "transpose_a": stablehlo.TransposeAttr,
+}
+# Hints that a CPU has no use for: it always computes at full precision, and JAX has rounded what an algorithm asks to.
+_IGNORED = frozenset(("algorithm", "precision_config", "result_accuracy"))
 
 
-def read_attributes(name: str, attributes: Any, rank: int, cache: dict[Any, Any]) -> Attributes:
-    """`attributes` are MLIR's, and `rank` is that of the op's first result."""
-    if name == "custom_call":
+def struct_fields(binding: Any) -> dict[str, str]:
+    """The binding's name for each of a struct's fields, by StableHLO's."""
+    names = [name for name, member in vars(binding).items() if isinstance(member, property)]
+    return {name.replace("scattered_", "scatter_"): name for name in names}
+
+
+def read_attributes(kind: type[Op], attributes: Any, rank: int, cache: dict[Any, Any]) -> Attributes:
+    """`attributes` are MLIR's, and `rank` is that of the op's first result. Some may be unknown to the op's class."""
+    if kind is ops.CustomCall:
         return _custom_call(attributes)
-    found = {}
-    for position in range(len(attributes)):
-        item = attributes[position]
+    found: Attributes = {}
+    struct, binding = STRUCTS.get(kind, ("", Any))
+    for item in mlir.items(attributes):
         key = item.name
+        # Names with a dialect are annotations, which may be dropped.
         if "." not in key and key not in _IGNORED:
             attribute = item.attr
             value = cache.get(attribute)
             if value is None:
-                value = cache[attribute] = mlir.plain(attribute)
-            found[key] = value
-    if name == "convolution" and "precision_config" in attributes and "HIGHEST" in str(attributes["precision_config"]):
-        found["is_precise"] = True
-    if name in STRUCTS:
-        key, _, fields = STRUCTS[name]
-        struct = found.pop(key)
-        found |= {field: struct.get(field, 0 if field == "index_vector_dim" else ()) for field in fields}
-    return _COMPLETIONS[name](found, rank) if name in _COMPLETIONS else found
+                value = cache[attribute] = _open(binding(attribute)) if key == struct else _value(key, attribute)
+            found |= value if key == struct else {key: value}
+    if kind is ops.Convolution and "precision_config" in attributes:
+        found["is_precise"] = any(stablehlo.PrecisionAttr(x).value == "HIGHEST" for x in attributes["precision_config"])
+    return kind.read(found, rank)
 
 
-def _windowed(rank: int, *unit_names: str) -> Attributes:
-    return dict.fromkeys(unit_names, (1,) * rank) | {"padding": ((0, 0),) * rank}
+def read_struct(kind: type[Op], op: Any) -> Attributes:
+    """The dimension numbers of an MLIR op."""
+    name, binding = STRUCTS[kind]
+    return _open(binding(op.attributes[name]))
 
 
-def _convolution(found: Attributes, rank: int) -> Attributes:
-    defaults = _windowed(rank - 2, "window_strides", "lhs_dilation", "rhs_dilation")
-    return found.pop("dimension_numbers") | defaults | {"window_reversal": (False,) * (rank - 2)} | found
+def _value(key: str, attribute: Any) -> Any:
+    return ENUMERATIONS[key](attribute).value if key in ENUMERATIONS else mlir.plain(attribute)
 
 
-_COMPLETIONS: dict[str, Callable[[Attributes, int], Attributes]] = {
-    "compare": lambda found, _: {
-        "comparison_direction": found["comparison_direction"],
-        "compare_type": "TOTALORDER" if found.get("compare_type") == "TOTALORDER" else None,
-    },
-    "convolution": _convolution,
-    "reduce_window": lambda found, rank: (
-        _windowed(rank, "window_strides", "base_dilations", "window_dilations") | found
-    ),
-    "select_and_scatter": lambda found, rank: _windowed(rank, "window_dimensions", "window_strides") | found,
-    "gather": lambda found, _: {key: value for key, value in found.items() if key != "indices_are_sorted"},
-    "scatter": lambda found, _: {"unique_indices": False, "indices_are_sorted": False} | found,
-    "sort": lambda found, rank: {
-        "dimension": found.get("dimension", -1) % rank,
-        "is_stable": found.get("is_stable", False),
-    },
-    "cholesky": lambda found, _: {"lower": False} | found,
-}
+def _open(struct: Any) -> Attributes:
+    values = {field: getattr(struct, name) for field, name in struct_fields(type(struct)).items()}
+    return {field: tuple(value) if isinstance(value, list) else value for field, value in values.items()}
 
 
 def _custom_call(attributes: Any) -> Attributes:
-    """`api_version` is present only if the handler is not of the typed FFI; its configuration is then a string."""
-
     def get(name: str, default: Any) -> Any:
         return mlir.plain(attributes[name]) if name in attributes else default
 
     configuration = next(
         (mlir.typed(attributes[name]) for name in ("mhlo.backend_config", "backend_config") if name in attributes), ""
     )
-    found = {
+    version = 4 if isinstance(configuration, dict) else get("api_version", 1)
+    aliases = attributes["output_operand_aliases"] if "output_operand_aliases" in attributes else ()
+    return {
         "call_target_name": get("call_target_name", ""),
-        "backend_config": configuration,
-        "has_side_effect": get("has_side_effect", False),
+        "backend_config": {} if version == 4 and not isinstance(configuration, dict) else configuration,
+        "api_version": None if version == 4 else version,
+        "has_effect": get("has_side_effect", False),
         "updates": tuple(
-            ((alias["output_tuple_indices"] or (0,))[0], alias["operand_index"])
-            for alias in get("output_operand_aliases", ())
+            ((alias.output_tuple_indices or [0])[0], alias.operand_index)
+            for alias in map(stablehlo.OutputOperandAlias, aliases)
         ),
+        "called_computations": get("called_computations", ()),
+        "operand_layouts": get("operand_layouts", None),
+        "result_layouts": get("result_layouts", None),
     }
-    if not isinstance(configuration, dict):
-        if (version := get("api_version", 1)) == 4:
-            found["backend_config"] = {}
-        else:
-            found["api_version"] = version
-    if "called_computations" in attributes and (called := attributes["called_computations"]):
-        found["called_computations"] = tuple(symbol.value for symbol in called)
-    if "operand_layouts" in attributes:
-        found |= {name: get(name, ()) for name in ("operand_layouts", "result_layouts")}
-    return found

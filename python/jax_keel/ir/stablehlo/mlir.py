@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 import re
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
-from jax_keel.ir.axes import Shape
 from jaxlib.mlir import ir, passmanager
 from jaxlib.mlir._mlir_libs import _jax_mlir_ext
 from jaxlib.mlir.dialects import chlo, sdy, stablehlo
 
 from jax_keel.errors import KeelError
 from jax_keel.ir import dtypes
+from jax_keel.ir.axes import Shape
 from jax_keel.ir.dtypes import DType
 
 Code: TypeAlias = bytes | str | ir.Module
@@ -92,17 +91,16 @@ def opened(code: Code) -> Iterator[ir.Module]:
         _idle_parsers.append(parser)
 
 
-@functools.lru_cache(maxsize=4096)
-def array_type(text: str) -> tuple[DType, Shape]:
-    if text == dtypes.TOKEN.mlir:
+def array_type(mlir_type: Any) -> tuple[DType, Shape]:
+    if isinstance(mlir_type, ir.RankedTensorType) and mlir_type.has_static_shape:
+        if dtype := _DTYPES.get(str(mlir_type.element_type)):
+            return dtype, tuple(mlir_type.shape)
+    elif stablehlo.TokenType.isinstance(mlir_type):
         return dtypes.TOKEN, (0,)
-    # The result of an asynchronous collective, which Keel's streams overlap with other work as they do any.
-    if future := re.fullmatch(r"!stablehlo\.future<(tensor<[^,]*)>", text):
-        return array_type(future[1])
-    match = re.fullmatch(r"tensor<((?:\d+x)*)(.+)>", text)
-    if match and match[2] in _DTYPES:
-        return _DTYPES[match[2]], tuple(map(int, match[1].split("x")[:-1]))
-    raise KeelError(f"Keel runs arrays of static shape and of JAX's element types, but the program has a {text}.")
+    elif stablehlo.FutureType.isinstance(mlir_type) and len(awaited := stablehlo.FutureType(mlir_type).types) == 1:
+        # The result of an asynchronous collective, which Keel's streams overlap with other work as they do any.
+        return array_type(awaited[0])
+    raise KeelError(f"Keel runs arrays of static shape and of JAX's element types, but the program has a {mlir_type}.")
 
 
 def constant(op: Any, dtype: DType, shape: Shape) -> np.ndarray:
@@ -152,7 +150,7 @@ def _parse_elements(text: str, dtype: DType, count: int) -> np.ndarray:
 
 
 def _full_array(attribute: Any) -> np.ndarray:
-    dtype, shape = array_type(str(attribute.type))
+    dtype, shape = array_type(attribute.type)
     return np.broadcast_to(_array(attribute, dtype, shape), shape)
 
 
@@ -173,7 +171,7 @@ def items(sequence: Any) -> list[Any]:
 
 
 def plain(attribute: Any) -> Any:
-    """An op's attribute as ints, bools, strings, tuples and dicts. A struct is a dict; what is unknown, its text."""
+    """An op's attribute as ints, bools, strings, tuples and dicts. What is unknown is its text."""
     if isinstance(attribute, ir.DenseI64ArrayAttr | ir.DenseBoolArrayAttr):
         return tuple(items(attribute))
     if isinstance(attribute, ir.BoolAttr | ir.IntegerAttr | ir.FloatAttr | ir.FlatSymbolRefAttr):
@@ -186,7 +184,7 @@ def plain(attribute: Any) -> Any:
         return tuple([plain(item) for item in items(attribute)])
     if isinstance(attribute, ir.DictAttr):
         return {item.name: plain(item.attr) for item in attribute}
-    return _dialect_attribute(str(attribute))
+    return str(attribute)
 
 
 def typed(attribute: Any) -> Any:
@@ -207,31 +205,3 @@ def typed(attribute: Any) -> Any:
     if match := re.match(r"array<(\w+)", str(attribute)):
         return np.array(list(attribute), _DTYPES[match[1]].numpy)
     raise KeelError(f"An FFI attribute must be a number, a string, an array or a dictionary, but one is {attribute}.")
-
-
-@functools.lru_cache(maxsize=1024)
-def _dialect_attribute(text: str) -> Any:
-    if match := re.fullmatch(r"#stablehlo<\w+ (\w+)>", text):
-        return match[1]
-    if text.startswith("#stablehlo.conv<["):
-        return _convolution_dimensions(text)
-    if re.match(r"#stablehlo\.(dot|dot_algorithm|gather|scatter|output_operand_alias|channel_handle)<", text):
-        return {name: _field(value) for name, value in re.findall(r"(\w+) = (\[[^\]]*\]|[-\w]+)", text)}
-    return text
-
-
-def _field(text: str) -> Any:
-    if text.startswith("["):
-        return tuple(map(int, re.findall(r"-?\d+", text)))
-    return int(text) if text.lstrip("-").isdecimal() else text
-
-
-def _convolution_dimensions(text: str) -> dict[str, Any]:
-    """From `[b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f]`."""
-    roles = {"b": "batch", "f": "feature", "i": "input_feature", "o": "output_feature"}
-    fields: dict[str, Any] = {}
-    for operand, group in zip(("input", "kernel", "output"), re.findall(r"\[([^\]]*)\]", text), strict=True):
-        labels = group.split(", ")
-        fields |= {f"{operand}_{roles[label]}_dimension": axis for axis, label in enumerate(labels) if label in roles}
-        fields[f"{operand}_spatial_dimensions"] = tuple(labels.index(str(n)) for n in range(len(labels) - 2))
-    return fields

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxlib.mlir import ir
@@ -22,38 +23,43 @@ class SourceTable:
         self._find = find
         self._sources: list[Source] | None = None
 
-    def __getitem__(self, number: int) -> Source:
+    def __getitem__(self, path: Sequence[int]) -> Source:
+        """The path has the numbers of the calls that lead to an op, and then its own."""
         if self._sources is None:
             self._sources = self._find()
-        return self._sources[number]
+        return functools.reduce(_within, [self._sources[number] for number in path], Source())
 
 
 class LazySource(Source):
-    """Entry `number` of a table. Numbers follow from a module's ops alone, so a cache may store them."""
+    """An entry of a table. Paths follow from a module's ops alone, so a cache may store them."""
 
-    __slots__ = ("number", "table")
+    __slots__ = ("path", "table")
     __setattr__ = object.__setattr__
     __delattr__ = object.__delattr__
     __eq__ = object.__eq__
     __hash__ = object.__hash__
 
-    def __init__(self, table: SourceTable, number: int) -> None:
+    def __init__(self, table: SourceTable, path: tuple[int, ...]) -> None:
         self.table = table
-        self.number = number
+        self.path = path
 
-    file: Any = property(lambda self: self.table[self.number].file)
-    line: Any = property(lambda self: self.table[self.number].line)
-    scope: Any = property(lambda self: self.table[self.number].scope)
+    file: Any = property(lambda self: self.table[self.path].file)
+    line: Any = property(lambda self: self.table[self.path].line)
+    scope: Any = property(lambda self: self.table[self.path].scope)
 
     def __reduce__(self) -> tuple:
         return Source, (self.file, self.line, self.scope)
 
 
-def locate(location: Any, caller: Source, cache: dict[Any, Source]) -> Source:
+def called_from(caller: Source, own: Source | None) -> Source:
+    """The source of an op of a function, in one call of it."""
+    if isinstance(caller, LazySource) and isinstance(own, LazySource):
+        return LazySource(own.table, caller.path + own.path)
+    return _within(caller, own or Source())
+
+
+def _within(caller: Source, own: Source) -> Source:
     """An op in a library's function has no line of the user's, and takes that of the call."""
-    own = cache.get(location)
-    if own is None:
-        own = cache[location] = _parse(location)
     place = own if own.file and not (caller.file and _is_library(own.file)) else caller
     return Source(place.file, place.line, "/".join(filter(None, (caller.scope, own.scope))))
 
@@ -62,7 +68,7 @@ def _is_library(file: str) -> bool:
     return "/site-packages/" in file or "/dist-packages/" in file
 
 
-def _parse(location: Any) -> Source:
+def parse_location(location: Any) -> Source:
     """JAX writes `"primitive:"("name/stack/primitive"(frames))`, with the innermost frame first."""
     scope = ""
     while isinstance(location, ir.NameLoc):

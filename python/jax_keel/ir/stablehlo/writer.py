@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from typing import Any
 
 import numpy as np
@@ -10,26 +11,15 @@ from jaxlib.mlir.dialects import stablehlo
 
 from jax_keel.ir import dtypes, ops
 from jax_keel.ir.graph import Graph, Op, Value
-from jax_keel.ir.stablehlo.attributes import STRUCTS
+from jax_keel.ir.stablehlo.attributes import STRUCTS, struct_fields
 
-_CHLO = ("digamma", "erf", "erf_inv", "lgamma")
-_OWN = frozenset((*_CHLO, "fma", "threefry2x32", "windows", "cumulative"))
-_STABLEHLO = (
-    MAPS | VIEWS | SOURCES | STRUCTURED | CONTROL | {"convolution", "reduce_window", "optimization_barrier"}
-) - _OWN
-_ENUMERATIONS = {"comparison_direction": "comparison_direction", "compare_type": "comparison_type"}
+_CHLO = (ops.Digamma, ops.Erf, ops.ErfInv, ops.Lgamma)
+_ENUMERATIONS = {
+    "comparison_direction": "comparison_direction",
+    "compare_type": "comparison_type",
+    "transpose_a": "transpose",
+}
 _NARROW_INTEGERS = ("exponent_bits", "mantissa_bits")
-_UNWRITTEN = (
-    "combiner",
-    "trip_count",
-    "is_lane_wise",
-    "has_side_effect",
-    "mlir",
-    "algorithm",
-    "is_precise",
-    "in_order",
-    "allows_winograd",
-)
 
 
 def write(
@@ -37,7 +27,7 @@ def write(
     name: str = "main",
     *,
     sources: bool = False,
-    largest_constant: int | None = None,
+    largest_constant: float = math.inf,
     kernel_bodies: bool = True,
 ) -> str:
     """With `largest_constant`, the elements of one of more bytes are left out: the text parses, but cannot be run."""
@@ -98,69 +88,59 @@ def _attribute(value: Any) -> str:
     return _quoted(str(getattr(getattr(value, "code", None), "name", value)))
 
 
-def _convolution_dimensions(attributes: dict[str, Any]) -> str:
-    groups = []
-    for operand, roles in (
-        ("input", {"b": "batch", "f": "feature"}),
-        ("kernel", {"i": "input_feature", "o": "output_feature"}),
-        ("output", {"b": "batch", "f": "feature"}),
-    ):
-        labels = {axis: str(n) for n, axis in enumerate(attributes.pop(f"{operand}_spatial_dimensions"))}
-        labels |= {attributes.pop(f"{operand}_{role}_dimension"): label for label, role in roles.items()}
-        groups.append(", ".join(labels[axis] for axis in sorted(labels)))
-    return "#stablehlo.conv<[{}]x[{}]->[{}]>".format(*groups)
+def _struct(op: Op, binding: Any) -> str:
+    fields = {name: getattr(op, name, None) for name in struct_fields(binding)}
+    if isinstance(op, ops.Dot):
+        sides = zip(("lhs", "rhs"), op.sides, strict=True)
+        fields = {
+            f"{n}_{role}_dimensions": axes for n, x in sides for role, axes in zip(("batching", "contracting"), x)
+        }
+    text = ", ".join(f"{name} = {list(value) if isinstance(value, tuple) else value}" for name, value in fields.items())
+    return f"#stablehlo.{op.name.removesuffix('_general')}<{text}>"
 
 
 def _stablehlo_attributes(op: Op) -> dict[str, str]:
-    attributes = {key: value for key, value in op.attributes.items() if key not in _UNWRITTEN and value is not None}
+    struct, binding = STRUCTS.get(type(op), (None, None))
     written = {}
-    if op.name in STRUCTS:
-        key, struct, names = STRUCTS[op.name]
-        fields = ((name, attributes.pop(name)) for name in names)
-        text = ", ".join(f"{name} = {list(value) if isinstance(value, tuple) else value}" for name, value in fields)
-        written[key] = f"#stablehlo.{struct}<{text}>"
-    if isinstance(op, ops.Convolution):
-        written["dimension_numbers"] = _convolution_dimensions(attributes)
-        if any(flags := attributes.pop("window_reversal")):
-            written["window_reversal"] = f"array<i1: {', '.join(map(_attribute, flags))}>"
-    for key, value in attributes.items():
-        if key in _ENUMERATIONS:
+    for key in op.fields if op.spelling is None else op.spelling:
+        if key == struct:
+            written[key] = _struct(op, binding)
+        elif (value := getattr(op, key, None)) is not None and key in _ENUMERATIONS:
             written[key] = f"#stablehlo<{_ENUMERATIONS[key]} {value}>"
-        elif key == "padding":
-            written[key] = _dense(np.array(value, np.int64).reshape(-1, 2))
-        else:
+        elif value is not None:
             written[key] = _attribute(np.int32(value) if key in _NARROW_INTEGERS else value)
     return written
 
 
-def _custom_call_attributes(op: Op) -> dict[str, str]:
+def _custom_call_attributes(op: ops.CustomCall) -> dict[str, str]:
     written = {
         "call_target_name": _quoted(op.call_target_name),
-        "backend_config": _attribute(op.attributes.get("backend_config", {})),
-        "api_version": f"{op.attributes.get('api_version', 4)} : i32",
+        "backend_config": _attribute(op.backend_config),
+        "api_version": f"{op.api_version or 4} : i32",
         "has_side_effect": _attribute(op.has_effect),
     }
-    if updates := op.updates:
+    if op.updates:
         aliases = (
             f"#stablehlo.output_operand_alias<output_tuple_indices = [{result if len(op.results) > 1 else ''}], "
             f"operand_index = {operand}, operand_tuple_indices = []>"
-            for result, operand in updates
+            for result, operand in op.updates
             if op.results[result].type == op.operands[operand].type
         )
         written["output_operand_aliases"] = f"[{', '.join(aliases)}]"
-    for key in ("operand_layouts", "result_layouts"):
-        if key in op.attributes:
-            layouts = (f"dense<{list(order) or ''}> : tensor<{len(order)}xindex>" for order in op.attributes[key])
+    for key, orders in (("operand_layouts", op.operand_layouts), ("result_layouts", op.result_layouts)):
+        if orders is not None:
+            layouts = (f"dense<{list(order) or ''}> : tensor<{len(order)}xindex>" for order in orders)
             written[key] = f"[{', '.join(layouts)}]"
     return written
 
 
 class _Writer:
-    def __init__(self, sources: bool, largest_constant: int | None, kernel_bodies: bool) -> None:
+    def __init__(self, sources: bool, largest_constant: float, kernel_bodies: bool) -> None:
         self.kernel_bodies = kernel_bodies
         self.sources = sources
         self.largest_constant = largest_constant
         self.functions: list[str] = []
+        self.called: set[Graph] = set()
         self.names: dict[Value, str] = {}
         self.numbers = itertools.count()
 
@@ -182,25 +162,28 @@ class _Writer:
 
     def spell(self, op: Op) -> tuple[str, dict[str, str], list[Graph]]:
         """The MLIR op, its attributes and its regions."""
-        if "mlir" in op.attributes and not isinstance(op, ops.Convolution):
-            return op.mlir[0], dict(op.mlir[1]), op.regions
-        if op.name in _CHLO or (isinstance(op, ops.Fma) and hasattr(stablehlo, "FmaOp")):
-            return "stablehlo.fma" if isinstance(op, ops.Fma) else f"chlo.{op.name}", {}, []
+        if isinstance(op, ops.Foreign) and op.mlir_name:
+            return op.mlir_name, dict(op.mlir_attributes), op.regions
+        if isinstance(op, ops.Call):
+            if op.callee not in self.called:
+                self.called.add(op.callee)
+                self.function(_quoted(op.function_name), op.callee)
+            return "func.call", {"callee": f"@{_quoted(op.function_name)}"}, []
+        if isinstance(op, _CHLO):
+            return f"chlo.{op.name}", {}, []
+        if isinstance(op, ops.Fma) and hasattr(stablehlo, "FmaOp"):
+            return "stablehlo.fma", {}, []
         if isinstance(op, ops.CustomCall) and not op.regions:
             return "stablehlo.custom_call", _custom_call_attributes(op), []
         if isinstance(op, ops.Constant) and op.result.dtype is dtypes.TOKEN:
             return "stablehlo.after_all", {}, []
-        if (
-            isinstance(op, ops.Constant)
-            and self.largest_constant is not None
-            and op.result.nbytes > self.largest_constant
-        ):
+        if isinstance(op, ops.Constant) and op.result.nbytes > self.largest_constant:
             return "stablehlo.custom_call", {"call_target_name": '"keel.constant"'}, []
-        if op.name in _STABLEHLO and (not isinstance(op, ops.Convolution) or "window_reversal" in op.attributes):
+        if op.is_stablehlo and not isinstance(op, (ops.Foreign, ops.CustomCall)):
             return f"stablehlo.{op.name}", _stablehlo_attributes(op), op.regions
         attributes = {
             "call_target_name": _quoted(f"keel.{op.name}"),
-            "backend_config": _attribute(op.attributes),
+            "backend_config": _attribute(vars(op)),
             "api_version": "4 : i32",
             "has_side_effect": _attribute(op.has_effect),
         }
@@ -214,7 +197,7 @@ class _Writer:
     def op(self, op: Op, indent: str, lines: list[str]) -> None:
         name, attributes, regions = self.spell(op)
         # What control flow only passes in, its regions read from outside.
-        count = {"while": len(op.results), "case": 1, "if": 1}.get(op.name, len(op.operands))
+        count = len(op.results) if isinstance(op, ops.While) else 1 if isinstance(op, ops.Control) else len(op.operands)
         operands, captured = op.operands[:count], op.operands[count:]
         self.declare(op.results)
         assigned = ", ".join(self.names[result] for result in op.results) + " = " if op.results else ""

@@ -1,4 +1,4 @@
-"""One form for each idea: rewrites what the reader gives into the ops of `graph/vocabulary.py`.
+"""One form for each idea: rewrites what the reader gives into ops that have kernels.
 
 An op that no rule knows stays, for `partition`.
 """
@@ -44,4 +44,4 @@ RULES = (
 
 
 def unify(graph: Graph, *, winograd: bool = False) -> Graph:
-    return rewrite(graph, convolutions.WINOGRAD_RULES + RULES if winograd else RULES, scalar_regions=True)
+    return rewrite(graph, *[convolutions.WINOGRAD_RULES] * winograd, RULES, scalar_regions=True)

@@ -8,20 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
-from jax_keel.analysis.hashing import frozen, structure
+from jax_keel.analysis.hashing import number_values
 from jax_keel.ir import ops
 from jax_keel.ir.editing import remove_dead
-from jax_keel.ir.graph import Graph, Op, Value
+from jax_keel.ir.graph import Graph, Value
 from jax_keel.ir.rewrite import Replacement, rule, rules_in
-
-
-def _number_values(graph: Graph, table: dict[Hashable, int]) -> dict[Value, int]:
-    """Values that are computed alike from the same parameters get one number, in all graphs that share the table."""
-    numbers = {x: table.setdefault(slot, len(table)) for slot, x in enumerate(graph.parameters)}
-    for op in graph.ops:
-        key = op.name, frozen(op.attributes), *map(structure, op.regions), *[numbers[x] for x in op.operands]
-        numbers |= {x: table.setdefault((key, x.index, x.type), len(table)) for x in op.results}
-    return numbers
 
 
 def _mask(result: Value, carry: Value) -> Value | None:
@@ -43,7 +34,7 @@ def carry_the_active_mask(op: ops.While) -> Replacement:
     """
     (condition, body), count = op.regions, len(op.results)
     test = condition.results[0].producer
-    if not isinstance(test, ops.Reduce) or test.combiner != "or" or op.has_effect or "is_lane_wise" in op.attributes:
+    if not isinstance(test, ops.Reduce) or test.combiner != "or" or op.has_effect or op.is_lane_wise:
         return None
     changing = [
         (result, carry) for result, carry in zip(body.results, body.parameters, strict=False) if result is not carry
@@ -53,7 +44,7 @@ def carry_the_active_mask(op: ops.While) -> Replacement:
     if not masks or None in masks or initial is None or initial:
         return None
     table: dict[Hashable, int] = {}
-    wanted, numbers = _number_values(condition, table)[test.operands[0]], _number_values(body, table)
+    wanted, numbers = number_values(condition, table)[test.operands[0]], number_values(body, table)
     if any(mask is None or numbers[mask] != wanted for mask in masks):
         return None
 
@@ -68,7 +59,7 @@ def carry_the_active_mask(op: ops.While) -> Replacement:
         Graph([active, *body.parameters], body.ops, [still, *body.results]),
     ]
     operands = [*is_active.copy_into([], op.operands), *op.operands]
-    return ops.control("while", operands, regions, is_lane_wise=True, **op.attributes)[1:]
+    return ops.While(operands, None, regions, is_lane_wise=True).results[1:]
 
 
 RULES = rules_in(globals())

@@ -8,7 +8,7 @@ import numpy as np
 
 from jax_keel.ir import dtypes, ops
 from jax_keel.ir.dtypes import BOOL, DType
-from jax_keel.ir.graph import Op, Value
+from jax_keel.ir.graph import Value
 from jax_keel.ir.rewrite import rule, rules_in
 
 
@@ -16,7 +16,7 @@ from jax_keel.ir.rewrite import rule, rules_in
 def bitcast_by_shifts(op: ops.BitcastConvert) -> Value | None:
     x, (dtype, shape) = op.operands[0], op.result.type
     if x.dtype.is_complex:
-        parts = [ops.reshape(ops.map(part, x), (*x.shape, 1)) for part in ("real", "imag")]
+        parts = [ops.reshape(part.of(x), (*x.shape, 1)) for part in (ops.Real, ops.Imag)]
         return _recast(ops.concatenate(parts, x.rank), dtype, shape)
     if dtype.is_complex:
         pairs = _recast(x, dtypes.component(dtype), (*shape, 2))

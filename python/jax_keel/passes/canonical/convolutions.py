@@ -11,11 +11,12 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from jax_keel.ir import dtypes, ops
-from jax_keel.ir.graph import Op, Value
+from jax_keel.ir.graph import Value
 from jax_keel.ir.rewrite import rule
 
 # An input with fewer elements is too small for Winograd's algorithm to pay.
 _LEAST_TRANSPOSED = 1 << 16
+_CHANNELS_LAST = ops.Encoding((0, 2, 3, 1))
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class _Phases:
         return self.start + (self.periods - 1) * self.stride + (self.taps - 1) * self.dilation + 1
 
 
-def _split_into_phases(op: Op, spatial: int) -> list[_Phases]:
+def _split_into_phases(op: ops.Convolution, spatial: int) -> list[_Phases]:
     """A dilated input is mostly inserted zeros. Which taps miss them repeats with a period along the output."""
     size = op.operands[1].shape[op.kernel_spatial_dimensions[spatial]]
     outputs = op.result.shape[op.output_spatial_dimensions[spatial]]
@@ -104,7 +105,7 @@ def _name_axes(value: Value, spatial: Sequence[int], role: str, others: dict[int
     return _Named(value, [names[axis] for axis in range(value.rank)])
 
 
-def _pad_input(op: Op, phases: list[list[_Phases]]) -> tuple[Value, list[int]]:
+def _pad_input(op: ops.Convolution, phases: list[list[_Phases]]) -> tuple[Value, list[int]]:
     """The input with all the padding that any phase reads, and the low padding of each spatial axis."""
     x = op.operands[0]
     low, high = [0] * x.rank, [0] * x.rank
@@ -114,7 +115,7 @@ def _pad_input(op: Op, phases: list[list[_Phases]]) -> tuple[Value, list[int]]:
     return ops.pad(x, ops.constant(0, x.dtype), low, high), [low[axis] for axis in op.input_spatial_dimensions]
 
 
-def _contract(op: Op, x: _Named, kernel: _Named, runs: Sequence[_Phases]) -> Value:
+def _contract(op: ops.Convolution, x: _Named, kernel: _Named, runs: Sequence[_Phases]) -> Value:
     """One run of phases of each spatial axis, in the output's layout with a phase axis after each spatial one."""
     order: list[Hashable] = []
     shape: list[int] = []
@@ -140,9 +141,8 @@ def _contract(op: Op, x: _Named, kernel: _Named, runs: Sequence[_Phases]) -> Val
         kernel = _Named(ops.reverse(kernel.value, kernel.axes([phase])), kernel.names)
     contracting, batching = (x.axes(summed), kernel.axes(summed)), (x.axes(["group"]), kernel.axes(["group"]))
     names = ["group"] * len(batching[0]) + [name for name in x.names + kernel.names if name not in (*summed, "group")]
-    product = _Named(ops.dot_general(x.value, kernel.value, contracting, batching, op.result.dtype), names)
-    if op.allows_winograd:
-        product.value.producer.allows_winograd = True
+    dot = ops.dot_general(x.value, kernel.value, contracting, batching, op.result.dtype, op.allows_winograd)
+    product = _Named(dot, names)
     return ops.reshape(ops.transpose(product.value, product.axes(order)), shape)
 
 
@@ -164,10 +164,10 @@ def put_channels_last(op: ops.Convolution) -> None:
     counts = x.shape[1], op.result.shape[op.output_feature_dimension]
     is_wide = all(count >= 32 and count % 16 == 0 for count in counts) and x.size >= _LEAST_TRANSPOSED
     if is_three_by_three and is_wide and set(steps) == {1} and x.dtype in (dtypes.F32, dtypes.F64):
-        op.operands[0] = ops.transpose(x, (0, 2, 3, 1))
-        op.input_spatial_dimensions = (1, 2)
-        for key in ("input_batch_dimension", "input_feature_dimension"):
-            op.attributes[key] = 3 if op.attributes[key] == 1 else 0
+        op.operands[0] = ops.pack(x, _CHANNELS_LAST)
+        op.input_spatial_dimensions = _CHANNELS_LAST.places(op.input_spatial_dimensions)
+        others = op.input_batch_dimension, op.input_feature_dimension
+        op.input_batch_dimension, op.input_feature_dimension = _CHANNELS_LAST.places(others)
 
 
 @rule(ops.Convolution)

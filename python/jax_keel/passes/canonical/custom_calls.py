@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from jax_keel.ir import ops
-from jax_keel.ir.graph import Op, Value
+from jax_keel.ir.graph import Value
 from jax_keel.ir.rewrite import Replacement, rule, rules_in
 
 # These say where or how an array is stored, which on one CPU leaves nothing to do.
@@ -13,7 +13,13 @@ _ANNOTATIONS = frozenset(
     """Sharding LayoutConstraint annotate_device_placement MoveToHost MoveToDevice Pin Unpin
     xla.sdy.FuncResultSharding""".split()
 )
-_MAPS = {"mhlo.erf": "erf", "keel.erf_inv": "erf_inv", "cpu_lgamma_ffi": "lgamma", "cpu_digamma_ffi": "digamma"}
+_MAPS: dict[str, type[ops.Map]] = {
+    "mhlo.erf": ops.Erf,
+    "keel.erf_inv": ops.ErfInv,
+    "keel.threefry2x32": ops.Threefry2x32,
+    "cpu_lgamma_ffi": ops.Lgamma,
+    "cpu_digamma_ffi": ops.Digamma,
+}
 
 
 @rule(ops.CustomCall)
@@ -24,12 +30,10 @@ def replace_known_call(op: ops.CustomCall) -> Replacement:
     if target == "control_dep" and not types:
         # A hint for XLA's scheduler.
         return []
-    if target == "keel.threefry2x32":
-        return Op("threefry2x32", op.operands, types).results
     if target in _MAPS:
-        return ops.map(_MAPS[target], *op.operands)
+        return _MAPS[target](op.operands).results
     if target in ("mhlo.topk", "TopK"):
-        return Op("top_k", op.operands, types, {"k": op.result.shape[-1]}).results
+        return ops.TopK(op.operands, types).results
     if target in ("AllocateBuffer", "CreateBuffer"):
         return [ops.splat_like(0, result) for result in op.results]
     return None
@@ -41,16 +45,12 @@ RULES = rules_in(globals())
 @rule(ops.CustomCall)
 def transpose_into_layouts(op: ops.CustomCall) -> Replacement:
     """A handler that wants another layout gets the transposed array's bytes, reshaped to the shape that it expects."""
-    if "operand_layouts" not in op.attributes:
-        return None
-    attributes = op.attributes
-    inward = [layout[::-1] for layout in attributes.pop("operand_layouts")]
-    outward = [layout[::-1] for layout in attributes.pop("result_layouts")]
+    inward, outward = ([layout[::-1] for layout in side or ()] for side in (op.operand_layouts, op.result_layouts))
+    op.operand_layouts = op.result_layouts = None
     if all(list(order) == sorted(order) for order in (*inward, *outward)):
         return None
     operands = [_store(x, order) for x, order in zip(op.operands, inward, strict=True)]
-    results = Op("custom_call", operands, [x.type for x in op.results], attributes, op.regions).results
-    return [_load(x, order) for x, order in zip(results, outward, strict=True)]
+    return [_load(x, order) for x, order in zip(op.like(operands).results, outward, strict=True)]
 
 
 def _store(x: Value, order: Sequence[int]) -> Value:

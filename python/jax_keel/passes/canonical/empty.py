@@ -2,18 +2,12 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from jax_keel.ir import ops
-from jax_keel.ir.graph import Op, Value
+from jax_keel.ir.graph import Op
 from jax_keel.ir.rewrite import Replacement, rule, rules_in
 
 
-def nothing(like: Value) -> Value:
-    return ops.constant(np.zeros(like.shape, like.dtype.numpy), like.dtype)
-
-
-@rule("*")
+@rule(Op)
 def fold_empty(op: Op) -> Replacement:
     """Effects keep their order in a graph, so the tokens that ordered them can go."""
     for result in op.results:
@@ -21,7 +15,7 @@ def fold_empty(op: Op) -> Replacement:
             break
     else:
         if op.results and not isinstance(op, ops.Constant) and not op.has_effect:
-            return [nothing(result) for result in op.results]
+            return [ops.nothing(result) for result in op.results]
     for operand in op.operands:
         if not operand.size:
             return _without_empty_operands(op)
@@ -30,17 +24,17 @@ def fold_empty(op: Op) -> Replacement:
 
 def _without_empty_operands(op: Op) -> Replacement:
     operands, count = op.operands, len(op.results)
-    match op.name:
-        case "concatenate":
+    match op:
+        case ops.Concatenate():
             return ops.concatenate(operands, op.dimension)
-        case "gather" | "scatter" if operands[0].size and (isinstance(op, ops.Gather) or operands[-1].size):
+        case ops.Gather() | ops.Scatter() if operands[0].size and (isinstance(op, ops.Gather) or operands[-1].size):
             # Only the index vectors are empty, so every window starts at the origin.
             return None
-        case "dynamic_update_slice" | "scatter":
+        case ops.DynamicUpdateSlice() | ops.Scatter():
             return operands[:count]
-        case "pad" | "reduce" | "reduce_window" | "select_and_scatter":
+        case ops.Pad() | ops.Reduce() | ops.ReduceWindow() | ops.SelectAndScatter():
             return [ops.broadcast_in_dim(fill, op.result.shape, ()) for fill in operands[-count:]]
-        case "dot_general" | "convolution" | "gather" | "fft":
+        case ops.Dot() | ops.Convolution() | ops.Gather() | ops.Fft():
             return ops.splat_like(0, op.result)
     return None
 

@@ -14,7 +14,7 @@ import numpy as np
 from jax_keel.ir import dtypes, ops
 from jax_keel.ir.axes import Shape
 from jax_keel.ir.dtypes import DType
-from jax_keel.ir.graph import Op, Value
+from jax_keel.ir.graph import Value
 from jax_keel.ir.rewrite import rule, rules_in
 
 _LARGEST_RADIX = 61
@@ -76,15 +76,13 @@ def _is_direct(count: int, length: int) -> bool:
 
 def _call(x: Value, length: int, factors: np.ndarray | None, dtype: DType, size: int, **config: float) -> Value:
     tables = [_roots(np.arange(length), length), *([] if factors is None else [factors])]
-    return ops.make(
-        "custom_call",
+    return ops.CustomCall(
         [x, *[ops.constant(table, _complex(dtype)) for table in tables]],
-        dtype,
-        (size,),
+        [(dtype, (size,))],
         call_target_name="keel_fft",
         backend_config={name: np.asarray(value)[()] for name, value in {"inner": 1, "real": False, **config}.items()},
         seconds=x.nbytes / 8 * (math.log2(length) + 4) * _SECONDS_PER_ELEMENT_AND_LEVEL,
-    )
+    ).result
 
 
 def _call_real(x: Value, half: int, inverse: bool, dtype: DType, shape: Shape) -> Value:
@@ -115,7 +113,7 @@ def _real_transform(x: Value) -> Value:
     z = ops.reshape(_along_middle(x, (rows, half, 1), False, dtype), (rows, half))
     first = ops.slice_axis(z, 1, 0, 1)
     re, im, zero = ops.Real.of(first), ops.Imag.of(first), ops.splat(0, x.dtype, first.shape)
-    ends = [ops.Complex.of(ops.map(name, re, im), zero) for name in ("add", "subtract")]
+    ends = [ops.Complex.of(kind.of(re, im), zero) for kind in (ops.Add, ops.Subtract)]
     between = _untangle(ops.slice_axis(z, 1, 1, half), _roots(np.arange(1, half), length) / 1j)
     return ops.reshape(ops.concatenate([ends[0], between, ends[1]], 1), (*batch, half + 1))
 
@@ -132,7 +130,7 @@ def _inverse_real_transform(x: Value, length: int) -> Value:
         rest = ops.slice_axis(x, 1, 1, count)
         whole = ops.concatenate([ops.convert(first, x.dtype), rest, _mirror(rest)], 1)
         return ops.reshape(ops.Real.of(_transform(whole, 1, True)), (*batch, length))
-    halves = [ops.Multiply.of(ops.map(name, first, last), ops.splat_like(0.5, last)) for name in ("add", "subtract")]
+    halves = [ops.Multiply.of(kind.of(first, last), ops.splat_like(0.5, last)) for kind in (ops.Add, ops.Subtract)]
     rest = _untangle(ops.slice_axis(x, 1, 1, half), _roots(-np.arange(1, half), length) * 1j)
     parts = [ops.Complex.of(*halves), rest]
     return ops.reshape(_along_middle(ops.concatenate(parts, 1), (rows, half, 1), True, real), (*batch, length))

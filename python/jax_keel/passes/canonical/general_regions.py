@@ -54,7 +54,7 @@ def _fold(
         return [ops.Add.of(i, ops.constant(1, I64)), *updated]
 
     condition = ops.build(types, lambda i, *_: ops.compare("LT", i, ops.constant(sources[0].size, I64)))
-    finals = ops.control("while", operands, (condition, ops.build(types, step)))[1:]
+    finals = ops.While(operands, None, [condition, ops.build(types, step)]).results[1:]
     return [ops.reshape(x, targets[0].shape) for x in finals]
 
 

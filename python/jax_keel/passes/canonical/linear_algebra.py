@@ -1,57 +1,63 @@
-"""StableHLO's own Cholesky and triangular solve become the LAPACK calls that JAX uses for them elsewhere."""
+"""LU, Cholesky and triangular solves become typed ops, whether JAX wrote them as LAPACK calls or as StableHLO."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
 
 import numpy as np
 
+from jax_keel.analysis.numerics import arithmetic_type
 from jax_keel.ir import dtypes, ops
-from jax_keel.ir.axes import Shape
-from jax_keel.ir.dtypes import DType
-from jax_keel.ir.graph import Op, Value
-from jax_keel.ir.rewrite import rule, rules_in
+from jax_keel.ir.graph import Op, Value, types_of
+from jax_keel.ir.rewrite import Replacement, rule, rules_in
 
-_PREFIXES = {dtypes.F32: "s", dtypes.F64: "d", dtypes.C64: "c", dtypes.C128: "z"}
-_TRANSPOSES = {"NO_TRANSPOSE": "N", "TRANSPOSE": "T", "ADJOINT": "C"}
+_ROUTINE = re.compile(r"lapack_[sdcz](getrf|potrf|trsm)_ffi")
 
 
-def _lapack(routine: str, matrices: Sequence[Value], more: Sequence[tuple[DType, Shape]], **flags: str) -> list[Value]:
-    """Overwrites the last matrix. Narrow floats are computed in float32."""
-    dtype = matrices[0].dtype if matrices[0].dtype in _PREFIXES else dtypes.F32
-    rank = matrices[0].rank
-    by_columns = (rank - 2, rank - 1, *reversed(range(rank - 2)))
-    attributes = {
-        "call_target_name": f"lapack_{_PREFIXES[dtype]}{routine}_ffi",
-        "backend_config": {name: np.uint8(ord(letter)) for name, letter in flags.items()},
-        "updates": ((0, len(matrices) - 1),),
-        "operand_layouts": [by_columns] * len(matrices),
-        "result_layouts": [by_columns, *(tuple(reversed(range(len(shape)))) for _, shape in more)],
-    }
-    operands = [ops.convert(matrix, dtype) for matrix in matrices]
-    return Op("custom_call", operands, [operands[-1].type, *more], attributes).results
+@rule(ops.CustomCall)
+def recognise_lapack(op: ops.CustomCall) -> Replacement:
+    """Only a call whose matrices lie as LAPACK wants them, and which has the routine's own signature."""
+    if not (match := _ROUTINE.fullmatch(op.call_target_name)) or op.has_effect or not all(x.size for x in op.operands):
+        return None
+    layouts = (*(op.operand_layouts or ()), *(op.result_layouts or ())[:1])
+    if len(op.operands) != 1 + (match[1] == "trsm") or set(layouts) != {ops.by_columns(op.operand.rank)}:
+        return None
+    flags = {name: chr(letter) for name, letter in op.backend_config.items()}
+    typed: Op
+    if match[1] == "trsm":
+        typed = ops.TriangularSolve(
+            op.operands,
+            left_side=flags["side"] == "L",
+            lower=flags["uplo"] == "L",
+            unit_diagonal=flags["diag"] == "U",
+            transpose_a=ops.TRANSPOSITIONS[flags["trans_x"]],
+        )
+    else:
+        typed = (
+            ops.FactorLU(op.operands)
+            if match[1] == "getrf"
+            else ops.FactorCholesky(op.operands, lower=flags["uplo"] == "L")
+        )
+    return typed.results if types_of(typed.results) == types_of(op.results) and typed.is_valid() else None
 
 
 @rule(ops.Cholesky)
-def factor_by_lapack(op: ops.Cholesky) -> Value:
+def finish_cholesky(op: ops.Cholesky) -> Value:
     """The other triangle is zero, and a matrix that is not positive definite gives NaN."""
-    shape = op.result.shape
-    factor, status = _lapack("potrf", op.operands, [(dtypes.I32, shape[:-2])], uplo="L" if op.lower else "U")
+    dtype, shape = op.result.type
+    factor, status = ops.FactorCholesky([ops.convert(op.operand, arithmetic_type(dtype))], lower=op.lower).results
     failed = ops.broadcast_in_dim(ops.compare("NE", status, ops.splat_like(0, status)), shape, range(status.rank))
     rows, columns = (ops.iota(dtypes.I32, shape, axis) for axis in (len(shape) - 2, len(shape) - 1))
     triangle = ops.select(ops.compare("GE" if op.lower else "LE", rows, columns), factor, ops.splat_like(0, factor))
-    return ops.convert(ops.select(failed, ops.splat_like(np.nan, factor), triangle), op.result.dtype)
+    return ops.convert(ops.select(failed, ops.splat_like(np.nan, factor), triangle), dtype)
 
 
 @rule(ops.TriangularSolve)
-def solve_by_lapack(op: ops.TriangularSolve) -> Value:
-    flags = {
-        "diag": "U" if op.unit_diagonal else "N",
-        "side": "L" if op.left_side else "R",
-        "trans_x": _TRANSPOSES[op.transpose_a],
-        "uplo": "L" if op.lower else "U",
-    }
-    return ops.convert(_lapack("trsm", op.operands, [], **flags)[0], op.result.dtype)
+def solve_narrow_floats_in_float32(op: ops.TriangularSolve) -> Value | None:
+    dtype, shape = op.result.type
+    if (wide := arithmetic_type(dtype)) is dtype:
+        return None
+    return ops.convert(op.like([ops.convert(x, wide) for x in op.operands], [(wide, shape)]).result, dtype)
 
 
 RULES = rules_in(globals())

@@ -1,4 +1,4 @@
-"""Gathers what Keel cannot run into the fewest segments for stock XLA:CPU, and names each custom call's handler."""
+"""Gathers what Keel cannot run into the fewest segments for stock XLA:CPU."""
 
 from __future__ import annotations
 
@@ -9,14 +9,10 @@ from jax_keel.config import Options
 from jax_keel.errors import FallbackWarning, KeelError
 from jax_keel.ir import ops, regions
 from jax_keel.ir.dtypes import TOKEN
-from jax_keel.ir.editing import needed_for, rebind, receive, remove_dead
+from jax_keel.ir.editing import needed_for, rebind, receive, remove_dead, take_over
 from jax_keel.ir.graph import Graph, Op, Source, Value
+from jax_keel.ir.stablehlo.writer import write
 
-# A handler's name is one of these prefixes and its details, or else an FFI target.
-CALLBACK = "callback:"  # The callback's index.
-FALLBACK = "fallback:"  # The kinds of its ops on one line, then a StableHLO module.
-
-_NATIVE = MAPS | VIEWS | SOURCES | STRUCTURED | CONTROL | {BARRIER}
 _PYTHON_CALLBACKS = ("xla_ffi_python_cpu_callback", "xla_ffi_partitioned_python_cpu_callback")
 # These read XLA's own execution context, which only stock XLA provides.
 _STOCK_ONLY = ("xla_buffer_python_cpu_callback",)
@@ -27,10 +23,11 @@ _warned: set[str] = set()
 def partition(graph: Graph, options: Options, is_known: Callable[[str], bool]) -> Graph:
     """`is_known` says whether the runtime can call the FFI target of that name."""
     for body in graph.bodies():
+        body.ops = list(map(_bind_callback, body.ops))
         foreign = {op: why for op in body.ops if (why := _obstacle(op, is_known))}
         for op, why in foreign.items():
             # A segment runs alone on one stock device, where these would give wrong values.
-            if isinstance(op, ops.Collective) or op.name.startswith("sdy."):
+            if op.name.startswith("sdy."):
                 raise KeelError(f"Keel cannot run {op!r} on several devices. Run the program on one.")
             if options.fallback == "error":
                 raise KeelError(
@@ -51,18 +48,22 @@ def report_fallback(kind: str, options: Options, source: Source | None = None) -
         warnings.warn(message, FallbackWarning, stacklevel=2)
 
 
+def _bind_callback(op: Op) -> Op:
+    if not isinstance(op, ops.CustomCall) or op.call_target_name not in _PYTHON_CALLBACKS:
+        return op
+    number = int(op.backend_config["index"])
+    return take_over(op, ops.Callback(op.operands, (), has_effect=op.has_effect, updates=op.updates, number=number))
+
+
 def _obstacle(op: Op, is_known: Callable[[str], bool]) -> str | None:
     """Why Keel cannot run this op, if it cannot."""
-    if op.name in _NATIVE:
-        if op.regions and not isinstance(op, ops.Control) and not regions.is_elementwise(op.regions[0]):
-            return "its function does more than scalar arithmetic"
-        return None
-    if not isinstance(op, ops.CustomCall):
+    if isinstance(op, ops.Foreign):
         return "Keel has no kernel for it"
-    if op.call_target_name in _PYTHON_CALLBACKS:
-        op.attributes.update(call_target_name=f"{CALLBACK}{op.backend_config['index']}", backend_config={})
+    if isinstance(op, ops.STRUCTURED) and not all(map(regions.is_elementwise, op.regions)):
+        return "its function does more than scalar arithmetic"
+    if not isinstance(op, ops.CustomCall):
         return None
-    if "api_version" in op.attributes:
+    if op.api_version is not None:
         return "it does not use XLA's typed FFI"
     if op.call_target_name in _STOCK_ONLY or not is_known(op.call_target_name):
         return 'it has no stateless FFI handler registered for "cpu" or "keel"'
@@ -97,18 +98,13 @@ def _make_segments(graph: Graph, foreign: dict[Op, str]) -> None:
 
 def _segment(members: list[Op], results: list[Value], foreign: dict[Op, str]) -> Op:
     """The segment returns no tokens; the call has empty results in their place."""
-    from jax_keel.ir.stablehlo.writer import write
-
     inside = set(members)
     inputs = list(dict.fromkeys(x for op in members for x in op.operands if x.producer not in inside))
     parameters, stand_ins = receive([Value(*x.type) for x in inputs], inputs)
     replaced = dict(zip(inputs, stand_ins.values(), strict=True))
     segment = rebind(Graph(ops=members), parameters, replaced, [x for x in results if x.dtype is not TOKEN])
-    kinds = " ".join(dict.fromkeys(op.label for op in members))
-    attributes = {
-        "call_target_name": f"{FALLBACK}{kinds}\n{write(segment, 'fallback')}",
-        "backend_config": {},
-        "has_side_effect": any(op.has_effect for op in members),
-        "reasons": tuple((op.label, op.source, foreign[op]) for op in members),
-    }
-    return Op("custom_call", needed_for(inputs), [x.type for x in results], attributes, (), members[0].source)
+    reasons = tuple((op.label, op.source, foreign[op]) for op in members)
+    text, types = write(segment, "fallback"), [x.type for x in results]
+    return ops.Fallback(
+        needed_for(inputs), types, [], members[0].source, segment.has_effect, text=text, reasons=reasons
+    )

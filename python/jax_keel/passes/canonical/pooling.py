@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from jax_keel.ir import ops, regions
 from jax_keel.ir.axes import Shape
 from jax_keel.ir.dtypes import I32, I64
-from jax_keel.ir.graph import Op, Value
+from jax_keel.ir.graph import Value
 from jax_keel.ir.rewrite import rule, rules_in
 
 # A window of up to this many elements is written out as maps, and so are up to this many windows that overlap.
@@ -32,18 +32,15 @@ def expand_select_and_scatter(op: ops.SelectAndScatter) -> Value | None:
     overlaps = [-(-size // stride) for size, stride in zip(op.window_dimensions, op.window_strides, strict=True)]
     if math.prod(overlaps) > _UNROLLED:
         picked = _picked_positions(op, windowed, _positions(x.shape, range(x.rank)))
-        attributes = {
-            "update_window_dims": (),
-            "inserted_window_dims": (0,),
-            "input_batching_dims": (),
-            "scatter_indices_batching_dims": (),
-            "scatter_dims_to_operand_dims": (0,),
-            "index_vector_dim": x.rank,
-            "unique_indices": False,
-            "indices_are_sorted": False,
-        }
-        flat = ops.reshape(result, (x.size,))
-        return ops.reshape(Op("scatter", (flat, picked, source), (flat.type,), attributes, (combine,)).result, x.shape)
+        scatter = ops.Scatter(
+            [ops.reshape(result, (x.size,)), picked, source],
+            regions=[combine],
+            update_window_dims=(),
+            inserted_window_dims=(0,),
+            scatter_dims_to_operand_dims=(0,),
+            index_vector_dim=x.rank,
+        )
+        return ops.reshape(scatter.result, x.shape)
     positions = _positions(x.shape, windowed)
     picked = _picked_positions(op, windowed, positions)
     for lags in itertools.product(*[reversed(range(overlap)) for overlap in overlaps]):
@@ -61,7 +58,7 @@ def _positions(shape: Shape, axes: Sequence[int]) -> Value:
     return ops.broadcast_in_dim(numbers, shape, axes)
 
 
-def _picked_positions(op: Op, axes: list[int], positions: Value) -> Value:
+def _picked_positions(op: ops.SelectAndScatter, axes: list[int], positions: Value) -> Value:
     """Padding is never picked, and a window that holds nothing else gives -1."""
     x, select, shape = op.operands[0], op.regions[0], op.operands[1].shape
     low, high = ([pair[side] for pair in op.padding] for side in (0, 1))
@@ -80,7 +77,7 @@ def _picked_positions(op: Op, axes: list[int], positions: Value) -> Value:
         sizes, strides = ([values[axis] for axis in axes] for values in (op.window_dimensions, op.window_strides))
         views = [ops.windows(array, axes, sizes, strides, [1] * len(axes)) for array in padded]
         region = ops.build([fill.type for fill in fills] * 2, pick)
-        return ops.reduce_with(views, fills, range(x.rank, x.rank + len(axes)), region)[1]
+        return ops.reduce_with(views, fills, range(x.rank, x.rank + len(axes)), region).results[1]
     best: list[Value] = []
     for starts in itertools.product(*map(range, op.window_dimensions)):
         limits = [
@@ -91,7 +88,7 @@ def _picked_positions(op: Op, axes: list[int], positions: Value) -> Value:
     return best[1]
 
 
-def _spread(op: Op, per_window: Value, fill: Value, lags: Sequence[int]) -> Value:
+def _spread(op: ops.SelectAndScatter, per_window: Value, fill: Value, lags: Sequence[int]) -> Value:
     """For each element, the value of the window that starts `lags` strides before the last one that can hold it."""
     shape, strides = op.result.shape, op.window_strides
     befores = [pair[0] for pair in op.padding]

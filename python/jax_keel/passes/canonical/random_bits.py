@@ -10,7 +10,7 @@ import ml_dtypes
 from jax_keel.ir import dtypes, ops
 from jax_keel.ir.axes import Shape
 from jax_keel.ir.dtypes import F32, F64, U32, U64, DType
-from jax_keel.ir.graph import Op, Value
+from jax_keel.ir.graph import Value
 from jax_keel.ir.rewrite import Replacement, rule, rules_in
 
 # Philox-4x32-10, of Salmon, Moraes, Dror and Shaw.
@@ -41,7 +41,7 @@ def expand_stateful_rng(op: ops.Rng) -> Value | None:
     dtype, shape = op.result.type
     if not (dtype.is_float or dtype.is_integer):
         return None
-    key = ops.make("custom_call", (), U64, (), call_target_name="keel_draw", backend_config={}, has_side_effect=True)
+    key = ops.CustomCall([], [(U64, ())], has_effect=True, call_target_name="keel_draw").result
     a, b = (ops.broadcast_in_dim(x, shape, ()) for x in op.operands[:2])
 
     def draw(stream: int) -> Value:
@@ -56,28 +56,28 @@ def expand_stateful_rng(op: ops.Rng) -> Value | None:
     # Box and Muller.
     real = F64 if dtype is F64 else F32
     logarithm = ops.LogPlusOne.of(ops.Negate.of(_fraction(draw(0), real)))
-    radius = ops.Sqrt.of(_with("multiply", logarithm, -2))
-    normal = ops.Multiply.of(radius, ops.Cosine.of(_with("multiply", _fraction(draw(1), real), 2 * math.pi)))
+    radius = ops.Sqrt.of(_with(ops.Multiply, logarithm, -2))
+    normal = ops.Multiply.of(radius, ops.Cosine.of(_with(ops.Multiply, _fraction(draw(1), real), 2 * math.pi)))
     return ops.Add.of(a, ops.Multiply.of(b, ops.convert(normal, dtype)))
 
 
 def _fraction(bits: Value, dtype: DType) -> Value:
     """In [0, 1)."""
     digits = ml_dtypes.finfo(dtype.numpy).nmant
-    whole = ops.convert(_with("shift_right_logical", bits, 64 - digits), F64)
-    return ops.convert(_with("multiply", whole, 2.0**-digits), dtype)
+    whole = ops.convert(_with(ops.ShiftRightLogical, bits, 64 - digits), F64)
+    return ops.convert(_with(ops.Multiply, whole, 2.0**-digits), dtype)
 
 
-def _with(name: str, x: Value, number: float) -> Value:
-    return ops.map(name, x, ops.splat_like(number, x))
+def _with(kind: type[ops.Map], x: Value, number: float) -> Value:
+    return kind.of(x, ops.splat_like(number, x))
 
 
 def _halves(x: Value) -> list[Value]:
-    return [ops.convert(x, U32), ops.convert(_with("shift_right_logical", x, 32), U32)]
+    return [ops.convert(x, U32), ops.convert(_with(ops.ShiftRightLogical, x, 32), U32)]
 
 
 def _join(low: Value, high: Value) -> Value:
-    return ops.Or.of(ops.convert(low, U64), _with("shift_left", ops.convert(high, U64), 32))
+    return ops.Or.of(ops.convert(low, U64), _with(ops.ShiftLeft, ops.convert(high, U64), 32))
 
 
 def _count_from(start: Value, count: int) -> Value:
@@ -98,9 +98,9 @@ def _threefry(key: Value, counter: Value, shape: Shape, wide: bool) -> tuple[Val
     half = full if wide else (*full[:axis], -(-full[axis] // 2), *full[axis + 1 :])
     count = math.prod(half)
     keys = [ops.broadcast_in_dim(word, (count,), ()) for word in _halves(key)]
-    words = Op("threefry2x32", [*keys, *_halves(_count_from(counter, count))], [(U32, (count,))] * 2).results
+    words = ops.Threefry2x32([*keys, *_halves(_count_from(counter, count))]).results
     bits = _join(*words) if wide else ops.slice_axis(_weave(words, half, axis), axis, 0, full[axis])
-    return ops.reshape(bits, shape), _with("add", counter, count)
+    return ops.reshape(bits, shape), _with(ops.Add, counter, count)
 
 
 def _philox(key: Value, counter: Sequence[Value], shape: Shape, wide: bool) -> tuple[Value, list[Value]]:
@@ -116,12 +116,14 @@ def _philox(key: Value, counter: Sequence[Value], shape: Shape, wide: bool) -> t
     for _ in range(_PHILOX_ROUNDS):
         mixed = []
         for pair, round_key in enumerate(keys):
-            low, high = _halves(_with("multiply", ops.convert(words[2 - 2 * pair], U64), _PHILOX_MULTIPLIERS[1 - pair]))
+            low, high = _halves(
+                _with(ops.Multiply, ops.convert(words[2 - 2 * pair], U64), _PHILOX_MULTIPLIERS[1 - pair])
+            )
             keyed = ops.Xor.of(words[2 * pair + 1], ops.broadcast_in_dim(round_key, (count,), ()))
             mixed += [ops.Xor.of(high, keyed), low]
-        words, keys = mixed, [_with("add", *pair) for pair in zip(keys, _PHILOX_KEY_STEPS, strict=True)]
+        words, keys = mixed, [_with(ops.Add, *pair) for pair in zip(keys, _PHILOX_KEY_STEPS, strict=True)]
     woven = _weave([_join(*words[:2]), _join(*words[2:])] if wide else words, (count,), 0)
-    return ops.reshape(ops.slice_axis(woven, 0, 0, size), shape), with_carry(_with("add", counter[0], count))
+    return ops.reshape(ops.slice_axis(woven, 0, 0, size), shape), with_carry(_with(ops.Add, counter[0], count))
 
 
 RULES = rules_in(globals())

@@ -6,7 +6,7 @@ import math
 
 from jax_keel.analysis.numerics import is_exactly
 from jax_keel.ir import ops, regions
-from jax_keel.ir.graph import Op, Value
+from jax_keel.ir.graph import Value
 from jax_keel.ir.rewrite import Replacement, rule, rules_in
 
 # A window of up to this many elements is folded in order, as on stock. Vectors run across windows, not within them.
@@ -24,13 +24,12 @@ def convert_to_region_types(op: ops.Reduce | ops.ReduceWindow | ops.Scatter) -> 
     for position, dtype in enumerate(wanted):
         for slot in (position, position - count):
             operands[slot] = ops.convert(operands[slot], dtype)
-    return Op(op.name, operands, [result.type for result in op.results], op.attributes, op.regions).results
+    return op.like(operands).results
 
 
 @rule(ops.Reduce)
 def name_reduce_combiner(op: ops.Reduce) -> None:
-    if "combiner" not in op.attributes:
-        op.attributes.update(dimensions=tuple(sorted(op.dimensions)), combiner=regions.combiner(op.regions[0]))
+    op.combiner = op.combiner or regions.combiner(op.regions[0])
 
 
 @rule(ops.Reduce)
@@ -42,21 +41,21 @@ def free_the_order_of_extremes(op: ops.Reduce) -> None:
 
 @rule(ops.Scatter)
 def name_scatter_combiner(op: ops.Scatter) -> Replacement:
-    if "combiner" in op.attributes:
+    if op.combiner:
         return None
     region, count = op.regions[0], len(op.results)
     if region.results == region.parameters[:count] and not op.has_effect:
         return op.operands[:count]
     if count > 1:
-        op.combiner = None
-    elif region.results == region.parameters[1:]:
+        return None
+    if region.results == region.parameters[1:]:
         op.combiner = "assign"
     elif (
         isinstance(region.results[0].producer, ops.Subtract)
         and region.results[0].producer.operands == region.parameters
     ):
         x, indices, updates = op.operands
-        return ops.scatter(x, indices, ops.Negate.of(updates), "add", **op.attributes)
+        return ops.scatter(x, indices, ops.Negate.of(updates), "add", **vars(op))
     else:
         op.combiner = regions.combiner(region)
     return None
@@ -79,13 +78,14 @@ def recognise_cumulative(op: ops.ReduceWindow) -> Value | None:
     if not regions.is_elementwise(region):
         return None
     combiner = regions.combiner(region)
-    attributes = {"dimension": axis, "reverse": op.padding[axis][0] == 0, "combiner": combiner}
     start = ops.splat_value(initial)
     is_identity = combiner and start is not None and start == ops.identity(combiner, x.dtype)
     if is_identity and combiner == "add" and not is_exactly(start, ops.neutral(combiner, x.dtype)):
         # All that a +0 does is to turn a sum of -0 into +0. Done to the terms, that takes no pass of its own.
         x = ops.Add.of(x, ops.broadcast_in_dim(initial, x.shape, ()))
-    scanned = Op("cumulative", (x,), (x.type,), attributes, (region,)).result
+    scanned = ops.Cumulative(
+        [x], None, [region], dimension=axis, reverse=op.padding[axis][0] == 0, combiner=combiner
+    ).result
     if is_identity:
         return scanned
     return regions.lift(region, (ops.broadcast_in_dim(initial, x.shape, ()), scanned))[0]
@@ -107,12 +107,11 @@ def reduce_over_windows(op: ops.ReduceWindow) -> Replacement:
     ]
     region = op.regions[0]
     folded = ops.reduce_with(views, initials, range(rank, rank + len(axes)), region, regions.combiner(region))
-    if math.prod(sizes) <= _ORDERED_WINDOW:
-        folded[0].producer.in_order = True
-    return folded
+    folded.in_order = math.prod(sizes) <= _ORDERED_WINDOW
+    return folded.results
 
 
-def _windowed_axes(op: Op) -> list[int]:
+def _windowed_axes(op: ops.ReduceWindow) -> list[int]:
     return [
         axis
         for axis in range(op.result.rank)

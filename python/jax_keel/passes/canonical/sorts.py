@@ -7,15 +7,15 @@ order. That covers JAX's own, which first make all zeros and all NaNs equal, and
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from jax_keel.analysis.hashing import frozen
+from jax_keel.analysis.hashing import number_values
 from jax_keel.ir import dtypes, ops, regions
 from jax_keel.ir.dtypes import BF16, F16, F32, I32, U32
-from jax_keel.ir.graph import Graph, Op, Value, collect
+from jax_keel.ir.graph import Graph, Value, collect
 from jax_keel.ir.rewrite import Replacement, rule, rules_in
 
 # For each element that is sorted, and for each that top-k only looks at.
@@ -57,7 +57,7 @@ def top_k_by_keys(op: ops.TopK) -> Replacement:
 @rule(ops.CustomCall)
 def approximate_top_k_exactly(op: ops.CustomCall) -> Replacement:
     """The operands are values, indices and an initial value for each. JAX names the comparator for what it does."""
-    comparator = "".join(op.attributes.get("called_computations", ()))
+    comparator = "".join(op.called_computations)
     if op.call_target_name != "ApproxTopK" or not comparator.startswith(("top_k_gt_", "top_k_lt_")):
         return None
     axis = int(op.backend_config["reduction_dim"])
@@ -68,13 +68,10 @@ def approximate_top_k_exactly(op: ops.CustomCall) -> Replacement:
 def _plain_order(region: Graph) -> list[_Key] | None:
     """Matches `a < b | (a == b & rest)`, where the rest is of the same form or only a comparison."""
     # Equal computations get one number, whichever side they are on. Sides are bits: 1 for left and 2 for right.
-    numbers: dict[Hashable, int] = {}
-    form = {parameter: -1 - position // 2 for position, parameter in enumerate(region.parameters)}
+    form = number_values(region, {}, [position // 2 for position in range(len(region.parameters))])
     sides = {parameter: 1 << position % 2 for position, parameter in enumerate(region.parameters)}
     for op in region.ops:
         for result in op.results:
-            signature = op.name, result.index, result.dtype, frozen(op.attributes), *[form[x] for x in op.operands]
-            form[result] = numbers.setdefault(signature, len(numbers))
             sides[result] = sum(bit for bit in (1, 2) if any(sides[x] & bit for x in op.operands))
 
     def comparison(value: Value, *directions: str) -> _Key | None:
@@ -134,8 +131,7 @@ def _take_least(operands: Sequence[Value], words: Sequence[Value], axis: int, co
     rows = math.prod(shape[other] for other in others)
     flat = [ops.reshape(ops.transpose(word, [*others, axis]), (rows, shape[axis])) for word in words]
     seconds = rows * (count * _SORT_SECONDS + shape[axis] * _SCAN_SECONDS)
-    order = ops.make("custom_call", flat, I32, (rows, count), call_target_name="keel_argsort", backend_config={})
-    order.producer.seconds = seconds
+    order = ops.CustomCall(flat, [(I32, (rows, count))], call_target_name="keel_argsort", seconds=seconds).result
     order = ops.reshape(order, [*[shape[other] for other in others], count])
     order = ops.transpose(order, np.argsort([*others, axis]).tolist())
 

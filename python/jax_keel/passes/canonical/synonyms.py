@@ -6,7 +6,7 @@ import numpy as np
 
 from jax_keel.ir import ops, regions
 from jax_keel.ir.dtypes import BOOL, I32
-from jax_keel.ir.graph import Op, Value
+from jax_keel.ir.graph import Value
 from jax_keel.ir.rewrite import Replacement, rewrite, rule, rules_in
 
 
@@ -15,12 +15,12 @@ def broadcast_scalar_operands(op: ops.Select | ops.Clamp) -> Value | None:
     shape = op.result.shape
     if all(x.shape == shape for x in op.operands):
         return None
-    return ops.map(op.name, *[x if x.shape == shape else ops.broadcast_in_dim(x, shape, ()) for x in op.operands])
+    return op.of(*[x if x.shape == shape else ops.broadcast_in_dim(x, shape, ()) for x in op.operands])
 
 
-@rule(*regions.LOGICAL)
-def use_logic_on_booleans(op: Op) -> Value | None:
-    return ops.map(regions.LOGICAL[op.name], *op.operands) if op.results[0].dtype is BOOL else None
+@rule(ops.Add, ops.Multiply, ops.Maximum, ops.Minimum)
+def use_logic_on_booleans(op: ops.Map) -> Value | None:
+    return ops.combine(regions.combiner_of(op), *op.operands) if op.results[0].dtype is BOOL else None
 
 
 @rule(ops.Real, ops.Imag)
@@ -59,7 +59,7 @@ def drop_barriers_among_scalars(op: ops.Op) -> None:
 @rule(ops.If)
 def if_to_case(op: ops.If) -> Replacement:
     index = ops.convert(op.operands[0], I32)
-    return ops.control("case", (index, *op.operands[1:]), op.regions[::-1])
+    return ops.Case([index, *op.operands[1:]], None, op.regions[::-1]).results
 
 
 @rule(ops.MapRegion)
@@ -81,15 +81,13 @@ def name_dot_axes(op: ops.PlainDot) -> Value:
 
 @rule(ops.Dot)
 def give_dot_one_operand_type(op: ops.Dot) -> Value | None:
-    """JAX has already rounded the operands as an algorithm asks; computing at full precision satisfies any."""
-    op.attributes.pop("algorithm", None)
     (lhs, rhs), result = op.operands, op.result
     if lhs.dtype is rhs.dtype and lhs.dtype.kind is result.dtype.kind:
         return None
     dtype = result.dtype
     if lhs.dtype.kind is rhs.dtype.kind is dtype.kind:
         dtype = max((dtype, lhs.dtype, rhs.dtype), key=lambda candidate: candidate.bits)
-    return ops.make(op.name, [ops.convert(x, dtype) for x in op.operands], *result.type, **op.attributes)
+    return op.like([ops.convert(x, dtype) for x in op.operands]).result
 
 
 @rule(ops.GetDimensionSize)

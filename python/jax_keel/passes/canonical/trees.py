@@ -32,7 +32,7 @@ def _widened(region: Graph, arguments: Sequence[Value]) -> list[Value]:
         if isinstance(op, ops.Constant):
             wide[op.result] = ops.constant(op.value, types[0][0])
         else:
-            twin = Op(op.name, [wide[x] for x in op.operands], types, dict(op.attributes), (), op.source)
+            twin = op.like([wide[x] for x in op.operands], types)
             wide.update(zip(op.results, twin.results, strict=True))
     return [wide[x] for x in region.results]
 
@@ -48,8 +48,9 @@ def fold_narrow_floats_in_float32(op: ops.Reduce | ops.Cumulative) -> Replacemen
     wide = ops.build([(arithmetic_type(x.dtype), ()) for x in region.parameters], lambda *xs: _widened(region, xs))
     operands = [ops.convert(x, arithmetic_type(x.dtype)) for x in op.operands]
     types = [(arithmetic_type(x.dtype), x.shape) for x in op.results]
-    folded = Op(op.name, operands, types, dict(op.attributes), [wide]).results
-    return [ops.convert(x, result.dtype) for x, result in zip(folded, op.results, strict=True)]
+    folded = op.like(operands, types)
+    folded.regions = [wide]
+    return [ops.convert(x, result.dtype) for x, result in zip(folded.results, op.results, strict=True)]
 
 
 def _pad_axis(x: Value, axis: int, low: int, high: int) -> Value:
@@ -88,8 +89,8 @@ def reduce_by_a_tree(op: ops.Reduce) -> Replacement:
     length = x.shape[axis] if x.shape[axis] <= LONGEST_CHAIN else BLOCK
     inputs = [_in_blocks(y, axis, length) for y in (*op.operands[:count], ops.splat(True, BOOL, x.shape))]
     nothing = [ops.constant(0, y.dtype) for y in inputs]
-    parts = ops.reduce_with(inputs, nothing, [axis + 1], _skipping_absent(op.regions[0]))[:count]
-    return ops.reduce_with(parts, op.operands[count:], op.dimensions, op.regions[0])
+    parts = ops.reduce_with(inputs, nothing, [axis + 1], _skipping_absent(op.regions[0])).results[:count]
+    return ops.reduce_with(parts, op.operands[count:], op.dimensions, op.regions[0]).results
 
 
 @rule(ops.Cumulative)
@@ -100,7 +101,7 @@ def accumulate_by_a_tree(op: ops.Cumulative) -> Value | None:
         return None
 
     def running(y: Value, along: int) -> Value:
-        return Op(op.name, [y], [y.type], op.attributes | {"dimension": along}, [region.copy()]).result
+        return ops.Cumulative([y], None, [region.copy()], dimension=along, reverse=op.reverse).result
 
     # With the steps first, vectors run across the blocks.
     blocks = _in_blocks(x, axis, BLOCK, reverse=op.reverse)

@@ -6,11 +6,10 @@ A bucket stands where its last member did, so it starts while the rest of the ba
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
+from typing import TypeGuard
 
-from jax_keel.analysis.hashing import frozen
 from jax_keel.ir import ops
 from jax_keel.ir.graph import Graph, Op, Value
-from jax_keel.passes.distributed.collectives import ALL_REDUCE
 
 # Each bucket makes the devices meet, and all but the last overlap with computing.
 _BUCKETS = 3
@@ -25,8 +24,8 @@ def bucket_all_reduces(graph: Graph) -> Graph:
     return graph
 
 
-def _is_all_reduce(op: Op) -> bool:
-    return isinstance(op, ops.CustomCall) and op.call_target_name == ALL_REDUCE
+def _is_all_reduce(op: Op) -> TypeGuard[ops.SumBlocks]:
+    return isinstance(op, ops.SumBlocks)
 
 
 def _rounds(graph: Graph) -> dict[Op, int]:
@@ -41,7 +40,7 @@ def _rounds(graph: Graph) -> dict[Op, int]:
     return rounds
 
 
-def _fill(members: list[Op]) -> Iterator[list[Op]]:
+def _fill(members: list[ops.SumBlocks]) -> Iterator[list[ops.SumBlocks]]:
     capacity = min(max(sum(op.result.nbytes for op in members) // _BUCKETS + 1, _LEAST_BYTES), _MOST_BYTES)
     start = size = 0
     for stop, op in enumerate(members, 1):
@@ -54,13 +53,14 @@ def _fill(members: list[Op]) -> Iterator[list[Op]]:
 def _bucket(graph: Graph) -> None:
     """All-reduces share a call only if they are of one round and have the same groups. Effects keep their order."""
     rounds = _rounds(graph)
-    alike: dict[Hashable, list[Op]] = {}
+    alike: dict[Hashable, list[ops.SumBlocks]] = {}
     places = {op: (rounds[op], position) for position, op in enumerate(graph.ops)}
+    op: Op
     # An all-reduce moves up to just behind its operand, wherever the user wrote it.
     for op in filter(_is_all_reduce, graph.ops):
         places[op] = max(places.get(op.operands[0].producer, (0, -1)), (rounds[op], -1))
     for op in sorted(filter(_is_all_reduce, graph.ops), key=places.__getitem__):
-        alike.setdefault((rounds[op], frozen(op.backend_config)), []).append(op)
+        alike.setdefault((rounds[op], op.groups), []).append(op)
     if all(len(members) == 1 for members in alike.values()):
         return
     buckets = {bucket[-1]: bucket for members in alike.values() for bucket in _fill(members)}
@@ -69,7 +69,7 @@ def _bucket(graph: Graph) -> None:
     ordered, graph.ops = sorted(graph.ops, key=places.__getitem__), []
     for op in ordered:
         op.operands = [replaced.get(x, x) for x in op.operands]
-        if op in buckets:
+        if _is_all_reduce(op) and op in buckets:
             graph.ops.append(_merge(buckets[op], in_background=op not in last_ones))
             replaced.update(zip([member.result for member in buckets[op]], graph.ops[-1].results, strict=True))
         elif not _is_all_reduce(op):
@@ -77,12 +77,6 @@ def _bucket(graph: Graph) -> None:
     graph.results = [replaced.get(x, x) for x in graph.results]
 
 
-def _merge(members: list[Op], *, in_background: bool) -> Op:
-    """The sum is in place, so whoever reads the results keeps the operands alive for a call in the background."""
-    attributes = members[0].attributes | {
-        "updates": tuple((position, position) for position in range(len(members))),
-        "seconds": sum(op.seconds for op in members),
-        "background": in_background,
-    }
-    operands = [op.operands[0] for op in members]
-    return Op("custom_call", operands, [x.type for x in operands], attributes, (), members[-1].source)
+def _merge(members: list[ops.SumBlocks], *, in_background: bool) -> Op:
+    operands = [op.operand for op in members]
+    return members[-1].like(operands, [x.type for x in operands], background=in_background)

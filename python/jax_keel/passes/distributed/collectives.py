@@ -1,49 +1,34 @@
-"""Collectives as calls of the runtime's handlers, which move and sum whole blocks. Views arrange the blocks."""
+"""StableHLO's collectives as ones that move and sum whole blocks. Views arrange the blocks."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from jax_keel.ir import dtypes, ops, regions
-from jax_keel.ir.axes import Shape
+from jax_keel.ir.axes import Axes, Shape
 from jax_keel.ir.graph import Graph, Op, Value
 from jax_keel.ir.rewrite import Replacement, Rules, rewrite, rule, rules_in
 
-ALL_REDUCE = "keel_all_reduce"
-
-Groups = Sequence[Sequence[int]]
-
-# Meeting costs about this much, and moving a byte this much.
-_SECONDS, _SECONDS_PER_BYTE = 1e-6, 1e-10
+Groups = tuple[Axes, ...]
 
 
 def lower_collectives(graph: Graph, devices: int) -> Graph:
     """Groups name devices by their position in the launch."""
 
-    @rule(ops.AllReduce, ops.AllGather, ops.AllToAll, ops.ReduceScatter, ops.CollectiveBroadcast, ops.CollectivePermute)
-    def complete_groups(op: ops.Op) -> Replacement:
-        groups = [[device for device in group if device >= 0] for group in op.attributes.get("replica_groups", ())]
-        op.attributes.update(groups=groups or [list(range(devices))], devices=devices)
+    @rule(ops.Collective)
+    def complete_groups(op: ops.Collective) -> Replacement:
+        groups = tuple([tuple([device for device in group if device >= 0]) for group in op.replica_groups])
+        op.replica_groups = groups or (tuple(range(devices)),)
         return None if any(x.size for x in op.results) else [ops.splat_like(0, x) for x in op.results]
 
-    return rewrite(graph, complete_groups + _RULES)
+    sends = rule(ops.CollectivePermute, ops.CollectiveBroadcast)(functools.partial(lower_sends, devices))
+    sums = rule(ops.AllReduce)(functools.partial(lower_all_reduce, devices))
+    return rewrite(graph, complete_groups, _RULES, sends, sums) if devices > 1 else graph
 
 
-def _call(target: str, x: Value, shape: Shape, groups: Groups, **more: Any) -> Value:
-    if not x.size:
-        return ops.splat(0, x.dtype, shape)
-    config = {"groups": np.concatenate(groups, dtype=np.int64), "sizes": np.array([*map(len, groups)], np.int64)}
-    attributes = {
-        "call_target_name": target,
-        "backend_config": config | more,
-        "updates": ((0, 0),) if target == ALL_REDUCE else (),
-        "seconds": _SECONDS + _SECONDS_PER_BYTE * x.nbytes * len(groups[0]),
-    }
-    return Op("custom_call", [x], [(x.dtype, shape)], attributes).result
+def _call(kind: type[ops.Communication], x: Value, shape: Shape, groups: Groups, **more: Any) -> Value:
+    return kind([x], [(x.dtype, shape)], groups=groups, **more).result if x.size else ops.splat(0, x.dtype, shape)
 
 
 def _split(x: Value, axis: int, count: int) -> Value:
@@ -59,11 +44,11 @@ def _join(blocks: Value, axis: int, shape: Shape) -> Value:
 
 def _gather(x: Value, groups: Groups) -> Value:
     """The groups must be of one size."""
-    return _call("keel_all_gather", x, (len(groups[0]), *x.shape), groups)
+    return _call(ops.GatherBlocks, x, (len(groups[0]), *x.shape), groups)
 
 
 def _exchange(blocks: Value, groups: Groups) -> Value:
-    return _call("keel_all_to_all", blocks, blocks.shape, groups)
+    return _call(ops.ExchangeBlocks, blocks, blocks.shape, groups)
 
 
 def _fold(blocks: Value, region: Graph) -> Value:
@@ -71,13 +56,13 @@ def _fold(blocks: Value, region: Graph) -> Value:
     return functools.reduce(lambda left, right: regions.lift(region, (left, right))[0], parts)
 
 
-def _fold_uneven(x: Value, op: Op) -> Value:
+def _fold_uneven(x: Value, op: ops.AllReduce, devices: int) -> Value:
     """Groups of several sizes cannot be gathered into one shape. So each device picks its group from all blocks."""
-    blocks, device = _gather(x, [range(op.devices)]), _device_index()
-    own = {member: group for group in op.groups for member in group}
+    blocks, device = _gather(x, (tuple(range(devices)),)), _device_index()
+    own = {member: group for group in op.replica_groups for member in group}
     total = None
-    for rank in range(max(map(len, op.groups))):
-        members = [own[each][rank] if rank < len(own[each]) else -1 for each in range(op.devices)]
+    for rank in range(max(map(len, op.replica_groups))):
+        members = [own[each][rank] if rank < len(own[each]) else -1 for each in range(devices)]
         member = ops.reshape(ops.dynamic_slice(ops.constant(members, dtypes.I32), [device], (1,)), ())
         block = ops.reshape(ops.dynamic_slice(blocks, [member, *[ops.index(0)] * x.rank], (1, *x.shape)), x.shape)
         exists = ops.broadcast_in_dim(ops.compare("GE", member, ops.index(0)), x.shape, ())
@@ -87,8 +72,7 @@ def _fold_uneven(x: Value, op: Op) -> Value:
 
 
 def _device_index() -> Value:
-    attributes = {"call_target_name": "keel_device_index", "backend_config": {}, "seconds": 0.0}
-    return Op("custom_call", (), [(dtypes.U32, ())], attributes).result
+    return ops.DeviceIndex([], [(dtypes.U32, ())]).result
 
 
 def _summable(x: Value, region: Graph) -> Value | None:
@@ -107,54 +91,52 @@ def ask_for_device_index(op: ops.PartitionId | ops.ReplicaId) -> Replacement:
     return _device_index()
 
 
-@rule(ops.AllReduce)
-def lower_all_reduce(op: ops.AllReduce) -> Replacement:
+def lower_all_reduce(devices: int, op: ops.AllReduce) -> Replacement:
     def reduce(x: Value) -> Value:
         if (terms := _summable(x, op.regions[0])) is None:
-            if len({*map(len, op.groups)}) > 1:
-                return _fold_uneven(x, op)
-            return _fold(_gather(x, op.groups), op.regions[0])
-        return ops.convert(_call(ALL_REDUCE, terms, x.shape, op.groups), x.dtype)
+            if len({*map(len, op.replica_groups)}) > 1:
+                return _fold_uneven(x, op, devices)
+            return _fold(_gather(x, op.replica_groups), op.regions[0])
+        return ops.convert(_call(ops.SumBlocks, terms, x.shape, op.replica_groups), x.dtype)
 
-    return _promoted(op) if all(len(group) == 1 for group in op.groups) else [*map(reduce, _promoted(op))]
+    return _promoted(op) if all(len(group) == 1 for group in op.replica_groups) else [*map(reduce, _promoted(op))]
 
 
 @rule(ops.ReduceScatter)
 def lower_reduce_scatter(op: ops.ReduceScatter) -> Replacement:
-    blocks = _split(_promoted(op)[0], op.scatter_dimension, len(op.groups[0]))
+    blocks = _split(_promoted(op)[0], op.scatter_dimension, len(op.replica_groups[0]))
     if (terms := _summable(blocks, op.regions[0])) is None:
-        return _fold(_exchange(blocks, op.groups), op.regions[0])
-    return ops.convert(_call("keel_reduce_scatter", terms, op.result.shape, op.groups), op.result.dtype)
+        return _fold(_exchange(blocks, op.replica_groups), op.regions[0])
+    return ops.convert(_call(ops.ScatterSums, terms, op.result.shape, op.replica_groups), op.result.dtype)
 
 
 @rule(ops.AllGather)
 def lower_all_gather(op: ops.AllGather) -> Replacement:
-    return [_join(_gather(x, op.groups), op.all_gather_dim, y.shape) for x, y in zip(op.operands, op.results)]
+    return [_join(_gather(x, op.replica_groups), op.all_gather_dim, y.shape) for x, y in zip(op.operands, op.results)]
 
 
 @rule(ops.AllToAll)
 def lower_all_to_all(op: ops.AllToAll) -> Replacement:
     return [
-        _join(_exchange(_split(x, op.split_dimension, op.split_count), op.groups), op.concat_dimension, y.shape)
+        _join(_exchange(_split(x, op.split_dimension, op.split_count), op.replica_groups), op.concat_dimension, y.shape)
         for x, y in zip(op.operands, op.results)
     ]
 
 
-@rule(ops.CollectivePermute, ops.CollectiveBroadcast)
-def lower_sends(op: ops.CollectivePermute | ops.CollectiveBroadcast) -> Replacement:
+def lower_sends(devices: int, op: ops.CollectivePermute | ops.CollectiveBroadcast) -> Replacement:
     """Only devices that are connected by sends wait for each other. One that nobody sends to gets zeros."""
     if isinstance(op, ops.CollectiveBroadcast):
-        senders = {device: group[0] for group in op.groups for device in group}
+        senders = {device: group[0] for group in op.replica_groups for device in group}
     else:
         senders = {target: source for source, target in op.source_target_pairs}
-    components = {device: [device] for device in range(op.devices)}
+    components = {device: [device] for device in range(devices)}
     for target, source in senders.items():
         if components[target] is not components[source]:
             merged = components[target] + components[source]
             components.update(dict.fromkeys(merged, merged))
-    groups = [group for device, group in components.items() if device == group[0]]
+    groups = tuple([tuple(group) for device, group in components.items() if device == group[0]])
     sources = [group.index(senders[device]) if device in senders else -1 for group in groups for device in group]
-    return [_call("keel_permute", x, x.shape, groups, sources=np.array(sources, np.int64)) for x in op.operands]
+    return [_call(ops.SendBlock, x, x.shape, groups, senders=tuple(sources)) for x in op.operands]
 
 
 _RULES: Rules = rules_in(globals())

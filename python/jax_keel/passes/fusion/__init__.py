@@ -10,8 +10,8 @@ from __future__ import annotations
 import numpy as np
 
 from jax_keel.ir import ops
-from jax_keel.ir.editing import remove_dead
-from jax_keel.ir.graph import Graph, Op, Value, clone
+from jax_keel.ir.editing import remove_dead, take_over
+from jax_keel.ir.graph import Graph, Op, Value, clone, types_of
 from jax_keel.passes.fusion.groups import Group, form_groups
 from jax_keel.passes.fusion.roots import Roots, is_literal, updated_operands, whole_operands
 
@@ -27,7 +27,7 @@ def fuse(graph: Graph, *, generic: bool = False) -> Graph:
 
 
 def _is_common(constant: Op) -> bool:
-    value = complex(constant.value.reshape(())[()])
+    value = complex(ops.splat_value(constant.result))
     return value in _COMMON_CONSTANTS or not np.isfinite(value)
 
 
@@ -66,6 +66,8 @@ def _fuse_body(graph: Graph, generic: bool) -> None:
     lowered: list[Op] = []
     for group in groups:
         op = _write_fusion(group, roots, wanted, replaced, generic) if group.family else group.members[0]
+        if (offset := roots.kernels[group.lead].offset) is not None:
+            op = take_over(op, ops.Alias(op.operands, (), offset=offset))
         op.operands = [replaced.get(operand, operand) for operand in op.operands]
         lowered.append(op)
     graph.results = [replaced.get(result, result) for result in graph.results]
@@ -88,7 +90,7 @@ def _write_fusion(group: Group, roots: Roots, wanted: set[Value], replaced: dict
 
     def copy(op: Op, arguments: list[Value]) -> None:
         # Regions on scalars are never edited from here on, so copies share them.
-        twin = Op(op.name, arguments, [result.type for result in op.results], op.attributes, op.regions, op.source)
+        twin = op.like(arguments)
         places[op] = len(region.ops)
         region.ops.append(twin)
         inner.update(zip(op.results, twin.results, strict=True))
@@ -110,7 +112,10 @@ def _write_fusion(group: Group, roots: Roots, wanted: set[Value], replaced: dict
         outputs = [result for result in outputs if result in wanted]
     region.results = [inner[output] for output in outputs]
     order = [group.lead, *(member for member in members if member is not group.lead)]
-    attributes = {"family": group.family, "roots": tuple([places[member] for member in order])}
-    fusion = Op("fusion", operands, [output.type for output in outputs], attributes, [region], group.lead.source)
+    assert group.family
+    places_of_roots = tuple([places[member] for member in order])
+    fusion = ops.Fusion(
+        operands, types_of(outputs), [region], group.lead.source, family=group.family, roots=places_of_roots
+    )
     replaced.update(zip(outputs, fusion.results, strict=True))
     return fusion

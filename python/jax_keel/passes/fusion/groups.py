@@ -21,7 +21,11 @@ MAX_SEARCH = 96
 # How many earlier readers of an array a root tries to join.
 SIBLINGS = 3
 # What a contraction's epilogue can do at the speed of whole vectors.
-_EPILOGUE_OPS = MAPS | {"reshape", "broadcast_in_dim", "slice", "dynamic_slice", "iota"}
+_EPILOGUE_OPS = (ops.Map, ops.Reshape, ops.BroadcastInDim, ops.Slice, ops.DynamicSlice, ops.Iota)
+
+
+def _blocks(op: Op) -> int | None:
+    return op.blocks if isinstance(op, ops.Fold) else None
 
 
 class Group:
@@ -41,8 +45,8 @@ class Group:
         self.is_open = root.family in ("nest", "contraction") and not root.is_pinned
         self.size = self.rows = 0
         self.pattern: Runs | None = None
-        self.blocks: int | None = op.blocks
-        self.is_epilogue = root.family == "nest" and all(inner.name in _EPILOGUE_OPS for inner in root.cone)
+        self.blocks = _blocks(op)
+        self.is_epilogue = root.family == "nest" and all(isinstance(inner, _EPILOGUE_OPS) for inner in root.cone)
         if root.family == "contraction":
             self.size = op.result.size
         elif root.family == "nest":
@@ -111,7 +115,7 @@ class _Grouping:
         for member in reader.members:
             for value, relation in self.roots.kernels[member].reads.items():
                 if self.group_of.get(value.producer) is writer:
-                    if isinstance(value.producer, ops.DynamicUpdateSlice) or "blocks" in value.producer.attributes:
+                    if isinstance(value.producer, ops.DynamicUpdateSlice) or _blocks(value.producer):
                         return False
                     if relation is None or (relation != SAME and relation != host.pattern):
                         return False

@@ -29,8 +29,7 @@ class Growth(NamedTuple):
     def through(self, op: Op) -> Growth:
         """That of the op's operands."""
         if isinstance(op, ops.Fold):
-            shape, reduced = op.iteration_space()
-            return self._replace(copies=self.copies * math.prod([shape[axis] for axis in reduced]))
+            return self._replace(copies=self.copies * op.steps)
         if not isinstance(op, ops.Reshape):
             return self
         merges = _merged_axes(op.operands[0].shape, op.result.shape)

@@ -10,11 +10,11 @@ from collections.abc import Hashable
 
 from jax_keel.ir import ops
 from jax_keel.ir.dtypes import F32, F64
-from jax_keel.ir.editing import remove_dead
+from jax_keel.ir.editing import remove_dead, take_over
 from jax_keel.ir.graph import Graph, Op, Value
 from jax_keel.machine.target import Target
 
-_CARRIERS = VIEWS | {"negate", "abs", "select", "maximum", "minimum"}
+_CARRIERS = (ops.View, ops.Negate, ops.Abs, ops.Select, ops.Maximum, ops.Minimum)
 
 
 def join_multiply_adds(graph: Graph, target: Target) -> Graph:
@@ -32,7 +32,7 @@ def _products(graph: Graph) -> set[Value]:
     """The values whose elements are rounded products, though perhaps moved, negated or chosen."""
     found: set[Value] = set()
     for op in graph.ops:
-        if isinstance(op, ops.Multiply) or (op.name in _CARRIERS and not found.isdisjoint(op.operands)):
+        if isinstance(op, ops.Multiply) or (isinstance(op, _CARRIERS) and not found.isdisjoint(op.operands)):
             found.update(op.results)
     return found
 
@@ -63,7 +63,7 @@ def _contract_body(graph: Graph) -> None:
                     negation.producer.source, depths[negation] = op.source, depths[operands[negated]]
                     ordered.append(negation.producer)
                     operands[negated] = negation
-                op.name, op.operands = "fma", operands
+                op = take_over(op, ops.Fma(operands, ()))
         depths.update(dict.fromkeys(op.results, 1 + max([depths[x] for x in op.operands], default=0)))
         ordered.append(op)
     graph.ops = ordered

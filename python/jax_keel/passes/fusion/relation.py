@@ -32,15 +32,17 @@ def through_view(view: Op, relation: Relation) -> Relation:
     """The relation of a view's first operand, given its result's."""
     if isinstance(view, ops.Reshape):
         return relation
-    operand, shape = view.operands[0], view.result.shape
-    if isinstance(view, ops.BroadcastInDim):
-        kept = [axis for axis, extent in zip(view.broadcast_dimensions, operand.shape, strict=True) if extent != 1]
-        if kept != sorted(kept):
-            return None
-        if operand.size == view.result.size:
-            return relation
-        return runs(shape, set(range(len(shape))).difference(kept)) if relation == SAME else None
-    if isinstance(view, ops.Transpose):
-        moved = [axis for axis in view.permutation if operand.shape[axis] != 1]
-        return relation if moved == sorted(moved) else None
-    return None
+    shape, operand = view.result.shape, view.operand
+    if operand.size > view.result.size:
+        return None
+    # Each long axis of the operand must run, in order, along an axis of the result that is as long.
+    kept: list[int] = []
+    for extent, (terms, offset) in zip(operand.shape, view.axis_map().reads[0], strict=True):
+        if extent != 1:
+            (axis, stride), *others = terms or ((0, 0),)
+            if others or offset or stride != 1 or shape[axis] != extent or (kept and axis <= kept[-1]):
+                return None
+            kept.append(axis)
+    if operand.size == view.result.size:
+        return relation
+    return runs(shape, set(range(len(shape))).difference(kept)) if relation == SAME else None

@@ -11,13 +11,13 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
-from jax_keel.codegen import elements
+from jax_keel.analysis.hashing import operation
 from jax_keel.ir import ops
 from jax_keel.ir.graph import PARAMETER, Graph, Op, Value
+from jax_keel.machine.target import ALIGNMENT
 from jax_keel.passes.fusion.growth import NO_GROWTH, Growth
 from jax_keel.passes.fusion.relation import SAME, Relation, through_view
 from jax_keel.passes.select.residuals import KEPT_BYTES
-from jax_keel.plan.program import ALIGNMENT
 
 # Lowering recurses on the depth of inlined ops, and LLVM's time is quadratic in a kernel's size.
 MAX_DEPTH = 96
@@ -40,8 +40,7 @@ _LANES = 8
 _BYTES_PER_CYCLE = 16
 _KERNEL_CYCLES = 400
 
-_FUSABLE = MAPS | VIEWS | STRUCTURED | {"iota"}
-_FOLDS = ("reduce", "dot_general")
+_OWN_FAMILIES: dict[type[Op], ops.Family] = {ops.Scatter: "scatter", ops.Cumulative: "cumulative", ops.Sort: "sort"}
 
 
 def is_literal(op: Op) -> bool:
@@ -49,11 +48,11 @@ def is_literal(op: Op) -> bool:
     return isinstance(op, ops.Constant) and op.results[0].size == 1
 
 
-def family_of(op: Op) -> str | None:
+def family_of(op: Op) -> ops.Family | None:
     """None for an op that `fuse` leaves as it is."""
-    if op.name not in _FUSABLE:
-        return None
-    return op.name if isinstance(op, (ops.Scatter, ops.Cumulative, ops.Sort)) else op.attributes.get("family", "nest")
+    if isinstance(op, ops.Contraction):
+        return op.family
+    return _OWN_FAMILIES.get(type(op), "nest") if isinstance(op, ops.FUSABLE) else None
 
 
 def updated_operands(op: Op) -> list[Value]:
@@ -62,32 +61,29 @@ def updated_operands(op: Op) -> list[Value]:
 
 def whole_operands(op: Op) -> list[Value]:
     """The leading operands that must be in memory."""
-    return updated_operands(op) if op.name in _FUSABLE else op.operands
+    return updated_operands(op) if isinstance(op, ops.FUSABLE) else op.operands
 
 
 def _parts(cone: list[Op]) -> int:
     return sum([len(op.operands) for op in cone if isinstance(op, ops.Concatenate)])
 
 
-def _steps(fold: Op) -> int:
-    shape, reduced = fold.iteration_space()
-    return math.prod([shape[axis] for axis in reduced])
-
-
 @dataclass(slots=True)
 class Root:
     """An op that is computed once. One without a family is no kernel, and reads its operands whole."""
 
-    family: str | None
+    family: ops.Family | None
     # The root and what is inlined into it.
     cone: list[Op] = field(default_factory=list)
     reads: dict[Value, Relation] = field(default_factory=dict)
     # It stays a kernel of its own, so that it can run before the update that overwrites what it reads.
     is_pinned: bool = False
+    # Of a view that needs no kernel, because its bytes lie in its operand from here on.
+    offset: int | None = None
 
 
 @dataclass(slots=True)
-class _Burden:
+class _RecomputeCost:
     """What one element takes to recompute from memory."""
 
     ops: int = 0
@@ -107,7 +103,7 @@ class _Read:
 
 # The root, and the views on the way from it. Reads with one key are at one index, so they share their work.
 _Reads = dict[tuple[Op, Hashable], _Read]
-_NOTHING = _Burden()
+_NOTHING = _RecomputeCost()
 
 
 class Roots:
@@ -119,7 +115,7 @@ class Roots:
         self.kernels: dict[Op, Root] = {}
         self._stored = {result.producer for result in graph.results}
         self._pinned: set[Op] = set()
-        self._burdens: dict[Op, _Burden] = {}
+        self._costs: dict[Op, _RecomputeCost] = {}
         self._leaves: dict[Op, frozenset[Value]] = {}
         # How many dots come before each op.
         self._products = dict(
@@ -128,7 +124,7 @@ class Roots:
         self._reads: dict[Value, _Reads] = {}
         self._users = graph.uses()
         for op in graph.ops:
-            if op.name not in _FUSABLE:
+            if not isinstance(op, ops.FUSABLE):
                 self._stored.update([operand.producer for operand in op.operands])
             elif updated := updated_operands(op):
                 self._protect_update(op, updated)
@@ -145,12 +141,9 @@ class Roots:
         for array in updated:
             self._stored.add(array.producer)
             for reader in self._users[array]:
-                if (
-                    isinstance(reader, (ops.DynamicSlice, ops.Slice, ops.Gather))
-                    and 4 * reader.result.size <= array.size
-                ):
-                    if array.nbytes > 1024:
-                        self._pinned.add(reader)
+                is_window = isinstance(reader, (ops.DynamicSlice, ops.Slice, ops.Gather))
+                if is_window and 4 * reader.result.size <= array.size and array.nbytes > 1024:
+                    self._pinned.add(reader)
         for operand in update.operands[len(updated) :]:
             if self._may_read(operand, updated):
                 self._stored.add(operand.producer)
@@ -170,54 +163,54 @@ class Roots:
         return bool(pending)
 
     def _can_inline(self, op: Op) -> bool:
-        if op.name in _FOLDS:
-            if self.generic or "blocks" in op.attributes or family_of(op) != "nest":
+        if isinstance(op, ops.Fold):
+            if self.generic or op.blocks or family_of(op) != "nest":
                 return False
-            return _steps(op) <= SHORT_FOLD
-        return op.name in _FUSABLE and not isinstance(op, ops.STRUCTURED)
+            return op.steps <= SHORT_FOLD
+        return isinstance(op, ops.FUSABLE) and not isinstance(op, ops.STRUCTURED)
 
     def _weigh(self, op: Op) -> None:
         if op in self._pinned or not self._can_inline(op):
             return
         count, cycles = (1, op.cycles) if isinstance(op, ops.Map) else (0, 0.0)
-        if not isinstance(op, ops.Map) and not isinstance(op, ops.StridedView) and not isinstance(op, ops.DynamicSlice):
+        if not isinstance(op, (ops.Map, ops.StridedView, ops.DynamicSlice)):
             count, cycles = 2, _LANES if isinstance(op, ops.Gather) else 1.0
         leaves: set[Value] = set()
         size = op.results[0].size
         for operand in set(op.operands):
-            burden = self._burden_of(operand, size if isinstance(op, ops.BroadcastInDim) else 0)
-            count += burden.ops
-            cycles += burden.cycles if operand.size > 1 or size == 1 else 0
-            leaves.update(burden.leaves)
-        if op.name in _FOLDS:
-            steps = _steps(op)
+            cost = self._cost_of(operand, size if isinstance(op, ops.BroadcastInDim) else 0)
+            count += cost.ops
+            cycles += cost.cycles if operand.size > 1 or size == 1 else 0
+            leaves.update(cost.leaves)
+        if isinstance(op, ops.Fold):
+            steps = op.steps
             count, cycles = (count + 1) * steps, (cycles + 1) * steps
         if isinstance(op, ops.Map):
             # Summed products join the contractions' epilogues one by one, and do not all wait in memory.
-            products = [x for x in leaves if x.size == size and x.producer.family == "contraction"]
+            products = [x for x in leaves if x.size == size and family_of(x.producer) == "contraction"]
             if len(products) > 1 and isinstance(op, ops.Add):
                 self._stored.add(op)
         self._leaves[op] = frozenset(leaves if len(leaves) < 16 else op.operands)
         if op not in self._stored:
-            self._burdens[op] = _Burden(count, cycles, self._leaves[op])
+            self._costs[op] = _RecomputeCost(count, cycles, self._leaves[op])
 
-    def _burden_of(self, value: Value, spread: int) -> _Burden:
+    def _cost_of(self, value: Value, spread: int) -> _RecomputeCost:
         """A heavy value that is shared, or spread over more elements, will most likely be a root: mere memory."""
-        burden = self._burdens.get(value.producer)
-        if burden is None:
-            return _NOTHING if is_literal(value.producer) else _Burden(0, 0.0, frozenset((value,)))
+        cost = self._costs.get(value.producer)
+        if cost is None:
+            return _NOTHING if is_literal(value.producer) else _RecomputeCost(0, 0.0, frozenset((value,)))
         ways = 2 if len(self._users[value]) > 1 and len(set(self._users[value])) > 1 else 1
         count = max(ways * value.size, spread)
-        if burden.ops and count > value.size:
-            if not self._is_worth_repeating(burden, value.size, value.nbytes, ways, count):
-                return _Burden(0, 0.0, frozenset((value,)))
-        return burden
+        if cost.ops and count > value.size:
+            if not self._is_worth_repeating(cost, value.size, value.nbytes, ways, count):
+                return _RecomputeCost(0, 0.0, frozenset((value,)))
+        return cost
 
     def _decide(self, op: Op) -> None:
         reads = self._reads.get(op.results[0], {}) if op.results else {}
         if len(op.results) > 1:
             reads = {key: read for result in op.results for key, read in self._reads.get(result, {}).items()}
-        if op in self._burdens and op not in self._stored and self._should_inline(op, reads):
+        if op in self._costs and op not in self._stored and self._should_inline(op, reads):
             for root in {root for root, _ in reads}:
                 self.kernels[root].cone.append(op)
             self._pass_on(op, reads)
@@ -225,10 +218,9 @@ class Roots:
         for result in op.results:
             self._record_reads(result)
         if (offset := self._view_offset(op)) is not None:
-            op.name, op.attributes = "view", {"offset": offset}
             self._stored.add(op.operands[0].producer)
-        family = family_of(op)
-        self.kernels[op] = Root(family, [op], is_pinned=op in self._pinned)
+        family = family_of(op) if offset is None else None
+        self.kernels[op] = Root(family, [op], is_pinned=op in self._pinned, offset=offset)
         if family is None:
             self.kernels[op].reads = dict.fromkeys(op.operands)
         else:
@@ -241,7 +233,7 @@ class Roots:
         operand = op.operands[0]
         if not isinstance(op, ops.Slice):
             return 0 if op.result.size == operand.size and through_view(op, SAME) == SAME else None
-        if operand.producer in self._burdens or self.generic or any(stride != 1 for stride in op.strides):
+        if operand.producer in self._costs or self.generic or any(stride != 1 for stride in op.strides):
             return None
         axis = next((axis for axis, extent in enumerate(op.result.shape) if extent != 1), operand.rank)
         if op.result.shape[axis + 1 :] != operand.shape[axis + 1 :]:
@@ -259,14 +251,12 @@ class Roots:
         value = view.operands[0]
         while len(self._users[value]) == 1 and isinstance(value.producer, ops.Reshape):
             value = value.producer.operands[0]
-        return len(self._users[value]) == 1 and value.producer.name in _FOLDS and value.producer in self._burdens
+        return len(self._users[value]) == 1 and isinstance(value.producer, ops.Fold) and value.producer in self._costs
 
     def _should_inline(self, op: Op, reads: _Reads) -> bool:
-        burden = self._burdens[op]
+        cost = self._costs[op]
         size = op.results[0].size
-        is_view = (isinstance(op, ops.StridedView) and not self._ends_chain(op)) or isinstance(
-            op, (ops.Iota, ops.DynamicSlice)
-        )
+        is_view = isinstance(op, (ops.StridedView, ops.Iota, ops.DynamicSlice)) and not self._ends_chain(op)
         count = 0.0
         for (root, _), read in reads.items():
             if read.depth > MAX_DEPTH + 8 * is_view or (len(self.kernels[root].cone) > MAX_OPS and not is_view):
@@ -277,29 +267,29 @@ class Roots:
                 return False
             if read.is_repeated and not is_view and not isinstance(op, ops.Convert) and size > 1:
                 return False
-            if isinstance(root, ops.Cumulative) and burden.cycles > CUMULATED_CYCLES and not is_view:
+            if isinstance(root, ops.Cumulative) and cost.cycles > CUMULATED_CYCLES and not is_view:
                 return False
             count += read.count
         if is_view:
-            return len(reads) <= MAX_READS or not burden.ops or isinstance(op, ops.BroadcastInDim)
-        if op.name in _FOLDS and _steps(op) > TINY_FOLD:
+            return len(reads) <= MAX_READS or not cost.ops or isinstance(op, ops.BroadcastInDim)
+        if isinstance(op, ops.Fold) and op.steps > TINY_FOLD:
             # As a root it still joins the maps that follow, and can be one stage of a softmax.
             ((root, _), *others) = reads
             is_pool = isinstance(op, ops.Product) or isinstance(op.operands[0].producer, ops.Windows)
-            return not others and count <= size and (is_pool or root.name in _FOLDS)
+            return not others and count <= size and (is_pool or isinstance(root, ops.Fold))
         if len(reads) == 1 and (count <= size or size == 1):
             return True
         nbytes = sum([result.nbytes for result in op.results])
-        if nbytes >= KEPT_BYTES and count <= len(reads) * size and self._spares_a_long_wait(op, burden, reads):
+        if nbytes >= KEPT_BYTES and count <= len(reads) * size and self._spares_a_long_wait(op, cost, reads):
             return True
-        return len(reads) <= MAX_READS and self._is_worth_repeating(burden, size, nbytes, len(reads), count)
+        return len(reads) <= MAX_READS and self._is_worth_repeating(cost, size, nbytes, len(reads), count)
 
-    def _spares_a_long_wait(self, op: Op, burden: _Burden, reads: _Reads) -> bool:
+    def _spares_a_long_wait(self, op: Op, cost: _RecomputeCost, reads: _Reads) -> bool:
         """An activation's gradient reads its input anyway, so it can redo the activation and keep nothing else."""
         last = max([root for root, _ in reads], key=self.position.__getitem__)
-        if len(reads) > 3 or burden.cycles > REDONE_CYCLES or self._products[last] - self._products[op] < 2:
+        if len(reads) > 3 or cost.cycles > REDONE_CYCLES or self._products[last] - self._products[op] < 2:
             return False
-        large = {leaf for leaf in burden.leaves if 8 * leaf.size > op.results[0].size}
+        large = {leaf for leaf in cost.leaves if 8 * leaf.size > op.results[0].size}
         return large <= self._leaves.get(last, frozenset())
 
     def _record_reads(self, value: Value) -> None:
@@ -320,7 +310,7 @@ class Roots:
 
     def _start(self, root: Op, family: str) -> None:
         """Notes how a root reads its operands."""
-        if isinstance(root, ops.Map) or isinstance(root, ops.View):
+        if isinstance(root, (ops.Map, ops.View)):
             self._pass_on(root, {(root, None): _Read(root.results[0].size, SAME, 0)})
             return
         points = math.prod(root.iteration_space()[0])
@@ -345,26 +335,26 @@ class Roots:
         for (root, path), read in reads.items():
             for slot, operand in enumerate(op.operands):
                 count, relation = read.count, None
-                step: tuple = (path, op.name, slot, size)
+                step: tuple = (path, slot)
                 if isinstance(op, ops.StridedView):
                     relation = through_view(op, read.relation)
-                    step += (op.result.shape, *op.attributes.values())
+                    step += (operation(op), op.result.shape)
                 else:
                     step += (op,)
-                    if op.name in _FOLDS:
-                        count *= _steps(op)
+                    if isinstance(op, ops.Fold):
+                        count *= op.steps
                     elif not isinstance(op, ops.Gather) or slot:
                         count *= min(operand.size / size, 1)
                 key = root, path if isinstance(op, ops.Reshape) else step
                 is_repeated, growth = read.is_repeated or overlaps, read.growth.through(op)
                 self._add(operand, key, _Read(count, relation, read.depth + 1, is_repeated, growth))
 
-    def _is_worth_repeating(self, burden: _Burden, size: int, nbytes: int, ways: int, count: float) -> bool:
+    def _is_worth_repeating(self, cost: _RecomputeCost, size: int, nbytes: int, ways: int, count: float) -> bool:
         """Whether a value that is read in `ways` ways, `count` elements in all, is better recomputed than stored."""
-        if burden.ops * (ways - 1) > MAX_REPEATED_OPS:
+        if cost.ops * (ways - 1) > MAX_REPEATED_OPS:
             return False
-        leaf_bytes = sum([leaf.nbytes if leaf.size <= size else size * leaf.dtype.size for leaf in burden.leaves])
-        arithmetic = max(count - size, 0) * burden.cycles / _LANES if size > 1 else 0
+        leaf_bytes = sum([leaf.nbytes if leaf.size <= size else size * leaf.dtype.size for leaf in cost.leaves])
+        arithmetic = max(count - size, 0) * cost.cycles / _LANES if size > 1 else 0
         repeating = arithmetic / 2 + (ways - 1) * leaf_bytes / _BYTES_PER_CYCLE
         # Without the one term that does not grow with the shape, generic code decides alike for all.
         return repeating <= ways * nbytes / _BYTES_PER_CYCLE + (0 if self.generic and size > 1 else _KERNEL_CYCLES)

@@ -9,13 +9,12 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from jax_keel.analysis.independence import MIN_BATCH, SMALL, Batch, follow, grow
-from jax_keel.analysis.registers import Survey
-from jax_keel.codegen.families.registers import linear_algebra, top_values
-from jax_keel.codegen.families.registers.views import STATIC_VIEWS
+from jax_keel.analysis.independence import MIN_BATCH, SMALL, Batch, follow, grow, top_values
+from jax_keel.analysis.registers import STATIC_VIEWS, Survey, is_written_out
 from jax_keel.ir import ops
-from jax_keel.ir.editing import remove_dead
-from jax_keel.ir.graph import PARAMETER, Graph, Op, Value
+from jax_keel.ir.decisions import Declined
+from jax_keel.ir.editing import remove_dead, substitute
+from jax_keel.ir.graph import PARAMETER, Graph, Op, Value, types_of
 
 # LLVM's time grows faster than a function's size. Loops are worth more of it, since they run many times.
 MAX_LOOP_INSTRUCTIONS = 4000
@@ -29,6 +28,8 @@ MIN_RUN_OPS = 8
 # A loop with arrays of up to this many elements is fused too, if its code is short enough to rival loop nests'.
 MEDIUM = 400
 MAX_MEDIUM_INSTRUCTIONS = 1500
+
+_IN_MEMORY = (ops.Parameter, ops.Constant, ops.Control, ops.HandlerCall, ops.LinearAlgebra, ops.Communication)
 
 
 @dataclass(eq=False)
@@ -49,7 +50,7 @@ def fuse_tiny(graph: Graph) -> Graph:
 
 
 def _is_seed(op: Op) -> bool:
-    return isinstance(op, ops.Control) or (isinstance(op, ops.CustomCall) and linear_algebra.is_inlined(op))
+    return isinstance(op, ops.Control) or is_written_out(op)
 
 
 class _Fuser:
@@ -65,7 +66,7 @@ class _Fuser:
         plain = Batch()
         for op in self.graph.ops:
             if isinstance(op, (ops.Constant, ops.Iota)) or (
-                op.name in STATIC_VIEWS and all(x.producer in self.free for x in op.operands)
+                isinstance(op, STATIC_VIEWS) and all(x.producer in self.free for x in op.operands)
             ):
                 if op.result.size <= SMALL:
                     self.free.add(op)
@@ -74,8 +75,14 @@ class _Fuser:
         for op in self.graph.ops:
             if _is_seed(op) and op not in self.colours:
                 self._colour_batch(op)
-            if isinstance(op, ops.While) and op not in self.colours and self._admits(op, medium := Batch(limit=MEDIUM)):
-                self.colours[op] = medium
+            if isinstance(op, ops.While) and op not in self.colours:
+                if self._admits(op, medium := Batch(limit=MEDIUM)):
+                    self.colours[op] = medium
+                else:
+                    reason = (
+                        "it has an effect" if op.has_effect else "its arrays or its code are too large for registers"
+                    )
+                    Declined("one kernel for the loop", reason).note(op)
         for op in self.graph.ops:
             if (
                 not isinstance(op, ops.Control)
@@ -95,7 +102,7 @@ class _Fuser:
         if isinstance(op, (ops.Gather, ops.Scatter)) and op.operands[1].size > MAX_RUN_ELEMENTS:
             return False
         # Run once, a call of LAPACK takes far less time than compiling it would.
-        return (self.in_loop or not isinstance(op, ops.CustomCall)) and self._admits(op, plain)
+        return (self.in_loop or not isinstance(op, ops.LinearAlgebra)) and self._admits(op, plain)
 
     def _admits(self, op: Op, batch: Batch) -> bool:
         # Only a whole loop or branch holds a barrier. It runs in order, and its roundings are already decided.
@@ -113,7 +120,7 @@ class _Fuser:
 
     def _is_settled(self, array: Value) -> bool:
         """Whether a large array is in memory anyway, and nothing waits to overwrite it."""
-        if not isinstance(array.producer, (ops.Parameter, ops.Constant, ops.CustomCall, ops.Control)):
+        if not isinstance(array.producer, _IN_MEMORY):
             return False
         return all(isinstance(user, (ops.Slice, ops.DynamicSlice, ops.Gather)) for user in self.users[array][:SMALL])
 
@@ -189,7 +196,7 @@ class _Fuser:
     def _is_worthwhile(self, run: _Run) -> bool:
         if any(map(_is_seed, run.ops)):
             return True
-        return not run.batch.axes and sum(op.name not in STATIC_VIEWS for op in run.ops) >= MIN_RUN_OPS
+        return not run.batch.axes and sum(not isinstance(op, STATIC_VIEWS) for op in run.ops) >= MIN_RUN_OPS
 
     def _fusion(self, run: _Run, results: set[Value]) -> tuple[Op, list[Value]]:
         """With the values that its results stand for."""
@@ -221,7 +228,7 @@ class _Fuser:
 
         def copy(op: Op) -> None:
             arguments = [fetch(operand, op) for operand in op.operands]
-            twin = Op(op.name, arguments, [x.type for x in op.results], op.attributes, op.regions, op.source)
+            twin = op.like(arguments)
             region.ops.append(twin)
             inner.update(zip(op.results, twin.results, strict=True))
             originals.update(zip(twin.results, op.results, strict=True))
@@ -237,9 +244,17 @@ class _Fuser:
         ]
         region.results = [inner[x] for x in outputs]
         listed = [tuple([axes.get(originals[x]) for x in top_values(region)]) for axes in batch.dimensions]
-        attributes = {"family": "registers", "limit": batch.limit, "batch_axes": tuple(listed), "in_loop": self.in_loop}
         source = next(filter(_is_seed, run.ops), run.ops[-1]).source
-        return Op("fusion", operands, [x.type for x in outputs], attributes, [region], source), outputs
+        return ops.RegisterFusion(
+            operands,
+            types_of(outputs),
+            [region],
+            source,
+            family="registers",
+            limit=batch.limit,
+            batch_axes=tuple(listed),
+            in_loop=self.in_loop,
+        ), outputs
 
     def _replace(self, runs: list[_Run]) -> None:
         graph, results = self.graph, set(self.graph.results)
@@ -249,21 +264,19 @@ class _Fuser:
             fusion, outputs = self._fusion(run, results)
             homes.update(dict.fromkeys(run.ops, fusion))
             replaced.update(zip(outputs, fusion.results, strict=True))
-        merged = list(dict.fromkeys([homes.get(op, op) for op in graph.ops]))
-        for op in merged:
-            op.operands = [replaced.get(operand, operand) for operand in op.operands]
-        graph.results = [replaced.get(result, result) for result in graph.results]
-        graph.ops = _in_order(merged)
+        graph.ops = list(dict.fromkeys([homes.get(op, op) for op in graph.ops]))
+        substitute(graph, replaced)
+        graph.ops = _in_order(graph.ops)
         remove_dead(graph)
 
 
-def _in_order(ops: list[Op]) -> list[Op]:
+def _in_order(listed: list[Op]) -> list[Op]:
     """As they are, except that an op waits for its operands and for earlier effects."""
     waiting: dict[Op, list[Op]] = {}
     missing: dict[Op, int] = {}
     ordered: dict[Op, None] = {PARAMETER: None}
     effect = PARAMETER
-    for op in ops:
+    for op in listed:
         sources = dict.fromkeys([x.producer for x in op.operands])
         if op.has_effect:
             sources[effect], effect = None, op

@@ -15,7 +15,7 @@ from jaxlib.mlir.dialects import stablehlo
 
 from jax_keel.errors import KeelError
 from jax_keel.ir.stablehlo import mlir
-from jax_keel.passes.distributed.spmd.modules import bytecode, main_of, port_attributes, redirection
+from jax_keel.ir.stablehlo.modules import bytecode, main_of, port_attributes, redirection
 
 
 def port_layouts(main: Any) -> tuple[list[list[int]], list[list[int]]]:

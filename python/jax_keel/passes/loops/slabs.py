@@ -11,9 +11,10 @@ import math
 from dataclasses import dataclass, field
 
 from jax_keel.ir import ops
+from jax_keel.ir.decisions import Declined
 from jax_keel.ir.dtypes import I32
 from jax_keel.ir.editing import remove_dead
-from jax_keel.ir.graph import Graph, Op, Value, clone, collect
+from jax_keel.ir.graph import Graph, Op, Uses, Value, clone, collect
 
 # A slab is work enough for many threads, and fits their second caches together.
 SLAB_BYTES = 2 << 20
@@ -54,13 +55,13 @@ def _is_large_product(op: Op) -> bool:
 
 def _cut_chains(graph: Graph) -> list[Graph]:
     """Gives the bodies of the new loops, which may be cut again along another axis."""
-    users, results = graph.uses(), set(graph.results)
+    uses = graph.uses()
     order, bodies = graph.ops, []
     graph.ops = []
     position = 0
     while position < len(order):
         op = order[position]
-        found = _best_chain(order, position, users, results) if _is_large_product(op) else None
+        found = _best_chain(order, position, uses) if _is_large_product(op) else None
         if found is None:
             graph.ops.append(op)
             position += 1
@@ -68,13 +69,11 @@ def _cut_chains(graph: Graph) -> list[Graph]:
         chain, count = found
         skipped = {*chain.inside, *chain.after}
         graph.ops += [other for other in order[position : chain.end] if other not in skipped]
-        outputs = [x for x in chain.axes if x in results or any(user not in chain.cuts for user in users[x])]
+        outputs = [x for x in chain.axes if uses.is_returned(x) or any(user not in chain.cuts for user in uses[x])]
         created = _loop(chain, count, outputs)
         # At once, since a later chain looks through views, and must not find what has moved into this loop.
-        replaced = dict(zip(outputs, created[-1].results[1:], strict=True))
-        for reader in {user for output in outputs for user in users[output]}:
-            reader.operands = [replaced.get(operand, operand) for operand in reader.operands]
-        graph.results = [replaced.get(result, result) for result in graph.results]
+        for old, new in zip(outputs, created[-1].results[1:], strict=True):
+            uses.replace(old, new)
         graph.ops += [*created, *chain.after]
         bodies.append(created[-1].regions[1])
         position = chain.end
@@ -82,12 +81,11 @@ def _cut_chains(graph: Graph) -> list[Graph]:
     return bodies
 
 
-def _best_chain(
-    order: list[Op], start: int, users: dict[Value, list[Op]], results: set[Value]
-) -> tuple[_Chain, int] | None:
+def _best_chain(order: list[Op], start: int, uses: Uses) -> tuple[_Chain, int] | None:
     """The axis to cut, best a batch axis, and into how many slabs."""
-    product = order[start].result
-    batch = len(order[start].lhs.batch)
+    dot = order[start]
+    assert isinstance(dot, ops.Dot)
+    product, batch = dot.result, len(dot.lhs.batch)
     wanted = -(-product.nbytes // SLAB_BYTES)
     options: list[tuple[_Chain, int]] = []
     for axis, extent in enumerate(product.shape[:-1]):
@@ -96,14 +94,16 @@ def _best_chain(
         rows = math.prod(product.shape[batch:-1])
         most = extent if axis < batch else min(extent, rows // LEAST_ROWS)
         counts = [count for count in range(2, min(most, 4 * wanted) + 1) if extent % count == 0]
-        if counts and (chain := _follow(order, start, axis, users, results)):
+        if counts and (chain := _follow(order, start, axis, uses)):
             options.append((chain, next((count for count in counts if count >= wanted), counts[-1])))
             if options[-1][1] >= wanted:
                 return options[-1]
+    if not options:
+        Declined("slabs", "its readers mix the elements along every axis that could be cut").note(dot)
     return max(options, key=lambda option: option[1], default=None)
 
 
-def _follow(order: list[Op], start: int, axis: int, users: dict[Value, list[Op]], results: set[Value]) -> _Chain | None:
+def _follow(order: list[Op], start: int, axis: int, uses: Uses) -> _Chain | None:
     chain = _Chain()
     limit = order[start].result.size // SHRINKAGE
     awaited: set[Op] = {order[start]}
@@ -113,17 +113,16 @@ def _follow(order: list[Op], start: int, axis: int, users: dict[Value, list[Op]]
         if op.has_effect:
             return None
         inputs = [(slot, chain.axes[x]) for slot, x in enumerate(op.operands) if x in chain.axes]
-        cut = axis if position == start else _result_axis(op, *inputs[0]) if inputs else None
-        cuts = [] if cut is None else _operand_axes(op, cut)
+        cut, cuts = (axis, op.axis_map().sources(axis) or []) if position == start else _cut(op, inputs)
         if cut is not None and late.isdisjoint(op.operands) and all(cuts[slot] == at for slot, at in inputs):
             chain.inside.append(op)
             chain.cuts[op] = cuts
             for result in op.results:
                 chain.axes[result] = cut
                 if result.size > limit:
-                    if result in results:
+                    if uses.is_returned(result):
                         return None
-                    awaited.update(users[result])
+                    awaited.update(uses[result])
         elif op in awaited:
             return None
         elif inputs or not late.isdisjoint(op.operands):
@@ -136,37 +135,14 @@ def _follow(order: list[Op], start: int, axis: int, users: dict[Value, list[Op]]
     return None
 
 
-def _result_axis(op: Op, slot: int, axis: int) -> int | None:
-    if not isinstance(op, ops.Map) and not isinstance(
-        op, (ops.Transpose, ops.BroadcastInDim, ops.Reshape, ops.Reduce, ops.Product)
-    ):
-        return None
-    return next((cut for cut in range(op.result.rank) if _operand_axes(op, cut)[slot] == axis), None)
-
-
-def _operand_axes(op: Op, axis: int) -> list[int | None]:
-    """Which axis of each operand a result's axis comes from."""
-    if isinstance(op, ops.Map):
-        return [axis] * len(op.operands)
-    if isinstance(op, ops.Transpose):
-        return [op.permutation[axis]]
-    shape, first = op.result.shape, op.operands[0]
-    if isinstance(op, ops.BroadcastInDim):
-        sources = (at for at, to in enumerate(op.broadcast_dimensions) if to == axis and first.shape[at] == shape[axis])
-        return [next(sources, None)]
-    if isinstance(op, ops.Reshape):
-        outer = math.prod(shape[:axis])
-        sources = (at for at, n in enumerate(first.shape) if n == shape[axis] and math.prod(first.shape[:at]) == outer)
-        return [next(sources, None)]
-    if isinstance(op, ops.Reduce):
-        kept = [at for at in range(first.rank) if at not in op.dimensions]
-        return [kept[axis]] * len(op.results) + [None] * len(op.results)
-    pairs: list[list[int | None]] = [[*pair] for pair in zip(op.lhs.batch, op.rhs.batch, strict=True)]
-    left = {*op.lhs.batch, *op.lhs.contracting}
-    right = {*op.rhs.batch, *op.rhs.contracting}
-    pairs += [[at, None] for at in range(first.rank) if at not in left]
-    pairs += [[None, at] for at in range(op.operands[1].rank) if at not in right]
-    return pairs[axis]
+def _cut(op: Op, inputs: list[tuple[int, int]]) -> tuple[int | None, list[int | None]]:
+    """The axis of the result that runs with the first of these (operand, axis) pairs, and that of each operand."""
+    if inputs and isinstance(op, ops.FUSABLE):
+        (slot, own), axis_map = inputs[0], op.axis_map()
+        for axis in range(op.result.rank):
+            if (sources := axis_map.sources(axis)) and sources[slot] == own:
+                return axis, sources
+    return None, []
 
 
 def _loop(chain: _Chain, count: int, outputs: list[Value]) -> list[Op]:
@@ -200,7 +176,7 @@ def _loop(chain: _Chain, count: int, outputs: list[Value]) -> list[Op]:
             return inner[value]
         if axis is None:
             return whole(value)
-        if isinstance(value.producer, ops.BroadcastInDim) and _operand_axes(value.producer, axis) == [None]:
+        if isinstance(value.producer, ops.BroadcastInDim) and value.producer.axis_map().sources(axis) == [None]:
             source = whole(value.producer.operands[0])
             return ops.broadcast_in_dim(source, shortened(value, axis), value.producer.broadcast_dimensions)
         return ops.dynamic_slice(whole(value), corner(value, axis), shortened(value, axis))
@@ -208,9 +184,7 @@ def _loop(chain: _Chain, count: int, outputs: list[Value]) -> list[Op]:
     for op in chain.inside:
         operands = [part(operand, axis) for operand, axis in zip(op.operands, chain.cuts[op], strict=True)]
         types = [(result.dtype, shortened(result, chain.axes[result])) for result in op.results]
-        inner.update(
-            zip(op.results, Op(op.name, operands, types, op.attributes, op.regions, op.source).results, strict=True)
-        )
+        inner.update(zip(op.results, op.like(operands, types).results, strict=True))
     updated = [
         ops.dynamic_update_slice(carry, inner[output], corner(output, chain.axes[output]))
         for carry, output in zip(carries, outputs, strict=True)
@@ -219,7 +193,7 @@ def _loop(chain: _Chain, count: int, outputs: list[Value]) -> list[Op]:
     body = collect(parameters, [ops.Add.of(counter, ops.index(1)), *updated])
     condition = ops.build([x.type for x in parameters], lambda at, *_: ops.compare("LT", at, ops.index(count)))
     starts = [ops.index(0), *(ops.splat(0, *output.type) for output in outputs)]
-    loop = ops.control("while", [*starts, *invariants], [condition, body], trip_count=count)[0].producer
+    loop = ops.While([*starts, *invariants], None, [condition, body], trip_count=count)
     created = [*collect([], starts).ops, loop]
     for op in (*created, *body.ops, *condition.ops):
         op.source = op.source or first.producer.source

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 
 from jax_keel.ir import ops
@@ -17,12 +15,12 @@ def mark_sunk_loops(graph: Graph) -> Graph:
     return graph
 
 
-def _call(graph: Graph, target: str) -> Op | None:
+def _call(graph: Graph, target: str) -> ops.CustomCall | None:
     """On several devices it is in a branch that only the first takes."""
     return next((op for op in graph.walk() if isinstance(op, ops.CustomCall) and op.call_target_name == target), None)
 
 
-def _mark(loop: Op, waiting: Op, key: Value) -> None:
+def _mark(loop: ops.While, waiting: ops.CustomCall, key: Value) -> None:
     body = loop.regions[1]
     dequeue, emit = _call(body, "keel_dequeue"), _call(body, "keel_emit")
     assert dequeue and emit
@@ -34,13 +32,12 @@ def _mark(loop: Op, waiting: Op, key: Value) -> None:
         waiting.backend_config = {"commits": np.True_}
         # The queue's key is the program's last argument.
         operands = [body.parameters[loop.operands.index(key)], *[result for op in endless for result in op.results]]
-        attributes = {"call_target_name": "keel_commit", "has_side_effect": True, "seconds": 0.0}
-        body.ops.append(Op("custom_call", operands, [], attributes, source=loop.source))
+        body.ops.append(
+            ops.CustomCall(operands, [], [], loop.source, True, call_target_name="keel_commit", seconds=0.0)
+        )
 
 
 def _may_never_end(op: Op) -> bool:
-    if isinstance(op, ops.Fusion):
-        return op.kernel.seconds == math.inf
     if isinstance(op, ops.While) and op.trip_count is None:
         return True
     return any(_may_never_end(inner) for region in op.regions for inner in region.ops)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jax_keel.ir import ops
-from jax_keel.ir.editing import remove_dead
+from jax_keel.ir.editing import remove_dead, take_over
 from jax_keel.ir.graph import Graph, Op, Value
 from jax_keel.ir.rewrite import rule, rules_in
 
@@ -44,7 +44,7 @@ def _reads(value: Value, array: Value) -> bool:
     """Whether one of the nearest maps and views behind `value` reads `array`. Either answer is safe."""
     found, seen = [value], {value}
     for value in found:
-        if len(found) < 64 and (isinstance(value.producer, ops.Map) or isinstance(value.producer, ops.View)):
+        if len(found) < 64 and isinstance(value.producer, (ops.Map, ops.View)):
             found += [operand for operand in value.producer.operands if operand not in seen]
             seen.update(value.producer.operands)
     return array in seen
@@ -54,20 +54,22 @@ def _is_in_memory(value: Value) -> bool:
     op = value.producer
     while isinstance(op, (ops.Reshape, ops.BroadcastInDim)) and op.operands[0].size == value.size:
         op = op.operands[0].producer
-    return not isinstance(op, ops.Map) and not isinstance(op, ops.View) and not isinstance(op, ops.Iota)
+    return not isinstance(op, (ops.Map, ops.View, ops.Iota))
 
 
-def _copy_by_handler(op: Op) -> None:
-    """Turns a concatenation into a call, unless its rows are too short."""
+def _copied_by_handler(op: ops.Concatenate) -> Op | None:
+    """A call that does the same, unless the rows are too short."""
     rows = math.prod(op.result.shape[: op.dimension])
     copies = rows * len(op.operands)
-    if all(piece.size for piece in op.operands) and (copies <= FEW_COPIES or copies * COPY_BYTES <= op.result.nbytes):
-        ends = np.cumsum([piece.nbytes // rows for piece in op.operands], dtype=np.int64)
-        op.name = "custom_call"
-        op.attributes = {"call_target_name": "keel_concatenate", "backend_config": {"ends": ends}, "can_fail": False}
+    if not all(piece.size for piece in op.operands) or (copies > FEW_COPIES and copies * COPY_BYTES > op.result.nbytes):
+        return None
+    config = {"ends": np.cumsum([piece.nbytes // rows for piece in op.operands], dtype=np.int64)}
+    return ops.CustomCall(
+        op.operands, [op.result.type], call_target_name="keel_concatenate", backend_config=config, can_fail=False
+    )
 
 
-def _continues(outer: Op, piece: Value) -> bool:
+def _continues(outer: ops.Concatenate, piece: Value) -> bool:
     return isinstance(piece.producer, ops.Concatenate) and piece.producer.dimension == outer.dimension
 
 
@@ -75,30 +77,30 @@ def join_concatenations(graph: Graph) -> None:
     """JAX writes a long concatenation as a tree. Whole, it can be copied in one pass."""
     nested = [op for op in graph.ops if isinstance(op, ops.Concatenate) and any(_continues(op, x) for x in op.operands)]
     if nested:
-        users, results = graph.uses(), set(graph.results)
+        uses = graph.uses()
         for op in nested:
             pieces, op.operands = op.operands, []
             for x in pieces:
-                is_inner = _continues(op, x) and len(users[x]) == 1 and x not in results
+                is_inner = _continues(op, x) and uses.is_read_once(x)
                 op.operands += x.producer.operands if is_inner and len(x.producer.operands) > FEW_PIECES else [x]
         remove_dead(graph)
     if len(graph.ops) == 1 and isinstance(graph.ops[0], ops.Concatenate):
         # As an eager op, it then needs no kernel at all.
-        _copy_by_handler(graph.ops[0])
+        if call := _copied_by_handler(graph.ops[0]):
+            graph.ops[0] = take_over(graph.ops[0], call)
 
 
 @rule(ops.Concatenate)
 def narrow_concatenation(op: ops.Concatenate) -> Value | None:
     """concatenate(many) = concatenate(concatenate(some), concatenate(some), ...)"""
     parts: Sequence[Value] = op.operands
-    if len(parts) > FEW_PIECES and 2 * sum(map(_is_in_memory, parts)) > len(parts):
-        _copy_by_handler(op)
-    if len(parts) <= MAX_PIECES or not isinstance(op, ops.Concatenate):
+    if len(parts) > FEW_PIECES and 2 * sum(map(_is_in_memory, parts)) > len(parts) and (call := _copied_by_handler(op)):
+        return call.result
+    if len(parts) <= MAX_PIECES:
         return None
     groups = [ops.concatenate(parts[at : at + MAX_PIECES], op.dimension) for at in range(0, len(parts), MAX_PIECES)]
-    whole = ops.concatenate(groups, op.dimension)
-    _copy_by_handler(whole.producer)
-    return whole
+    whole = ops.Concatenate(groups, dimension=op.dimension)
+    return (_copied_by_handler(whole) or whole).result
 
 
 RULES = rules_in(globals())

@@ -8,10 +8,11 @@ import math
 from collections.abc import Sequence
 
 from jax_keel.analysis.numerics import arithmetic_type
-from jax_keel.codegen.families import contraction
+from jax_keel.analysis.tiles import decline_tiles
 from jax_keel.ir import dtypes, ops
-from jax_keel.ir.graph import Graph, Op, Value
-from jax_keel.ir.rewrite import rewrite, rule
+from jax_keel.ir.editing import take_over
+from jax_keel.ir.graph import Graph, Value
+from jax_keel.ir.rewrite import Replacement, rewrite, rule
 from jax_keel.machine.target import Target
 
 # A result with this many blocks, of a size at which packing costs little, keeps any number of threads busy.
@@ -27,35 +28,35 @@ EXACT_FLOAT, MOST_EXACT_PARTS = 1 << 24, 16
 
 def arrange_dots(graph: Graph, target: Target) -> Graph:
     for body in graph.bodies():
-        _absorb_transposes(body)
+        _make_contractions(body)
 
-    @rule(ops.Dot)
-    def choose_family(op: ops.Dot) -> Value | None:
-        if "family" in op.attributes:
+    @rule(ops.Contraction)
+    def choose_family(op: ops.Contraction) -> Replacement:
+        if op.family:
             return None
         _order_depth(op)
         if product := _by_parts(op, target) if op.result.dtype.is_complex else _widened(op, target):
             return product
-        is_tiled = contraction.accepts(op, target)
-        if is_tiled and op.result.dtype.is_integer and (product := _in_floats(op)):
+        if declined := decline_tiles(op, target):
+            op.family = "nest"
+            return declined
+        if op.result.dtype.is_integer and (product := _in_floats(op)):
             return product
-        op.family = "contraction" if is_tiled else "nest"
-        return _split_depth(op) if is_tiled else None
+        op.family = "contraction"
+        return _split_depth(op)
 
     return rewrite(graph, choose_family)
 
 
-def _absorb_transposes(body: Graph) -> None:
-    """transpose(dot(x, y), p) = dot(x, y, permutation=p), where nothing else reads the dot."""
-    transposes = [
-        op for op in body.ops if isinstance(op, ops.Transpose) and isinstance(op.operands[0].producer, ops.Product)
-    ]
-    users = body.uses() if transposes else {}
-    for op in transposes:
-        (product,) = op.operands
-        if len(users[product]) == 1 and product not in body.results:
-            op.name, op.operands, op.source = "dot_general", list(product.producer.operands), product.producer.source
-            op.attributes = product.producer.attributes | {"permutation": op.permutation}
+def _make_contractions(body: Graph) -> None:
+    """transpose(dot(x, y), p) = contraction(x, y, permutation=p), where nothing else reads the dot."""
+    uses = body.uses() if any(isinstance(op, ops.Transpose) for op in body.ops) else None
+    for position, op in enumerate(body.ops):
+        if isinstance(op, ops.Dot):
+            body.ops[position] = take_over(op, ops.Contraction(op.operands, (), **vars(op)))
+        elif isinstance(op, ops.Transpose) and isinstance(dot := op.operand.producer, ops.Contraction):
+            if uses and uses.is_read_once(op.operand) and dot.permutation is None:
+                body.ops[position] = take_over(op, dot.like(dot.operands, (), permutation=op.permutation))
 
 
 def _is_view(x: Value) -> bool:
@@ -63,38 +64,37 @@ def _is_view(x: Value) -> bool:
     return isinstance((x.producer.operands[0] if isinstance(x.producer, ops.Reshape) else x).producer, ops.View)
 
 
-def _order_depth(dot: Op) -> None:
+def _order_depth(dot: ops.Contraction) -> None:
     """Sums in the order of the larger operand's memory, where einsum lists contracted axes by their letters."""
-    keys = ["lhs_contracting_dimensions", "rhs_contracting_dimensions"]
     side = dot.operands[1].size > dot.operands[0].size
-    if len(dot.attributes[keys[0]]) > 1 and not any(map(_is_view, dot.operands)):
-        pairs = sorted(zip(*(dot.attributes[key] for key in keys), strict=True), key=lambda pair: pair[side])
-        dot.attributes.update(zip(keys, zip(*pairs, strict=True), strict=True))
+    if len(dot.lhs.contracting) > 1 and not any(map(_is_view, dot.operands)):
+        left, right = zip(
+            *sorted(zip(dot.lhs.contracting, dot.rhs.contracting, strict=True), key=lambda pair: pair[side])
+        )
+        dot.lhs, dot.rhs = dot.lhs._replace(contracting=left), dot.rhs._replace(contracting=right)
 
 
-def _by_parts(dot: Op, target: Target) -> Value | None:
+def _by_parts(dot: ops.Contraction, target: Target) -> Value | None:
     """(a + bi)(c + di) = (ac - bd) + (ad + bc)i, where tiles take the real dots."""
-    (a, b), (c, d) = ([ops.map(part, x) for part in ("real", "imag")] for x in dot.operands)
-    dtype = dtypes.component(dot.result.dtype)
-    ac, bd, ad, bc = (
-        ops.make(dot.name, pair, dtype, dot.result.shape, **dot.attributes) for pair in ((a, c), (b, d), (a, d), (b, c))
-    )
-    if not contraction.accepts(ac.producer, target):
+    (a, b), (c, d) = ((ops.Real.of(x), ops.Imag.of(x)) for x in dot.operands)
+    types = [(dtypes.component(dot.result.dtype), dot.result.shape)]
+    ac, bd, ad, bc = (dot.like(pair, types) for pair in ((a, c), (b, d), (a, d), (b, c)))
+    if decline_tiles(ac, target):
         return None
-    return ops.Complex.of(ops.Subtract.of(ac, bd), ops.Add.of(ad, bc))
+    return ops.Complex.of(ops.Subtract.of(ac.result, bd.result), ops.Add.of(ad.result, bc.result))
 
 
-def _widened(dot: Op, target: Target) -> Value | None:
+def _widened(dot: ops.Contraction, target: Target) -> Value | None:
     """A sum of narrow integers is the low bits of the wide sum, and one of booleans says if that is not zero."""
     dtype = dot.result.dtype
     if dtype.is_float or dtype.bits >= 32 or dot.sizes.depth >= 1 << 31:
         return None
     operands = [x if x.dtype.is_integer else ops.convert(x, dtypes.U8) for x in dot.operands]
-    wide = ops.make(dot.name, operands, dtypes.I32, dot.result.shape, **dot.attributes)
-    return ops.convert(wide, dtype) if contraction.accepts(wide.producer, target) else None
+    wide = dot.like(operands, [(dtypes.I32, dot.result.shape)])
+    return None if decline_tiles(wide, target) else ops.convert(wide.result, dtype)
 
 
-def _in_floats(dot: Op) -> Value | None:
+def _in_floats(dot: ops.Contraction) -> Value | None:
     """Sums small integers in float32, which multiplies twice as fast, in parts so short that nothing is rounded."""
     operands = list(map(_before_widening, dot.operands))
     largest = math.prod([2 ** (x.dtype.bits - (x.dtype.kind is dtypes.Kind.SIGNED)) for x in operands])
@@ -104,12 +104,12 @@ def _in_floats(dot: Op) -> Value | None:
     longest = EXACT_FLOAT // largest * extent // dot.sizes.depth
     if EXACT_FLOAT // largest < LEAST_STEPS or longest * MOST_EXACT_PARTS < extent:
         return None
-    parts, attributes = -(-extent // longest), dot.attributes | {"allows_winograd": False}
-    sums = []
+    parts, sums = -(-extent // longest), []
     for start, stop in itertools.pairwise([extent * part // parts for part in range(parts + 1)]):
         pieces = [ops.slice_axis(x, axis, start, stop) for x, axis in zip(operands, axes, strict=True)]
         factors = [ops.convert(piece, dtypes.F32) for piece in pieces]
-        sums.append(ops.convert(ops.make(dot.name, factors, dtypes.F32, dot.result.shape, **attributes), dtypes.I32))
+        exact = dot.like(factors, [(dtypes.F32, dot.result.shape)], allows_winograd=False)
+        sums.append(ops.convert(exact.result, dtypes.I32))
     return ops.convert(functools.reduce(ops.Add.of, sums), dot.result.dtype)
 
 
@@ -122,20 +122,16 @@ def _before_widening(x: Value) -> Value:
     return x
 
 
-def _dot_like(dot: Op, operands: Sequence[Value], split: int | None = None) -> Value:
-    """The same dot of other operands, unrounded. Those have a new batch axis before contracted axis number `split`."""
-    attributes = {key: value for key, value in dot.attributes.items() if key != "family"}
-    shape = dot.result.shape
-    if split is not None:
-        for side in ("lhs", "rhs"):
-            new = dot.attributes[f"{side}_contracting_dimensions"][split]
-            for key, first in ((f"{side}_batching_dimensions", (new,)), (f"{side}_contracting_dimensions", ())):
-                attributes[key] = (*first, *(axis + (axis >= new) for axis in attributes[key]))
-        if "permutation" in attributes:
-            attributes["permutation"] = (0, *(axis + 1 for axis in dot.permutation))
-        attributes["family"] = dot.family
-        shape = (operands[1].shape[new], *shape)
-    return ops.make(dot.name, operands, arithmetic_type(dot.result.dtype), shape, **attributes)
+def _over_parts(dot: ops.Contraction, operands: Sequence[Value], split: int) -> Value:
+    """The same dot, unrounded, of operands that have a new batch axis before contracted axis number `split`."""
+    sides = []
+    for side in dot.sides:
+        new = side.contracting[split]
+        batch, contracting = (tuple([axis + (axis >= new) for axis in axes]) for axes in side)
+        sides.append(ops.Side((new, *batch), contracting))
+    permutation = dot.permutation and (0, *(axis + 1 for axis in dot.permutation))
+    types = [(arithmetic_type(dot.result.dtype), (operands[1].shape[new], *dot.result.shape))]
+    return dot.like(operands, types, lhs=sides[0], rhs=sides[1], permutation=permutation).result
 
 
 def _choose_split(extents: Sequence[int], wanted: int) -> tuple[int, int]:
@@ -147,22 +143,22 @@ def _choose_split(extents: Sequence[int], wanted: int) -> tuple[int, int]:
     return extents.index(max(extents)), min(wanted // 2 * 2, max(extents))
 
 
-def _merge_depth(dot: Op) -> None:
+def _merge_depth(dot: ops.Contraction) -> None:
     """Makes one axis of contracted axes that are neighbours in the memory of both operands."""
     groups = dot.lhs.contracting, dot.rhs.contracting
     if any(map(_is_view, dot.operands)):
         return
     if any(axes != tuple(range(axes[0], axes[0] + len(axes))) for axes in groups):
         return
-    for position, (side, axes) in enumerate(zip(("lhs", "rhs"), groups, strict=True)):
+    sides = []
+    for position, (batch, axes) in enumerate(dot.sides):
         x, first, stop = dot.operands[position], axes[0], axes[-1] + 1
         dot.operands[position] = ops.reshape(x, (*x.shape[:first], math.prod(x.shape[first:stop]), *x.shape[stop:]))
-        batching = dot.attributes[f"{side}_batching_dimensions"]
-        dot.attributes[f"{side}_batching_dimensions"] = tuple([a - (len(axes) - 1) * (a > first) for a in batching])
-        dot.attributes[f"{side}_contracting_dimensions"] = (first,)
+        sides.append(ops.Side(tuple([a - (len(axes) - 1) * (a > first) for a in batch]), (first,)))
+    dot.lhs, dot.rhs = sides
 
 
-def _split_depth(dot: Op) -> Value | None:
+def _split_depth(dot: ops.Contraction) -> Value | None:
     """dot(x, y) = the sum of the dots of parts of the depth, where the result alone is too small to share out."""
     size = dot.sizes
     narrow, wide = sorted((size.lhs, size.rhs))
@@ -180,8 +176,8 @@ def _split_depth(dot: Op) -> Value | None:
         ops.reshape(ops.slice_axis(x, axis, 0, parts * length), (*x.shape[:axis], parts, length, *x.shape[axis + 1 :]))
         for x, axis in sides
     ]
-    total = ops.reduce(_dot_like(dot, evens, split), (0,), "add")
+    total = ops.reduce(_over_parts(dot, evens, split), (0,), "add")
     if rest:
         rests = [ops.slice_axis(x, axis, parts * length, extents[split]) for x, axis in sides]
-        total = ops.Add.of(total, _dot_like(dot, rests))
+        total = ops.Add.of(total, dot.like(rests, [total.type], family=None).result)
     return ops.convert(total, dot.result.dtype)

@@ -6,7 +6,6 @@ import math
 
 from jax_keel.analysis.numerics import accumulator, arithmetic_type
 from jax_keel.ir import ops
-from jax_keel.ir.graph import Op
 from jax_keel.ir.rewrite import Replacement, rule, rules_in
 
 # A fold of fewer elements than this is over before a second thread would help.
@@ -22,7 +21,7 @@ WIDE_COLUMN_STEPS = 1 << 7
 COLUMNS = 64
 
 
-def _block_count(op: Op) -> int:
+def _block_count(op: ops.Fold) -> int:
     """Follows from the shape alone, so that the order of a sum never depends on the machine's cores."""
     shape, reduced = op.iteration_space()
     steps, rows = math.prod([shape[axis] for axis in reduced]), op.result.size
@@ -46,21 +45,19 @@ def _block_count(op: Op) -> int:
     return blocks
 
 
-@rule(ops.Reduce, ops.Dot)
-def split_long_fold(op: ops.Reduce | ops.Dot) -> Replacement:
+@rule(ops.Fold)
+def split_long_fold(op: ops.Fold) -> Replacement:
     """fold(x) = fold(the folds of blocks of x), where a combiner says that the operands commute.
 
     The initial value counts once, but for an argmax's or argmin's, which may be applied again without effect.
     """
-    attributes = op.attributes
-    if "blocks" in attributes or attributes.get("family") == "contraction" or attributes.get("is_final"):
+    is_tiled = isinstance(op, ops.Contraction) and op.family == "contraction"
+    if op.blocks or is_tiled or (isinstance(op, ops.Reduce) and op.is_final):
         return None
-    combiner = (
-        attributes.get("combiner") if isinstance(op, ops.Reduce) else "or" if op.result.dtype.bits == 1 else "add"
-    )
+    combiner = "or" if isinstance(op, ops.Product) and op.result.dtype.bits == 1 else op.combiner
     if not combiner or accumulator(op).is_ordered or (blocks := _block_count(op)) < 2:
         return None
-    if combiner == "multiply" and accumulator(op).dtype is not op.result.dtype:
+    if isinstance(op, ops.Reduce) and combiner == "multiply" and accumulator(op).dtype is not op.result.dtype:
         # A block's product may leave the range of the result's type, though the whole does not.
         wide = [ops.convert(x, accumulator(op).dtype) for x in op.operands]
         return ops.convert(ops.reduce(wide[0], op.dimensions, combiner, wide[1]), op.result.dtype)
@@ -72,12 +69,11 @@ def split_long_fold(op: ops.Reduce | ops.Dot) -> Replacement:
         initials = [ops.convert(initials[0], types[0])]
     regions = op.regions if count > 1 else [ops.combiner_region(combiner, types[0])]
     shapes = [(dtype, (blocks, *op.result.shape)) for dtype in types]
-    partial = Op(op.name, operands, shapes, {**attributes, "blocks": blocks}, regions if op.regions else ())
-    initials = initials or [ops.constant(0, types[0])]
-    whole = ops.reduce_with(partial.results, initials, (0,), regions[0].copy(), combiner)
-    if blocks <= COLUMN_STEPS:
-        whole[0].producer.is_final = True
-    return [ops.convert(value, result.dtype) for value, result in zip(whole, op.results, strict=True)]
+    partial = op.like(operands, shapes, blocks=blocks)
+    partial.regions = regions if op.regions else []
+    whole = ops.reduce_with(partial.results, initials or [ops.constant(0, types[0])], (0,), regions[0].copy(), combiner)
+    whole.is_final = blocks <= COLUMN_STEPS
+    return [ops.convert(value, result.dtype) for value, result in zip(whole.results, op.results, strict=True)]
 
 
 RULES = rules_in(globals())

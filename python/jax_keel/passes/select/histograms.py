@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from jax_keel.ir import ops
-from jax_keel.ir.graph import Op, Value, clone
+from jax_keel.ir.graph import Value, clone
 from jax_keel.ir.rewrite import rule, rules_in
 
 # With fewer elements than this, a scatter is over before the further kernels have paid for themselves.
@@ -21,7 +21,12 @@ def scatter_in_blocks(op: ops.Scatter) -> Value | None:
 
     The combiner must commute, and have an identity that leaves an element without updates exactly as it is.
     """
-    if op.combiner in (None, "assign") or op.input_batching_dims or 0 in (*op.update_window_dims, op.index_vector_dim):
+    if (
+        op.combiner is None
+        or op.combiner == "assign"
+        or op.input_batching_dims
+        or 0 in (*op.update_window_dims, op.index_vector_dim)
+    ):
         return None
     x, indices, updates = op.operands
     # Complex products and extremes have no such identity, and some 8-bit floats lack a zero or an infinity.
@@ -49,7 +54,7 @@ def scatter_in_blocks(op: ops.Scatter) -> Value | None:
         input_batching_dims=(0,),
         scatter_indices_batching_dims=(0,),
     )
-    total = ops.map(op.combiner, x, ops.reduce(ops.slice_axis(parts, 1, 0, 1), (0, 1), op.combiner, identity))
+    total = ops.combine(op.combiner, x, ops.reduce(ops.slice_axis(parts, 1, 0, 1), (0, 1), op.combiner, identity))
     if not rest:
         return total
     last = [ops.slice_axis(array, 0, _BLOCKS * length, array.shape[0]) for array in (indices, updates)]

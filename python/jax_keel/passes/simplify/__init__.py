@@ -2,11 +2,13 @@
 
 from functools import partial
 
+from jax_keel.analysis.hashing import find_twin
 from jax_keel.analysis.ranges import Ranges
 from jax_keel.ir import ops
 from jax_keel.ir.graph import Graph
 from jax_keel.ir.rewrite import rewrite, rule
-from jax_keel.passes.simplify import algebra, control, folding, hoisting, indexing, loops, views
+from jax_keel.passes.loops import hoisting
+from jax_keel.passes.simplify import algebra, bounds, control, folding, indexing, loops, views
 from jax_keel.passes.simplify.liveness import remove_dead_values
 
 _RULES = views.RULES + folding.RULES + algebra.RULES + indexing.RULES
@@ -21,6 +23,6 @@ def simplify(graph: Graph) -> Graph:
         + rule(ops.While)(loops.unroll_short_loop)
         + rule(ops.While)(hoisting.hoist_invariants)
     )
-    rewrite(graph, _RULES + (ranges.rules() + control_rules), merge=True)
+    rewrite(graph, _RULES, bounds.rules(ranges), control_rules, merge=find_twin)
     remove_dead_values(graph)
     return graph

@@ -6,50 +6,42 @@ import functools
 import math
 from typing import Any
 
-from jax_keel.ir import ops
-from jax_keel.ir.dtypes import BF16, BOOL, F16, F32, F64, I64, DType, Kind
-from jax_keel.ir.graph import Op, Value
+from jax_keel.ir import ops, regions
+from jax_keel.ir.dtypes import BOOL, F16, F32, F64, I64, PLAIN_FLOATS, DType, Kind
+from jax_keel.ir.graph import Value
 from jax_keel.ir.rewrite import rule, rules_in
-
-_FLOATS = (F16, BF16, F32, F64)
-
-
-def number(x: Value) -> Any:
-    """The Python bool, int or float that every element is known to be, or None. Exotic types give None."""
-    value = ops.splat_value(x)
-    if value is None:
-        return None
-    if x.dtype in _FLOATS:
-        return float(value)
-    return int(value) if x.dtype.is_integer else bool(value) if x.dtype is BOOL else None
 
 
 @functools.cache
-def _identity(name: str, dtype: DType) -> Any:
+def _identity(name: ops.Combiner, dtype: DType) -> Any:
     return ops.identity(name, dtype).item()
 
 
-@rule(ops.Add, ops.Multiply, ops.Maximum, ops.Minimum, ops.And, ops.Or, ops.Xor)
+@rule(*regions.COMBINING_MAPS)
 def drop_neutral_operand(op: ops.Op) -> Value | None:
     """x + 0 = x (for floats only -0), x * 1 = x, and so on; and x * 0 = 0 for integers, and its like."""
-    name, dtype = op.name, op.result.dtype
+    dtype = op.result.dtype
     for x, y in (op.operands, op.operands[::-1]):
-        value = number(y)
+        value = ops.number(y)
         if value is None:
             continue
-        if value == _identity(name, dtype) and not (name == "add" and dtype.is_float and math.copysign(1, value) > 0):
+        is_positive_zero = isinstance(op, ops.Add) and dtype.is_float and math.copysign(1, value) > 0
+        if value == _identity(regions.combiner_of(op), dtype) and not is_positive_zero:
             return x
         if dtype.is_float:
-            if name == "multiply" and value == -1:
+            if isinstance(op, ops.Multiply) and value == -1:
                 return ops.Negate.of(x)
-        elif (name in ("multiply", "and") and value == 0) or (name == "or" and value == _identity("and", dtype)):
+        elif isinstance(op, (ops.Multiply, ops.And)) and value == 0:
             return y
-    return op.operands[0] if op.operands[0] is op.operands[1] and name in ("maximum", "minimum", "and", "or") else None
+        elif isinstance(op, ops.Or) and value == _identity("and", dtype):
+            return y
+    is_idempotent = isinstance(op, (ops.Maximum, ops.Minimum, ops.And, ops.Or))
+    return op.operand if is_idempotent and op.operands[0] is op.operands[1] else None
 
 
 @rule(ops.Subtract, ops.ShiftLeft, ops.ShiftRightLogical, ops.ShiftRightArithmetic)
 def drop_zero_operand(op: ops.Op) -> Value | None:
-    value = number(op.operands[1])
+    value = ops.number(op.operands[1])
     return op.operands[0] if value == 0 and math.copysign(1, value) > 0 else None
 
 
@@ -58,7 +50,7 @@ def absorb_negation(op: ops.Add | ops.Subtract) -> Value | None:
     """x + -y = x - y, and x - -y = x + y"""
     x, y = op.operands
     if isinstance(y.producer, ops.Negate):
-        return ops.map("subtract" if isinstance(op, ops.Add) else "add", x, y.producer.operands[0])
+        return (ops.Subtract if isinstance(op, ops.Add) else ops.Add).of(x, y.producer.operands[0])
     if isinstance(x.producer, ops.Negate) and isinstance(op, ops.Add):
         return ops.Subtract.of(y, x.producer.operands[0])
     return None
@@ -67,13 +59,13 @@ def absorb_negation(op: ops.Add | ops.Subtract) -> Value | None:
 @rule(ops.Negate, ops.Not)
 def cancel_involution(op: ops.Negate | ops.Not) -> Value | None:
     inner = op.operands[0].producer
-    return inner.operands[0] if inner.name == op.name else None
+    return inner.operands[0] if type(inner) is type(op) else None
 
 
 @rule(ops.Divide)
 def multiply_by_exact_reciprocal(op: ops.Divide) -> Value | None:
     """x / 2^n = x * 2^-n"""
-    x, value = op.operands[0], number(op.operands[1])
+    x, value = op.operands[0], ops.number(op.operands[1])
     if value == 1:
         return x
     if value is None or not x.dtype.is_float:
@@ -91,7 +83,7 @@ def _multiplied(x: Value, exponent: float) -> Value:
 
 def _split(x: Value, exponent: float) -> Value:
     """x^n = h^n + (x - h)(x^(n-1) + ... + h^(n-1)) in float64, where h is x's first 13 bits, so that h^n is exact."""
-    times, plus = (functools.partial(ops.map, name) for name in ("multiply", "add"))
+    times, plus = ops.Multiply.of, ops.Add.of
     bits = ops.bitcast_convert(x, I64)
     head = ops.bitcast_convert(ops.And.of(bits, ops.splat_like(-1 << 40, bits)), F64)
     if exponent == 3:
@@ -108,7 +100,7 @@ def _split(x: Value, exponent: float) -> Value:
 @rule(ops.Power)
 def expand_small_power(op: ops.Power) -> Value | None:
     """Only forms that round once in the result's type, and so are no worse than the general power."""
-    x, exponent = op.operands[0], number(op.operands[1])
+    x, exponent = op.operands[0], ops.number(op.operands[1])
     if exponent in (0, 1):
         return x if exponent else ops.splat_like(1, x)
     if exponent == 2:
@@ -129,7 +121,7 @@ def expand_small_power(op: ops.Power) -> Value | None:
 @rule(ops.Select)
 def decide_select(op: ops.Select) -> Value | None:
     predicate, on_true, on_false = op.operands
-    if (decided := number(predicate)) is not None:
+    if (decided := ops.number(predicate)) is not None:
         return on_true if decided else on_false
     if on_true is on_false:
         return on_true
@@ -150,17 +142,17 @@ def compare_boolean(op: ops.Compare) -> Value | None:
         x = x.producer.operands[0]
     if x.dtype is not BOOL or direction not in ("EQ", "NE") or op.compare_type:
         return None
-    if (value := number(op.operands[1])) not in (0, 1):
+    if (value := ops.number(op.operands[1])) not in (0, 1):
         return None
     return x if (direction == "EQ") == bool(value) else ops.Not.of(x)
 
 
 def _keeps_values(source: DType, target: DType) -> bool:
     if source is BOOL:
-        return target.is_integer or target in _FLOATS
+        return target.is_integer or target in PLAIN_FLOATS
     if source.is_integer and target.is_integer:
         return target.bits > source.bits and (target.kind is Kind.SIGNED or source.kind is Kind.UNSIGNED)
-    return source in _FLOATS and target in _FLOATS and target.bits > source.bits
+    return source in PLAIN_FLOATS and target in PLAIN_FLOATS and target.bits > source.bits
 
 
 @rule(ops.Convert)
@@ -174,7 +166,7 @@ def merge_conversions(op: ops.Convert) -> Value | None:
 @rule(ops.BitcastConvert)
 def merge_bitcasts(op: ops.BitcastConvert) -> Value | None:
     inner = op.operands[0].producer
-    return ops.bitcast_convert(inner.operands[0], op.result.dtype) if inner.name == op.name else None
+    return ops.bitcast_convert(inner.operands[0], op.result.dtype) if type(inner) is type(op) else None
 
 
 @rule(ops.Real, ops.Imag)

@@ -1,54 +1,12 @@
-"""What crosses the border of a region: no value twice, and none that the region can make for nothing."""
+"""Branches: known ones are taken, and no value crosses into one twice, nor any that it can make for nothing."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-
 from jax_keel.analysis.ranges import Ranges
 from jax_keel.ir import ops
-from jax_keel.ir.graph import PARAMETER, Graph, Op, Value, clone, new_ops
+from jax_keel.ir.editing import needed_for, rebind, receive
+from jax_keel.ir.graph import Op, Value
 from jax_keel.ir.rewrite import Replacement
-from jax_keel.passes.simplify.folding import LARGEST
-
-
-def is_free(x: Value) -> bool:
-    """Whether a region had better make this value again than be given it."""
-    name = x.producer.name
-    return name == "iota" or name == "broadcast_in_dim" or (name == "constant" and x.size <= LARGEST) or not x.size
-
-
-def needed_for(values: Sequence[Value]) -> list[Value]:
-    """What a region must be given to have all these values."""
-    needed: dict[Value, None] = {}
-    for x in values:
-        while isinstance(x.producer, ops.BroadcastInDim):
-            x = x.producer.operands[0]
-        if not is_free(x):
-            needed[x] = None
-    return list(needed)
-
-
-def receive(parameters: Sequence[Value], values: Sequence[Value]) -> tuple[list[Value], dict[Value, Value]]:
-    """For parameters that stand for `values`: parameters for `needed_for(values)`, and what replaces each old one."""
-    own = dict(zip(reversed(values), reversed(parameters), strict=True))
-    given = {x: own.get(x) or Value(*x.type) for x in needed_for(values)}
-
-    def remake(x: Value) -> Value:
-        if x in given:
-            return given[x]
-        return (
-            clone(x.producer, [remake(operand) for operand in x.producer.operands]).result if x.size else ops.nothing(x)
-        )
-
-    return list(given.values()), {parameter: remake(x) for parameter, x in zip(parameters, values, strict=True)}
-
-
-def rebind(region: Graph, parameters: list[Value], replaced: Mapping[Value, Value], results: Sequence[Value]) -> Graph:
-    """Moves the region's ops into a new graph, which the sweep will therefore visit again."""
-    for op in region.ops:
-        op.operands = [replaced.get(x, x) for x in op.operands]
-    made = new_ops(replaced.values(), {PARAMETER})
-    return Graph(parameters, made + region.ops, [replaced.get(x, x) for x in results])
 
 
 def pass_ranges(ranges: Ranges, op: Op, count: int) -> bool:
@@ -67,7 +25,7 @@ def take_known_branch(op: Op) -> Replacement:
     if index is None:
         return None
     branch = op.regions[index if 0 <= index < len(op.regions) else -1]
-    if any(inner.has_effect for inner in branch.ops):
+    if branch.has_effect:
         return None
     return branch.copy_into([], op.operands[1:])
 
@@ -95,5 +53,5 @@ def narrow_case(ranges: Ranges, op: Op) -> Replacement:
         rebind(b, *receive(b.parameters, values), [x for n, x in enumerate(b.results) if n not in passed_on])
         for b in op.regions
     ]
-    results = iter(ops.control("case", (index, *needed), branches))
+    results = iter(ops.Case([index, *needed], None, branches).results)
     return [passed_on.get(position) or next(results) for position in range(len(op.results))]

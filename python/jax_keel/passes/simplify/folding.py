@@ -10,6 +10,7 @@ import numpy as np
 from jax_keel.ir import dtypes, ops
 from jax_keel.ir.dtypes import BF16, BOOL, F16, F32, F64, DType, Kind
 from jax_keel.ir.graph import Op, Value
+from jax_keel.ir.ops.views import rearranged
 from jax_keel.ir.rewrite import rule, rules_in
 
 # Enough for index vectors and the small matrices of a filter, and too little for folding to cost time or memory.
@@ -24,35 +25,46 @@ _RELATIONS = {
     "GT": np.greater,
     "GE": np.greater_equal,
 }
-_EXACT: dict[str, Callable[..., Any]] = {
-    "abs": np.abs,
-    "add": np.add,
-    "and": np.bitwise_and,
-    "ceil": np.ceil,
-    "floor": np.floor,
-    "is_finite": np.isfinite,
-    "multiply": np.multiply,
-    "negate": np.negative,
-    "not": np.invert,
-    "or": np.bitwise_or,
-    "round_nearest_even": np.rint,
-    "sqrt": np.sqrt,
-    "subtract": np.subtract,
-    "xor": np.bitwise_xor,
+_EXACT: dict[type[Op], Callable[..., Any]] = {
+    ops.Abs: np.abs,
+    ops.Add: np.add,
+    ops.And: np.bitwise_and,
+    ops.Ceil: np.ceil,
+    ops.Floor: np.floor,
+    ops.IsFinite: np.isfinite,
+    ops.Multiply: np.multiply,
+    ops.Negate: np.negative,
+    ops.Not: np.invert,
+    ops.Or: np.bitwise_or,
+    ops.RoundNearestEven: np.rint,
+    ops.Sqrt: np.sqrt,
+    ops.Subtract: np.subtract,
+    ops.Xor: np.bitwise_xor,
 }
 # Computed in float64 and rounded once.
-_ELEMENTARY: dict[str, Callable[..., Any]] = {
-    "cosine": np.cos,
-    "exponential": np.exp,
-    "exponential_minus_one": np.expm1,
-    "log": np.log,
-    "log_plus_one": np.log1p,
-    "power": np.power,
-    "rsqrt": lambda x: 1 / np.sqrt(x),
-    "sine": np.sin,
-    "tanh": np.tanh,
+_ELEMENTARY: dict[type[Op], Callable[..., Any]] = {
+    ops.Cosine: np.cos,
+    ops.Exponential: np.exp,
+    ops.ExponentialMinusOne: np.expm1,
+    ops.Log: np.log,
+    ops.LogPlusOne: np.log1p,
+    ops.Power: np.power,
+    ops.Rsqrt: lambda x: 1 / np.sqrt(x),
+    ops.Sine: np.sin,
+    ops.Tanh: np.tanh,
 }
-_SHIFTS = {"shift_left": "u", "shift_right_logical": "u", "shift_right_arithmetic": "i"}
+_SHIFTS: dict[type[Op], str] = {ops.ShiftLeft: "u", ops.ShiftRightLogical: "u", ops.ShiftRightArithmetic: "i"}
+_OTHERS = (
+    ops.BitcastConvert,
+    ops.Clamp,
+    ops.Compare,
+    ops.Convert,
+    ops.Divide,
+    ops.Maximum,
+    ops.Minimum,
+    ops.Remainder,
+    ops.Sign,
+)
 
 
 def known(x: Value) -> np.ndarray | None:
@@ -104,26 +116,14 @@ def fold_view(op: ops.Op) -> Value | None:
         return ops.constant(op.operands[0].producer.value.reshape(op.result.shape), op.result.dtype)
     if op.result.size > LARGEST or (arrays := _operands(op)) is None:
         return None
-    match op.name:
-        case "reshape":
-            folded = arrays[0].reshape(op.result.shape)
-        case "transpose":
-            folded = arrays[0].transpose(op.permutation)
-        case "slice":
-            folded = arrays[0][tuple(map(slice, op.start_indices, op.limit_indices, op.strides))]
-        case "reverse":
-            folded = np.flip(arrays[0], op.dimensions)
-        case _:
-            folded = np.concatenate(arrays, op.dimension)
+    if isinstance(op, ops.Concatenate):
+        folded = np.concatenate(arrays, op.dimension)
+    else:
+        folded = rearranged(op, arrays[0], op.result.shape)
     return _constant(folded, op.result)
 
 
-@rule(
-    *_EXACT,
-    *_ELEMENTARY,
-    *_SHIFTS,
-    *"bitcast_convert clamp compare convert divide maximum minimum remainder sign".split(),
-)
+@rule(*_EXACT, *_ELEMENTARY, *_SHIFTS, *_OTHERS)
 def fold_map(op: Op) -> Value | None:
     """Denormals and NaNs are left to the kernels, which flush the former and choose the bits of the latter."""
     if (arrays := _operands(op)) is None:
@@ -149,35 +149,35 @@ def _is_ordinary(array: np.ndarray, dtype: DType) -> bool:
 
 
 def _evaluate(op: Op, source: DType, arrays: list[np.ndarray]) -> Any:
-    name, x, y = op.name, arrays[0], arrays[-1]
-    if name in _EXACT:
-        return _EXACT[name](*arrays)
-    if name in _ELEMENTARY:
-        return _ELEMENTARY[name](*[array.astype(np.float64) for array in arrays]) if source in (F32, F64) else None
-    if name in _SHIFTS:
+    kind, x, y = type(op), arrays[0], arrays[-1]
+    if kind in _EXACT:
+        return _EXACT[kind](*arrays)
+    if kind in _ELEMENTARY:
+        return _ELEMENTARY[kind](*[array.astype(np.float64) for array in arrays]) if source in (F32, F64) else None
+    if kind in _SHIFTS:
         if not ((y >= 0) & (y < source.bits)).all():
             return None
-        kind = f"{_SHIFTS[name]}{source.size}"
-        return x.view(kind) << y.view(kind) if name == "shift_left" else x.view(kind) >> y.view(kind)
-    match name:
-        case "bitcast_convert":
+        bits = f"{_SHIFTS[kind]}{source.size}"
+        return x.view(bits) << y.view(bits) if kind is ops.ShiftLeft else x.view(bits) >> y.view(bits)
+    match op:
+        case ops.BitcastConvert():
             return x.view(op.result.dtype.numpy)
-        case "clamp":
+        case ops.Clamp():
             return np.minimum(np.maximum(arrays[1], x), y) if source.is_integer else None
-        case "sign":
+        case ops.Sign():
             return np.where(x == 0, x, np.sign(x))
-        case "convert":
+        case ops.Convert():
             return x if _converts_like_numpy(x, source, op.result.dtype) else None
-        case "compare":
+        case ops.Compare():
             return None if op.compare_type else _RELATIONS[op.comparison_direction](x, y)
-        case "maximum" | "minimum":
+        case ops.Maximum() | ops.Minimum():
             if source.is_float and ((x == y) & (np.signbit(x) != np.signbit(y))).any():
                 return None
-            return np.maximum(x, y) if name == "maximum" else np.minimum(x, y)
+            return np.maximum(x, y) if kind is ops.Maximum else np.minimum(x, y)
     if source.is_float:
-        return x / y if name == "divide" else None
+        return x / y if kind is ops.Divide else None
     if (x >= 0).all() and (y > 0).all():
-        return x // y if name == "divide" else x % y
+        return x // y if kind is ops.Divide else x % y
     return None
 
 

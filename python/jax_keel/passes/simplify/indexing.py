@@ -7,7 +7,7 @@ import math
 
 from jax_keel.ir import ops, regions
 from jax_keel.ir.dtypes import BOOL, I32, I64
-from jax_keel.ir.graph import Op, Value
+from jax_keel.ir.graph import Value
 from jax_keel.ir.rewrite import Replacement, rule, rules_in
 
 # Up to this extent, rewriting a whole row with a select costs less than finding one element of it.
@@ -122,7 +122,11 @@ def drop_needless_update(op: ops.DynamicUpdateSlice) -> Value | None:
     if isinstance(update.producer, ops.DynamicSlice) and update.producer.operands == [x, *starts]:
         return x
     inner = x.producer
-    if inner.name == op.name and inner.operands[2:] == starts and inner.operands[1].shape == update.shape:
+    if (
+        isinstance(inner, ops.DynamicUpdateSlice)
+        and inner.operands[2:] == starts
+        and inner.operands[1].shape == update.shape
+    ):
         return ops.dynamic_update_slice(inner.operands[0], update, starts)
     return None
 

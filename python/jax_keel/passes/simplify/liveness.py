@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from jax_keel.ir import ops
+from jax_keel.ir.editing import LoopEditor, set_results
 from jax_keel.ir.graph import PARAMETER, Graph, Op, Value
 
 
@@ -14,12 +15,8 @@ def remove_dead_values(graph: Graph) -> None:
     for body in bodies:
         body.ops = [op for op in body.ops if op in needed]
         for op in body.ops:
-            if isinstance(op, ops.Control):
+            if isinstance(op, (ops.Control, ops.Barrier)):
                 _trim(op, live)
-            elif isinstance(op, ops.Barrier):
-                kept = [result.index for result in op.results if result in live]
-                op.operands = [op.operands[position] for position in kept]
-                _keep_results(op, kept)
 
 
 def _find_live(graph: Graph, bodies: list[Graph]) -> tuple[set[Value], set[Op]]:
@@ -71,20 +68,17 @@ def _link(op: Op, implied: dict[Value, list[Value]]) -> None:
 
 
 def _trim(op: Op, live: set[Value]) -> None:
-    is_loop = isinstance(op, ops.While)
-    results = [position for position, result in enumerate(op.results) if result in live]
-    read = {n for region in op.regions for n, parameter in enumerate(region.parameters) if parameter in live}
-    inputs = sorted(read.union(results) if is_loop else read)
-    first = 0 if is_loop else 1
-    op.operands = op.operands[:first] + [op.operands[first + position] for position in inputs]
-    _keep_results(op, results)
-    for region in op.regions:
-        region.parameters = [region.parameters[position] for position in inputs]
-    for region in op.regions[is_loop:]:
-        region.results = [region.results[position] for position in results]
-
-
-def _keep_results(op: Op, positions: list[int]) -> None:
-    op.results = [op.results[position] for position in positions]
-    for index, result in enumerate(op.results):
-        result.index = index
+    if isinstance(op, ops.While):
+        editor = LoopEditor(op)
+        editor.carries = [carry for carry in editor.carries if carry.final in live]
+        editor.invariants = [x for x in editor.invariants if not live.isdisjoint(x.parameters)]
+        return editor.apply()
+    kept = [result.index for result in op.results if result in live]
+    if isinstance(op, ops.Barrier):
+        op.operands = [op.operands[position] for position in kept]
+    else:
+        read = sorted({n for branch in op.regions for n, x in enumerate(branch.parameters) if x in live})
+        op.operands = [op.operand, *[op.operands[1 + position] for position in read]]
+        for branch in op.regions:
+            branch.parameters, branch.results = [branch.parameters[n] for n in read], [branch.results[n] for n in kept]
+    set_results(op, [op.results[position] for position in kept])

@@ -4,67 +4,50 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
+from jax_keel.analysis.induction import step_of
 from jax_keel.analysis.ranges import Ranges, limits
 from jax_keel.ir import ops
-from jax_keel.ir.editing import needed_for, rebind, receive
-from jax_keel.ir.graph import Graph, Op, Value
+from jax_keel.ir.editing import Input, LoopEditor, needed_for, receive
+from jax_keel.ir.graph import Value
 from jax_keel.ir.rewrite import Replacement
 from jax_keel.passes.simplify.control import pass_ranges
 
 # Unrolled, the steps of a loop this short fuse and index by constants. The pivots of a small LU are the usual case.
 _UNROLLED_TRIPS = 4
 _UNROLLED_OPS = 160
-_UNROLLABLE = MAPS | VIEWS | SOURCES | {"dynamic_update_slice", "scatter"}
-_MIRRORED = {"LT": "GT", "LE": "GE", "GT": "LT", "GE": "LE"}
+_UNROLLABLE = (ops.Map, ops.View, *ops.SOURCES, ops.DynamicUpdateSlice, ops.Scatter)
+_MIRRORED: dict[ops.Direction, ops.Direction] = {"LT": "GT", "LE": "GE", "GT": "LT", "GE": "LE"}
 
 
-def step_of(body: Graph, position: int) -> int | None:
-    """What each trip adds to an integer carry, if that is a constant."""
-    carry, op = body.parameters[position], body.results[position].producer
-    if carry.shape or not carry.dtype.is_integer or not isinstance(op, (ops.Add, ops.Subtract)):
-        return None
-    x, y = op.operands[::-1] if isinstance(op, ops.Add) and op.operands[1] is carry else op.operands
-    if x is not carry or (step := ops.number(y)) is None:
-        return None
-    # An unsigned counter goes down by adding a large number.
-    half = 1 << carry.dtype.bits - 1
-    return ((step if isinstance(op, ops.Add) else -step) + half) % (2 * half) - half
-
-
-def narrow_loop(ranges: Ranges, op: Op) -> Replacement:
+def narrow_loop(ranges: Ranges, op: ops.While) -> Replacement:
     """Leaves a loop only distinct carries that change, and distinct invariants that are not free."""
-    count, body = len(op.results), op.regions[1]
-    fixed, twins = _classify_carries(op)
-    carries = [position for position in range(count) if position not in fixed and position not in twins]
-    if not carries:
-        return None if op.has_effect else op.operands[:count]
-    others = [*sorted(fixed), *range(count, len(op.operands))]
-    values = [op.operands[position] for position in others]
+    editor, (fixed, twins) = LoopEditor(op), _classify_carries(op)
+    carries = editor.carries
+    editor.carries = [
+        carry for position, carry in enumerate(carries) if position not in fixed and position not in twins
+    ]
+    if not editor.carries:
+        return None if op.has_effect else op.operands[: len(carries)]
+    others = [*[carries[position] for position in sorted(fixed)], *editor.invariants]
+    values = [x.first for x in others]
     needed = needed_for(values)
-    if len(carries) == count and needed == values:
-        if pass_ranges(ranges, op, len(values)) | _bound_counters(ranges, op):
-            regions = [Graph(region.parameters, region.ops, region.results) for region in op.regions]
-            return ops.control("while", op.operands, regions, **op.attributes)
-        return None
-    regions = []
-    for region, results in zip(op.regions, (op.regions[0].results, [body.results[n] for n in carries]), strict=True):
-        parameters = region.parameters
-        invariants, replaced = receive([parameters[position] for position in others], values)
-        replaced |= {parameters[position]: parameters[twin] for position, twin in twins.items()}
-        regions.append(rebind(region, [parameters[position] for position in carries] + invariants, replaced, results))
-    operands = [op.operands[position] for position in carries] + needed
-    loop = ops.control("while", operands, regions, **op.attributes)
+    if len(editor.carries) == len(carries) and needed == values:
+        is_news = pass_ranges(ranges, op, len(values)) | _bound_counters(ranges, op)
+        return editor.rebuild().results if is_news else None
+    (tested, replaced), (current, in_body) = (receive([x.parameters[k] for x in others], values) for k in (0, 1))
+    editor.invariants = list(map(Input, needed, tested, current))
+    for position, twin in twins.items():
+        replaced.update(zip(carries[position].parameters, carries[twin].parameters, strict=True))
+    loop = editor.rebuild(replaced | in_body)
     # Now, so that the one sweep that is coming can use them.
-    pass_ranges(ranges, loop[0].producer, len(needed))
-    _bound_counters(ranges, loop[0].producer)
-    finals = dict(zip(carries, loop, strict=True))
-    return [op.operands[n] if n in fixed else finals[twins.get(n, n)] for n in range(count)]
+    pass_ranges(ranges, loop, len(needed))
+    _bound_counters(ranges, loop)
+    return [carry.first if n in fixed else carries[twins.get(n, n)].final for n, carry in enumerate(carries)]
 
 
-def _classify_carries(op: Op) -> tuple[set[int], dict[int, int]]:
+def _classify_carries(op: ops.While) -> tuple[set[int], dict[int, int]]:
     """The positions of carries that keep their first value, and of those that always equal an earlier one."""
-    count, body = len(op.results), op.regions[1]
-    invariants = dict(zip(body.parameters[count:], op.operands[count:], strict=True))
+    body, invariants = op.body, op.invariants
     fixed, twins = set(), {}
     seen: dict[Hashable, int] = {}
     for position, (first, carry, following) in enumerate(zip(op.operands, body.parameters, body.results, strict=False)):
@@ -80,7 +63,7 @@ def _same_splat(x: Value, y: Value) -> bool:
     return left is not None and right is not None and left.tobytes() == right.tobytes()
 
 
-def _bound_counters(ranges: Ranges, op: Op) -> bool:
+def _bound_counters(ranges: Ranges, op: ops.While) -> bool:
     """From each `counter < limit`, or the like, that the condition requires. Says whether a bound is news."""
     condition, body = op.regions
     positions = {parameter: position for position, parameter in enumerate(condition.parameters[: len(op.results)])}
@@ -102,10 +85,10 @@ def _bound_counters(ranges: Ranges, op: Op) -> bool:
         first, last = (firsts[0], bounds[1] - slack) if step > 0 else (firsts[1], bounds[0] + slack)
         if not limits(counter.dtype)[0] <= last + step <= limits(counter.dtype)[1]:
             continue
-        if test is tests[0] and firsts[0] == firsts[1] and bounds[0] == bounds[1] and not _has_effect(condition):
+        if test is tests[0] and firsts[0] == firsts[1] and bounds[0] == bounds[1] and not condition.has_effect:
             op.trip_count = max((last - first) // step + 1, 0)
         news |= ranges.assume(body.parameters[positions[counter]], (first, last) if step > 0 else (last, first))
-    trips = op.attributes.get("trip_count", 0)
+    trips = op.trip_count or 0
     for position in range(len(op.results) if trips else 0):
         if step := step_of(body, position):
             low, high = ranges.of(op.operands[position])
@@ -116,18 +99,14 @@ def _bound_counters(ranges: Ranges, op: Op) -> bool:
     return news
 
 
-def _has_effect(region: Graph) -> bool:
-    return any(op.has_effect for op in region.ops)
-
-
-def unroll_short_loop(op: Op) -> Replacement:
+def unroll_short_loop(op: ops.While) -> Replacement:
     trips, body, count = op.trip_count, op.regions[1], len(op.results)
     if trips is None or (trips and op.has_effect):
         return None
     if trips > 1 and (
         trips > _UNROLLED_TRIPS
         or trips * len(body.ops) > _UNROLLED_OPS
-        or any(inner.name not in _UNROLLABLE for inner in body.ops)
+        or any(not isinstance(inner, _UNROLLABLE) for inner in body.ops)
     ):
         return None
     carries = op.operands[:count]

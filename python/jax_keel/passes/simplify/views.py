@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from jax_keel.ir import ops
 from jax_keel.ir.axes import Shape
 from jax_keel.ir.dtypes import I64
-from jax_keel.ir.graph import Op, Value
+from jax_keel.ir.graph import Value
 from jax_keel.ir.rewrite import Replacement, rule, rules_in
 
 
@@ -30,24 +30,21 @@ def _same_axes(source: Shape, target: Shape) -> dict[int, int] | None:
 @rule(ops.Map)
 def map_before_broadcast(op: ops.Map) -> Replacement:
     """f(broadcast(x), broadcast(y)) = broadcast(f(x, y)), over the axes along which any operand varies."""
-    varying: set[int] = set()
+    spreads = []
     for x in op.operands:
         if not isinstance(x.producer, ops.BroadcastInDim):
             return None
-        varying.update(x.producer.broadcast_dimensions)
-    axes, shape = sorted(varying), op.result.shape
+        spreads.append(x.producer)
+    axes, shape = sorted({axis for x in spreads for axis in x.broadcast_dimensions}), op.result.shape
     small = tuple([shape[axis] for axis in axes])
     if math.prod(small) == op.result.size:
         return None
-    operands = [
-        ops.broadcast_in_dim(x.producer.operands[0], small, [*map(axes.index, x.producer.broadcast_dimensions)])
-        for x in op.operands
-    ]
-    results = Op(op.name, operands, [(result.dtype, small) for result in op.results], op.attributes).results
+    operands = [ops.broadcast_in_dim(x.operand, small, [*map(axes.index, x.broadcast_dimensions)]) for x in spreads]
+    results = op.like(operands, [(result.dtype, small) for result in op.results]).results
     return [ops.broadcast_in_dim(result, shape, axes) for result in results]
 
 
-@rule(ops.Reshape, ops.Transpose, ops.Slice, ops.Reverse, ops.Windows, ops.DynamicSlice, ops.Gather)
+@rule(ops.StridedView, ops.DynamicSlice, ops.Gather)
 def view_of_splat(op: ops.Op) -> Value | None:
     inner = op.operands[0].producer
     if isinstance(inner, ops.BroadcastInDim) and not inner.operands[0].shape:
@@ -193,18 +190,14 @@ def drop_needless_pad(op: ops.Pad) -> Value | None:
 @rule(ops.Dot)
 def absorb_transpose(op: ops.Dot) -> Value | None:
     """A dot can name the axes before the transpose, as long as its free axes keep their order."""
-    for position, side in enumerate(("lhs", "rhs")):
+    for position, side in enumerate(op.sides):
         inner = op.operands[position].producer
-        if not isinstance(inner, ops.Transpose):
-            continue
-        keys = (f"{side}_batching_dimensions", f"{side}_contracting_dimensions")
-        renamed = {key: tuple([inner.permutation[axis] for axis in op.attributes[key]]) for key in keys}
-        free = [axis for axis in inner.permutation if all(axis not in axes for axes in renamed.values())]
-        if free == sorted(free):
-            operands = list(op.operands)
-            operands[position] = inner.operands[0]
-            return Op(op.name, operands, [op.result.type], op.attributes | renamed).result
+        if isinstance(inner, ops.Transpose):
+            renamed = ops.Side(*[tuple([inner.permutation[axis] for axis in axes]) for axes in side])
+            if [inner.permutation[axis] for axis in side.free(inner.result)] == renamed.free(inner.operand):
+                return op.with_operand(position, inner.operand, renamed).result
     return None
 
 
 RULES = rules_in(globals())
+SLICE_RULES = merge_into_slice + slice_one_part

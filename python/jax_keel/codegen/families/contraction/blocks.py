@@ -17,7 +17,8 @@ from jax_keel.codegen.families.contraction.tiling import Reading, Tiling, round_
 from jax_keel.codegen.llvm.instructions import Reg
 from jax_keel.codegen.point import Point, counter
 from jax_keel.codegen.types import I64
-from jax_keel.ir.graph import Graph, Op
+from jax_keel.ir import ops
+from jax_keel.ir.graph import Graph
 from jax_keel.ir.kernel import Kernel
 from jax_keel.machine.target import Target
 
@@ -26,7 +27,7 @@ _REPEATED_ROWS = 0.02
 
 
 class Blocks:
-    def __init__(self, tiling: Tiling, region: Graph, dot: Op, target: Target) -> None:
+    def __init__(self, tiling: Tiling, region: Graph, dot: ops.Contraction, target: Target) -> None:
         self.b = b = KernelBuilder(target)
         self.tiling, self.problem = tiling, tiling.problem
         # Which block of the right operand scratch holds. It is negative until a worker has begun.

@@ -14,13 +14,13 @@ from jax_keel.codegen.llvm.instructions import Reg
 from jax_keel.codegen.lowering import Lowering, convert
 from jax_keel.codegen.point import Point
 from jax_keel.ir import ops
-from jax_keel.ir.graph import Graph, Op
+from jax_keel.ir.graph import Graph
 from jax_keel.ir.kernel import Kernel
 from jax_keel.machine.target import CYCLE_SECONDS
 
 
 class Epilogue:
-    def __init__(self, b: KernelBuilder, problem: Problem, region: Graph, dot: Op) -> None:
+    def __init__(self, b: KernelBuilder, problem: Problem, region: Graph, dot: ops.Contraction) -> None:
         self.b, self.problem, self.region, self.dot = b, problem, region, dot
         self.type = elements.register_type(problem.dtype)
         self.lanes = b.target.lanes(self.type.size)

@@ -11,9 +11,8 @@ from jax_keel.codegen import index as indexing
 from jax_keel.codegen.expression import Load
 from jax_keel.codegen.families.contraction.problem import Problem
 from jax_keel.codegen.index import Atom, Axis, Index
-from jax_keel.codegen.lowering import Lowering, dot_operand_places
+from jax_keel.codegen.lowering import Lowering, operand_places
 from jax_keel.ir import dtypes, ops
-from jax_keel.ir.graph import Op
 
 TAPS = 3
 
@@ -44,7 +43,7 @@ def bind(axes: Sequence[Axis], flat: Index) -> dict[Atom, Index]:
     return dict(zip(axes, indexing.unflatten(flat, [axis.extent for axis in axes]), strict=True))
 
 
-def recognise(dot: Op, lowering: Lowering) -> Filtering | None:
+def recognise(dot: ops.Contraction, lowering: Lowering) -> Filtering | None:
     lhs, rhs = dot.operands
     if not dot.allows_winograd or lhs.shape.count(TAPS) < 2:
         return None
@@ -52,7 +51,7 @@ def recognise(dot: Op, lowering: Lowering) -> Filtering | None:
         return None
     axes = [Axis(extent) for extent in dot.iteration_space()[0]]
     place, rank = tuple(map(indexing.of, axes)), dot.result.rank
-    lhs_place, rhs_place = dot_operand_places(dot, place)
+    lhs_place, rhs_place = operand_places(dot, place)
     image, other = lowering.element(lhs, lhs_place), lowering.element(rhs, rhs_place)
     if type(image) is not Load or any(image.address.quotients()):
         return None

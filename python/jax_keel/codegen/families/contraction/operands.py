@@ -6,13 +6,13 @@ from jax_keel.codegen import elements
 from jax_keel.codegen import index as indexing
 from jax_keel.codegen.builder import KernelBuilder
 from jax_keel.codegen.expression import Load, Node
-from jax_keel.codegen.families.contraction import micro
 from jax_keel.codegen.families.contraction.problem import part, stride, vector_cycles
 from jax_keel.codegen.families.contraction.spans import Span
 from jax_keel.codegen.families.contraction.tiling import LINE_BYTES, Reading, Tiling, round_up
 from jax_keel.codegen.index import Index
 from jax_keel.codegen.llvm.instructions import Reg
 from jax_keel.codegen.point import Point, counter
+from jax_keel.codegen.transposes import transpose
 from jax_keel.codegen.types import I64
 
 # An operand whose vector costs less than this is loaded and maybe converted, but not computed.
@@ -140,7 +140,7 @@ class Right(Operand):
             self._pack_along(point, panel, steps, lines, self._line_length)
             packed = b.offset(start, self.type, position * self._line_length)
             arguments = [lines, b.extent(self._line_length), packed, b.extent(width), panel.count, steps.count]
-            b.call(micro.transpose(b.target, self.type), arguments)
+            b.call(transpose(b.target, self.type), arguments)
 
         if self.reading is Reading.ACROSS:
             self._pack_across(point, columns, steps, start, width)

@@ -10,15 +10,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from jax_keel.analysis.numerics import arithmetic_type
-from jax_keel.codegen import elements
 from jax_keel.codegen import index as indexing
 from jax_keel.codegen.expression import Apply, Constant, Load, Lookup, Node, walk
-from jax_keel.codegen.families.contraction import sizes
 from jax_keel.codegen.index import Atom, Axis, Index, Quotient
-from jax_keel.codegen.lowering import Lowering, Place, convert, dot_operand_places
+from jax_keel.codegen.lowering import Lowering, Place, convert, operand_places
 from jax_keel.ir import ops
 from jax_keel.ir.dtypes import BF16, F32, F64, U32, DType
-from jax_keel.ir.graph import Op, Value
+from jax_keel.ir.graph import Value
 from jax_keel.machine.target import Target
 
 # Cycles for each lane of a vector whose elements are not neighbours in memory.
@@ -41,7 +39,7 @@ class Problem:
     is_paired: bool
 
 
-def pose(dot: Op, lowering: Lowering, target: Target) -> Iterator[Problem]:
+def pose(dot: ops.Contraction, lowering: Lowering, target: Target) -> Iterator[Problem]:
     """The ways to see a dot. Either operand may be the right one, and its outer axes may count as batch."""
     shape, (lhs, _) = dot.result.shape, dot.operands
     natural = dot.permutation or range(len(shape))
@@ -58,7 +56,9 @@ def pose(dot: Op, lowering: Lowering, target: Target) -> Iterator[Problem]:
             yield _problem(dot, lowering, side, axes, is_paired)
 
 
-def _problem(dot: Op, lowering: Lowering, side: int, groups: Sequence[Sequence[int]], is_paired: bool) -> Problem:
+def _problem(
+    dot: ops.Contraction, lowering: Lowering, side: int, groups: Sequence[Sequence[int]], is_paired: bool
+) -> Problem:
     dtype, shape = arithmetic_type(dot.result.dtype), dot.result.shape
     place, axes = [indexing.ZERO] * len(shape), []
     for group in groups:
@@ -70,7 +70,7 @@ def _problem(dot: Op, lowering: Lowering, side: int, groups: Sequence[Sequence[i
     depth = Axis(math.prod(summed) // (1 + is_paired))
 
     def factors(step: Index) -> list[Node]:
-        places = dot_operand_places(dot, (*place, *indexing.unflatten(step, summed)))
+        places = operand_places(dot, (*place, *indexing.unflatten(step, summed)))
         return [lowering.element(value, at) for value, at in zip(dot.operands, places, strict=True)]
 
     step = indexing.of(depth)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from jax_keel.codegen import index as indexing
 from jax_keel.codegen.builder import KernelBuilder
-from jax_keel.codegen.families.contraction import micro
 from jax_keel.codegen.families.contraction.epilogue import Epilogue
 from jax_keel.codegen.families.contraction.problem import stride
 from jax_keel.codegen.families.contraction.spans import Span
 from jax_keel.codegen.families.contraction.tiling import Tiling, round_up
 from jax_keel.codegen.llvm.instructions import Reg
 from jax_keel.codegen.point import Point
+from jax_keel.codegen.transposes import transpose
 from jax_keel.codegen.types import POINTER
 
 
@@ -88,9 +88,7 @@ class Results:
         def finish_columns(group: Span, position: Reg) -> None:
             lines = b.scratch(self.lanes * height * self.type.size)
             sums, width = b.offset(self._start, self.type, position), b.extent(self.tiling.columns)
-            b.call(
-                micro.transpose(b.target, self.type), [sums, width, lines, b.extent(height), rows.count, group.count]
-            )
+            b.call(transpose(b.target, self.type), [sums, width, lines, b.extent(height), rows.count, group.count])
             self._finish(point, group, rows, lines, height)
 
         if self.tiling.transposes:

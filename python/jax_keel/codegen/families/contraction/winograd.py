@@ -30,7 +30,8 @@ from jax_keel.codegen.index import ZERO, Axis
 from jax_keel.codegen.llvm.instructions import Reg
 from jax_keel.codegen.point import Point, counter
 from jax_keel.codegen.types import BOOL, I64
-from jax_keel.ir.graph import Graph, Op
+from jax_keel.ir import ops
+from jax_keel.ir.graph import Graph
 from jax_keel.ir.kernel import Kernel
 from jax_keel.machine.target import Target
 
@@ -81,7 +82,9 @@ def choose(filtering: Filtering, target: Target) -> Tiling | None:
 class Patches:
     """Scratch holds each operand and the sums as [line][plane][channel], where a line is a patch or a channel."""
 
-    def __init__(self, filtering: Filtering, tiling: Tiling, region: Graph, dot: Op, target: Target) -> None:
+    def __init__(
+        self, filtering: Filtering, tiling: Tiling, region: Graph, dot: ops.Contraction, target: Target
+    ) -> None:
         self.b = b = KernelBuilder(target)
         self.filtering, self.tiling, self.problem = filtering, tiling, tiling.problem
         # Which filter block scratch holds. It is negative until a worker has begun.

@@ -14,12 +14,12 @@ from jax_keel.codegen.families.nest.emit import emit
 from jax_keel.codegen.families.nest.loops import choose_loops
 from jax_keel.codegen.families.nest.templates import emit_generic
 from jax_keel.codegen.families.nest.transposing import emit_transposing, find_crossing
-from jax_keel.ir.graph import Op
+from jax_keel.ir import ops
 from jax_keel.ir.kernel import Kernel
 from jax_keel.machine.target import Target
 
 
-def schedule(fusion: Op, target: Target, *, generic: bool = False, repeats: float = 1) -> Kernel:
+def schedule(fusion: ops.Fusion, target: Target, *, generic: bool = False, repeats: float = 1) -> Kernel:
     """`repeats` is how often one launch runs it."""
     body = Body(fusion)
     loops = choose_loops(body, target, generic, repeats)

@@ -45,7 +45,7 @@ class Stage:
 class Body:
     """`axes` are the lead's, without those of extent 1. With no fold, every point is a row."""
 
-    def __init__(self, fusion: Op) -> None:
+    def __init__(self, fusion: ops.Fusion) -> None:
         self.region = region = fusion.regions[0]
         roots = [region.ops[position] for position in fusion.roots]
         self.shape, reduced = roots[0].iteration_space()
@@ -53,7 +53,7 @@ class Body:
         self.axes = [axis for axis in axes if axis.extent != 1]
         self.reduced = {axes[position] for position in reduced if self.shape[position] != 1}
         self.size = math.prod(self.shape)
-        self.blocks: Axis | None = Axis(roots[0].blocks) if "blocks" in roots[0].attributes else None
+        self.blocks: Axis | None = Axis(lead.blocks) if isinstance(lead := roots[0], ops.Fold) and lead.blocks else None
         self.stages = [Stage()]
         self.updates: list[tuple[int, int]] = []
         self._place = tuple([indexing.of(axis) for axis in axes])

@@ -6,9 +6,9 @@ import itertools
 import math
 from collections.abc import Sequence
 
+from jax_keel.analysis.numerics import RUN_TERMS
 from jax_keel.codegen import access
 from jax_keel.codegen import index as indexing
-from jax_keel.codegen.accumulators import RUN_TERMS
 from jax_keel.codegen.builder import KernelBuilder
 from jax_keel.codegen.elements import Element
 from jax_keel.codegen.expression import Fold, Node

@@ -7,7 +7,6 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field
 
-from jax_keel.codegen import elements
 from jax_keel.codegen.access import SHUFFLE_SPAN
 from jax_keel.codegen.expression import Apply, Fold, Guard, Load, Lookup, Node, walk
 from jax_keel.codegen.families.nest.axes import find_axes

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 
-from jax_keel.analysis.hashing import frozen, structure
+from jax_keel.analysis.hashing import frozen, operation, structure
 from jax_keel.codegen import index as indexing
 from jax_keel.codegen.expression import Apply, Constant, Fold, Given, Load, Node, Pick, Position
 from jax_keel.codegen.families.nest.body import Body, Store
@@ -80,7 +80,7 @@ class _Outline:
     def _traits(self, node: Node) -> object:
         if type(node) is Apply:
             op = node.op
-            return op.name, frozen(op.attributes), *[value.dtype for value in (*op.operands, *op.results)]
+            return operation(op), *[value.dtype for value in (*op.operands, *op.results)]
         if type(node) is Load:
             return _in_memory(node.dtype), node.buffer
         if type(node) is Constant:

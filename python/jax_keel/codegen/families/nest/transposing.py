@@ -18,6 +18,7 @@ from jax_keel.codegen.families.nest.loops import Loops
 from jax_keel.codegen.index import ZERO, Atom, Axis, Index
 from jax_keel.codegen.llvm.instructions import Reg
 from jax_keel.codegen.point import Point, counter, lane_index
+from jax_keel.codegen.transposes import transpose
 from jax_keel.codegen.types import I64, U64, integer
 from jax_keel.ir.kernel import Kernel
 from jax_keel.machine.target import Target
@@ -78,8 +79,6 @@ def _block_length(extent: int, side: int, longest: int) -> int:
 
 
 def emit_transposing(body: Body, loops: Loops, crossing: Crossing, target: Target) -> Kernel:
-    from jax_keel.codegen.families.contraction.micro import transpose
-
     b = KernelBuilder(target)
     across, along, side = crossing.across, crossing.along, crossing.side
     longest = max(LINE_BYTES // max(load.dtype.size for load in crossing.loads), side)

@@ -9,8 +9,9 @@ from __future__ import annotations
 import contextlib
 import math
 from dataclasses import replace
+from functools import partial
 
-from jax_keel.analysis.independence import SMALL, Batch, follow
+from jax_keel.analysis.independence import SMALL, Batch, follow, top_values
 from jax_keel.analysis.registers import Survey
 from jax_keel.codegen.builder import KernelBuilder
 from jax_keel.codegen.families.registers import memory
@@ -21,7 +22,7 @@ from jax_keel.codegen.families.registers.memory import Stored
 from jax_keel.codegen.llvm.instructions import Reg
 from jax_keel.codegen.types import I64, U64
 from jax_keel.ir import dtypes, ops
-from jax_keel.ir.graph import Graph, Op, Value
+from jax_keel.ir.graph import Graph, Value
 from jax_keel.ir.kernel import Kernel
 from jax_keel.machine.target import CYCLE_SECONDS, Target
 
@@ -34,12 +35,7 @@ _UNPOLLED_BLOCK = 1000
 _OFFERS = 32
 
 
-def top_values(region: Graph) -> list[Value]:
-    """The values that a fusion's `batch_axes` speaks of, in its order."""
-    return [*region.parameters, *(result for op in region.ops for result in op.results)]
-
-
-def _batch_of(fusion: Op) -> Batch:
+def _batch_of(fusion: ops.RegisterFusion) -> Batch:
     region, dimensions = fusion.regions[0], []
     for listed in fusion.batch_axes:
         axes = {value: axis for value, axis in zip(top_values(region), listed, strict=True) if axis is not None}
@@ -56,7 +52,7 @@ def _lanes(region: Graph, batch: Batch, extent: int, instructions: float, target
     return min(lanes, 1 << extent.bit_length() - 1)
 
 
-def schedule(fusion: Op, target: Target) -> Kernel:
+def schedule(fusion: ops.RegisterFusion, target: Target) -> Kernel:
     region, batch = fusion.regions[0], _batch_of(fusion)
     survey, executed, instructions = Survey(batch), 0.0, 0.0
     updated: dict[Value, int] = {}
@@ -70,10 +66,11 @@ def schedule(fusion: Op, target: Target) -> Kernel:
     seconds = executed * _CYCLES_PER_INSTRUCTION * CYCLE_SECONDS
 
     b = KernelBuilder(target)
+    finish = partial(b.kernel, flops=fusion.flops, updates=updates, is_cancellable=executed == math.inf)
     if not batch.dimensions:
         is_hot = fusion.in_loop or any(isinstance(op, ops.While) for op in region.walk())
         _block(Bank(b, is_hot=is_hot), region, batch, [], updated)
-        return b.kernel(seconds=seconds, flops=_flops(region), updates=updates, reuses=_reuses(fusion))
+        return finish(seconds=seconds, reuses=_reuses(fusion))
     extent, *outer = (next(value.shape[axis] for value, axis in axes.items()) for axes in batch.dimensions)
     lanes = _lanes(region, batch, extent, instructions, target)
     lanes = math.gcd(lanes, extent) if survey.reads_back else lanes
@@ -85,18 +82,7 @@ def schedule(fusion: Op, target: Target) -> Kernel:
         place[0] = b.minimum(place[0] * lanes, extent - lanes) if extent % lanes else place[0] * lanes
         with b.when(~b.cancelled()) if executed > _UNPOLLED_BLOCK else contextlib.nullcontext():
             _block(Bank(b, lanes), region, batch, place, updated)
-    return b.kernel(chunks=math.prod(grid), seconds=math.prod(grid) * seconds, flops=_flops(region), updates=updates)
-
-
-def _flops(region: Graph) -> int:
-    """A loop of unknown length counts once, and a `case` as its costliest branch."""
-    total = 0
-    for op in region.ops:
-        if isinstance(op, ops.Control):
-            total += max(map(_flops, op.regions)) * op.attributes.get("trip_count", 1)
-        elif isinstance(op, ops.Map) or isinstance(op, (ops.Reduce, ops.Cumulative, ops.Product)):
-            total += math.prod(op.iteration_space()[0]) * (2 if isinstance(op, (ops.Fma, ops.Product)) else 1)
-    return total
+    return finish(chunks=math.prod(grid), seconds=math.prod(grid) * seconds)
 
 
 def _block(bank: Bank, region: Graph, batch: Batch, place: list[Reg], updated: dict[Value, int]) -> None:
@@ -121,7 +107,7 @@ def _block(bank: Bank, region: Graph, batch: Batch, place: list[Reg], updated: d
             memory.store(bank, locate(position, value), in_registers(held))
 
 
-def _reuses(fusion: Op) -> list[tuple[int, int]]:
+def _reuses(fusion: ops.RegisterFusion) -> list[tuple[int, int]]:
     """Small results are stored after the last read, so each may take the place of any operand of its size."""
     slots: dict[int, list[int]] = {}
     for slot, operand in enumerate(fusion.operands):

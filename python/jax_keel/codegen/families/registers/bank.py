@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from jax_keel.analysis.registers import FEW, vector_axis
 from jax_keel.codegen import elements
 from jax_keel.codegen.builder import KernelBuilder
 from jax_keel.codegen.elements import Complex, Element
@@ -23,8 +24,6 @@ Function = Callable[..., Sequence[Element]]
 # The flat positions of the elements that share a register, lane by lane.
 Group = list[int]
 
-# Up to this many scalars stay scalars under a cheap map: packing them would add more latency than it saves work.
-FEW = 4
 # In a group or a list of references: a lane that nobody reads.
 NOTHING = -1
 # A reference is a register's slot times this, plus the lane.
@@ -37,15 +36,6 @@ def power_of_two(count: int) -> int:
 
 def chunks(items: list[int], width: int) -> list[Group]:
     return [items[at : at + width] for at in range(0, len(items), width)]
-
-
-def vector_axis(shape: Sequence[int], width: int) -> int:
-    """The last axis, unless the array takes at most half as many registers along another."""
-    counts = [-(-extent // width) / extent for extent in shape]
-    best = min(reversed(range(len(shape))), key=counts.__getitem__)
-    return (
-        best if 2 * counts[best] <= counts[-1] and (shape[-1] < 3 or math.prod(shape) > 4 * width) else len(shape) - 1
-    )
 
 
 def along(shape: Sequence[int], axis: int, width: int) -> list[Group]:

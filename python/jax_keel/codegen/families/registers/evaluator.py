@@ -7,12 +7,12 @@ from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
+from jax_keel.analysis.hashing import operation
 from jax_keel.analysis.independence import Batch
 from jax_keel.codegen import elements
 from jax_keel.codegen.families.registers import folds, indexing, linear_algebra
 from jax_keel.codegen.families.registers.bank import FEW, Array, Bank, Group, chunks
 from jax_keel.codegen.families.registers.indexing import Held, in_registers
-from jax_keel.codegen.families.registers.views import STATIC_VIEWS
 from jax_keel.codegen.llvm.instructions import Reg
 from jax_keel.codegen.types import BOOL, I32, I64, U32
 from jax_keel.ir import ops
@@ -26,13 +26,27 @@ _MANY = 8
 # An innermost loop of this many trips ends within a fraction of a second, so it need not poll the cancel flag.
 _UNPOLLED_TRIPS = 100_000
 
-_FOLDS = {"reduce": folds.reduce, "dot_general": folds.dot_general, "cumulative": folds.cumulative}
-_INDEXED = {
-    "dynamic_slice": indexing.dynamic_slice,
-    "dynamic_update_slice": indexing.dynamic_update_slice,
-    "gather": indexing.gather,
-    "scatter": indexing.scatter,
+_FOLDS: dict[type[Op], Callable[..., list[Array]]] = {
+    ops.Reduce: folds.reduce,
+    ops.Dot: folds.dot_general,
+    ops.Cumulative: folds.cumulative,
 }
+_INDEXED: dict[type[Op], Callable[..., Held]] = {
+    ops.DynamicSlice: indexing.dynamic_slice,
+    ops.DynamicUpdateSlice: indexing.dynamic_update_slice,
+    ops.Gather: indexing.gather,
+    ops.Scatter: indexing.scatter,
+}
+
+
+def _pad(op: ops.Pad, array: Array, fill: int, shape: Sequence[int]) -> Array:
+    places = [
+        low + np.arange(extent) * (gap + 1) for extent, (low, _, gap) in zip(array.shape, op.paddings, strict=True)
+    ]
+    kept = [(at >= 0) & (at < extent) for at, extent in zip(places, shape, strict=True)]
+    result = np.full(shape, fill)
+    result[np.ix_(*[at[keep] for at, keep in zip(places, kept, strict=True)])] = array[np.ix_(*kept)]
+    return result
 
 
 class _Passage:
@@ -113,7 +127,7 @@ class Evaluator:
             depths.update(dict.fromkeys(op.results, depth))
             key: Hashable = op
             if is_map and 0 < op.result.size <= FEW:
-                key = depth, op.name, op.operands[-1].dtype, op.result.dtype, *op.attributes.items()
+                key = depth, operation(op), op.operands[-1].dtype, op.result.dtype
             steps.setdefault(key, ((depth, not is_map), []))[1].append(op)
         return [members for _, members in sorted(steps.values(), key=lambda step: step[0])]
 
@@ -144,35 +158,43 @@ class Evaluator:
             at += first.size
 
     def _other(self, op: Op, operands: list[Held]) -> Sequence[Held]:
-        bank, name, shapes = self.bank, op.name, [self.batch.shape(result) for result in op.results]
-        if name == "while":
-            return self._while(op, operands)
-        if name == "case":
-            return self._case(op, operands)
-        if name == BARRIER:
-            return operands
-        if not op.result.size:
-            return [np.empty(shape, int) for shape in shapes]
-        if name in _INDEXED:
-            return [_INDEXED[name](bank, op, operands, shapes[0])]
-        if name == "reshape":
-            return [indexing.reshape(operands[0], shapes[0])]
-        if name == "slice" and self.batch.is_large(op.operands[0]):
-            return [indexing.read(bank, operands[0], op.result.dtype, op.start_indices, shapes[0])]
+        bank, shapes = self.bank, [self.batch.shape(result) for result in op.results]
+        match op:
+            case ops.While():
+                return self._while(op, operands)
+            case ops.Case():
+                return self._case(op, operands)
+            case ops.Barrier():
+                return operands
+            case _ if not op.result.size:
+                return [np.empty(shape, int) for shape in shapes]
+            case ops.Reshape():
+                return [indexing.reshape(operands[0], shapes[0])]
+            case ops.Slice() if self.batch.is_large(op.operand):
+                return [indexing.read(bank, operands[0], op.result.dtype, op.start_indices, shapes[0])]
+            case ops.Constant():
+                return [bank.constant(op.result.dtype, op.value)]
+            case ops.Iota():
+                return [
+                    bank.constant(
+                        op.result.dtype, np.indices(shapes[0])[op.iota_dimension].astype(op.result.dtype.numpy)
+                    )
+                ]
+        if type(op) in _INDEXED:
+            return [_INDEXED[type(op)](bank, op, operands, shapes[0])]
         arrays: list[Array] = [in_registers(x) for x in operands]
-        if name in STATIC_VIEWS:
-            return [np.asarray(STATIC_VIEWS[name](op, arrays, shapes[0]))]
-        if name in _FOLDS:
-            return _FOLDS[name](bank, op, arrays, shapes[0])
-        if name == "constant":
-            return [bank.constant(op.result.dtype, op.value)]
-        if name == "iota":
-            return [
-                bank.constant(op.result.dtype, np.indices(shapes[0])[op.iota_dimension].astype(op.result.dtype.numpy))
-            ]
-        return linear_algebra.call(bank, op, arrays, shapes)
+        match op:
+            case ops.StridedView():
+                return [ops.rearranged(op, arrays[0], shapes[0])]
+            case ops.Concatenate():
+                return [np.concatenate(arrays, op.dimension)]
+            case ops.Pad():
+                return [_pad(op, arrays[0], arrays[1].item(), shapes[0])]
+            case ops.LinearAlgebra():
+                return linear_algebra.call(bank, op, arrays, shapes)
+        return _FOLDS[type(op)](bank, op, arrays, shapes[0])
 
-    def _while(self, op: Op, operands: list[Held]) -> list[Held]:
+    def _while(self, op: ops.While, operands: list[Held]) -> list[Held]:
         b, passage = self.b, _Passage(self.bank, self.batch, op.results)
         invariants, trips = operands[len(op.results) :], op.trip_count
 

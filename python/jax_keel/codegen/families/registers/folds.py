@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jax_keel.analysis.numerics import accumulator, arithmetic_type
+from jax_keel.analysis.numerics import arithmetic_type
 from jax_keel.codegen import accumulators, elements
 from jax_keel.codegen.elements import Element
 from jax_keel.codegen.families.registers.bank import (
@@ -25,7 +25,6 @@ from jax_keel.codegen.llvm.instructions import Reg
 from jax_keel.ir import dtypes, ops
 from jax_keel.ir.axes import Shape
 from jax_keel.ir.dtypes import DType
-from jax_keel.ir.graph import Op
 
 # A dot of scalars with up to this many products stays scalar.
 _SCALAR_PRODUCTS = 27
@@ -57,7 +56,7 @@ def _to_last(array: Array, axes: Sequence[int]) -> Array:
     return moved.reshape(*moved.shape[: array.ndim - len(axes)], math.prod([array.shape[axis] for axis in axes]))
 
 
-def reduce(bank: Bank, op: Op, operands: Sequence[Array], shape: Shape) -> list[Array]:
+def reduce(bank: Bank, op: ops.Reduce, operands: Sequence[Array], shape: Shape) -> list[Array]:
     count, source = len(op.results), op.result.dtype
     inputs, values = [_to_last(x, op.dimensions) for x in operands[:count]], list(operands[count:])
 
@@ -72,12 +71,12 @@ def reduce(bank: Bank, op: Op, operands: Sequence[Array], shape: Shape) -> list[
         return _first_extreme(bank, op, *inputs)
     if count > 1:
         return bank.map(region, values + _tree(bank, region, inputs, source), source)
-    held = accumulator(op)
+    held = op.held
     terms, initial = (_convert(bank, x, source, held.dtype) for x in (inputs[0], values[0]))
     return [_convert(bank, _fold(bank, op.combiner, held, initial, terms), held.dtype, source)]
 
 
-def _fold(bank: Bank, combiner: str, held: ops.Accumulator, initial: Array, terms: Array) -> Array:
+def _fold(bank: Bank, combiner: ops.Combiner, held: ops.Accumulator, initial: Array, terms: Array) -> Array:
     """Of the last axis. All are of the accumulator's type."""
     dtype, combine = held.dtype, _combiner(bank, combiner, held.dtype)
     if held.is_ordered:
@@ -90,11 +89,11 @@ def _fold(bank: Bank, combiner: str, held: ops.Accumulator, initial: Array, term
         (folded,) = bank.map(lambda *x: [accumulators.settle(dtype, x)], arrays, dtype)
     else:
         (folded,) = _tree(bank, combine, [terms], dtype)
-    is_neutral = initial == bank.constant(dtype, accumulators.neutral(combiner, dtype))
+    is_neutral = initial == bank.constant(dtype, ops.neutral(combiner, dtype))
     return folded if is_neutral else bank.map(combine, [initial, folded], dtype)[0]
 
 
-def _counts_up(bank: Bank, op: Op, indices: Array, initials: list[Array]) -> bool:
+def _counts_up(bank: Bank, op: ops.Reduce, indices: Array, initials: list[Array]) -> bool:
     """Whether an argmax or argmin counts from zero without wrapping, and its initial values can never win."""
     dtype, index_type = (result.dtype for result in op.results)
     if dtype.is_complex or not index_type.is_integer or indices.shape[-1] > 1 << index_type.bits - 1:
@@ -104,7 +103,7 @@ def _counts_up(bank: Bank, op: Op, indices: Array, initials: list[Array]) -> boo
     return bool(initials[0] == worst and initials[1] == numbers[0] and (indices == numbers).all())
 
 
-def _first_extreme(bank: Bank, op: Op, values: Array, indices: Array) -> list[Array]:
+def _first_extreme(bank: Bank, op: ops.Reduce, values: Array, indices: Array) -> list[Array]:
     """Pairs neighbours, so that a tie goes to the left one without a look at the indices."""
     b = bank.b
 
@@ -122,8 +121,8 @@ def _first_extreme(bank: Bank, op: Op, values: Array, indices: Array) -> list[Ar
     return [array[..., 0] for array in arrays]
 
 
-def cumulative(bank: Bank, op: Op, operands: Sequence[Array], shape: Shape) -> list[Array]:
-    source, held = op.result.dtype, accumulator(op)
+def cumulative(bank: Bank, op: ops.Cumulative, operands: Sequence[Array], shape: Shape) -> list[Array]:
+    source, held = op.result.dtype, op.held
     dtype = held.dtype
 
     def step(*arguments: Element) -> Sequence[Element]:
@@ -140,31 +139,22 @@ def cumulative(bank: Bank, op: Op, operands: Sequence[Array], shape: Shape) -> l
     return [_convert(bank, result, dtype, source)]
 
 
-def _factors(op: Op, operands: Sequence[Array]) -> Sequence[Array]:
+def _factors(op: ops.Dot, operands: Sequence[Array], shape: Shape) -> list[Array]:
     """Both operands, with the result's axes and then one for all that are contracted."""
-    sides = []
-    for array, batching, contracting in (
-        (operands[0], op.lhs.batch, op.lhs.contracting),
-        (operands[1], op.rhs.batch, op.rhs.contracting),
-    ):
-        free = [axis for axis in range(array.ndim) if axis not in batching and axis not in contracting]
-        ordered = array.transpose([*batching, *free, *contracting])
-        sides.append(_to_last(ordered, range(array.ndim - len(contracting), array.ndim)))
-    (left, right), batch = sides, len(op.lhs.batch)
-    spread = np.expand_dims(left, tuple(range(left.ndim - 1, left.ndim + right.ndim - batch - 2)))
-    factors = np.broadcast_arrays(spread, np.expand_dims(right, tuple(range(batch, left.ndim - 1))))
-    if permutation := op.permutation:
-        return [factor.transpose([*permutation, len(permutation)]) for factor in factors]
-    return factors
+    space = (*shape, *[operands[0].shape[axis] for axis in op.lhs.contracting])
+    axis_map, points = op.axis_map(), np.indices(space, sparse=True)
+    factors = [np.broadcast_to(x[axis_map.locate(slot, points, 0)], space) for slot, x in enumerate(operands)]
+    return [factor.reshape(*shape, -1) for factor in factors]
 
 
-def dot_general(bank: Bank, op: Op, operands: Sequence[Array], shape: Shape) -> list[Array]:
-    b, dtype, held = bank.b, arithmetic_type(op.result.dtype), accumulator(op)
+def dot_general(bank: Bank, op: ops.Dot, operands: Sequence[Array], shape: Shape) -> list[Array]:
+    b, dtype, held = bank.b, arithmetic_type(op.result.dtype), op.held
+    plus: ops.Combiner
     times, plus = ("and", "or") if dtype is dtypes.BOOL else ("multiply", "add")
     if not operands[0].size:
         return [np.full(shape, bank.constant(op.result.dtype, 0))]
     converted = [_convert(bank, x, value.dtype, dtype) for x, value in zip(operands, op.operands, strict=True)]
-    left, right = _factors(op, converted)
+    left, right = _factors(op, converted, shape)
     size, steps, width = math.prod(shape), left.shape[-1], bank.width(dtype)
     is_packed = any(bank.is_packed(x.ravel().tolist()) for x in converted)
     if (

@@ -15,7 +15,7 @@ from jax_keel.codegen.families.registers.bank import Array, Bank
 from jax_keel.codegen.families.registers.memory import Stored
 from jax_keel.codegen.llvm.instructions import Reg
 from jax_keel.codegen.types import BOOL, I32, I64, U32, U64
-from jax_keel.ir import dtypes
+from jax_keel.ir import dtypes, ops
 from jax_keel.ir.axes import Shape
 from jax_keel.ir.dtypes import DType
 from jax_keel.ir.graph import Op
@@ -145,7 +145,7 @@ def _batch_starts(rank: int, place: Shape, axes: Sequence[int], index_axes: Sequ
     return starts
 
 
-def gather(bank: Bank, op: Op, operands: Sequence[Held], shape: Shape) -> Held:
+def gather(bank: Bank, op: ops.Gather, operands: Sequence[Held], shape: Shape) -> Held:
     source, vectors = operands[0], _index_vectors(operands[1], op.index_vector_dim)
     sizes = tuple([max(min(size, extent), 1) for size, extent in zip(op.slice_sizes, source.shape, strict=True)])
     result = np.empty(shape, int)
@@ -159,7 +159,7 @@ def gather(bank: Bank, op: Op, operands: Sequence[Held], shape: Shape) -> Held:
     return result
 
 
-def scatter(bank: Bank, op: Op, operands: Sequence[Held], shape: Shape) -> Held:
+def scatter(bank: Bank, op: ops.Scatter, operands: Sequence[Held], shape: Shape) -> Held:
     """Of one operand. A window that is partly out of bounds is dropped whole."""
     target, dtype, vectors = operands[0], op.result.dtype, _index_vectors(operands[1], op.index_vector_dim)
     windows = np.moveaxis(in_registers(operands[2]), op.update_window_dims, range(-len(op.update_window_dims), 0))

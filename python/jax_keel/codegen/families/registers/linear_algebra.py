@@ -9,7 +9,7 @@ import numpy as np
 from jax_keel.codegen.families.registers.bank import Array, Bank
 from jax_keel.codegen.llvm.instructions import Reg
 from jax_keel.codegen.types import I32
-from jax_keel.ir import dtypes
+from jax_keel.ir import ops
 from jax_keel.ir.axes import Shape
 from jax_keel.ir.graph import Op
 
@@ -63,9 +63,9 @@ def _first(bank: Bank, failures: Sequence[Reg]) -> Array:
     return bank.single(status)
 
 
-def _factor_cholesky(on: _Arithmetic, op: Op, a: Array) -> list[Array]:
+def _factor_cholesky(on: _Arithmetic, op: ops.FactorCholesky, a: Array) -> list[Array]:
     """The other triangle is left alone. The status is the first column whose pivot is not positive."""
-    upper = a.T if chr(op.backend_config["uplo"]) == "L" else a
+    upper = a.T if op.lower else a
     failures = []
     for j in range(len(a)):
         for k in range(j):
@@ -78,41 +78,31 @@ def _factor_cholesky(on: _Arithmetic, op: Op, a: Array) -> list[Array]:
     return [a, _first(on.bank, failures)]
 
 
-def _solve_triangular(on: _Arithmetic, op: Op, a: Array, x: Array) -> list[Array]:
-    side, triangle, transposed, diagonal = (chr(op.backend_config[key]) for key in ("side", "uplo", "trans_x", "diag"))
+def _solve_triangular(on: _Arithmetic, op: ops.TriangularSolve, a: Array, x: Array) -> list[Array]:
     # x a = b is a' x' = b', and an upper triangle is a lower one read backwards.
-    rows = x if side == "L" else x.T
-    flips = (transposed != "N") != (side == "R")
+    rows = x if op.left_side else x.T
+    flips = (op.transpose_a != "NO_TRANSPOSE") == op.left_side
     a = a.T if flips else a
-    if (triangle == "U") != flips:
+    if op.lower == flips:
         a, rows = a[::-1, ::-1], rows[::-1]
     for j in range(len(a)):
-        if diagonal == "N":
+        if not op.unit_diagonal:
             rows[j] = on.map(Reg.__truediv__, rows[j], a[j, j])
         rows[j + 1 :] = on.less_product(rows[j + 1 :], a[j + 1 :, j : j + 1], rows[j])
     return [x]
 
 
-_ROUTINES: dict[str, Callable[..., list[Array]]] = {
-    f"lapack_{letter}{name}_ffi": routine
-    for letter in "sd"
-    for name, routine in (("getrf", _factor_lu), ("potrf", _factor_cholesky), ("trsm", _solve_triangular))
+_ROUTINES: dict[type[Op], Callable[..., list[Array]]] = {
+    ops.FactorLU: _factor_lu,
+    ops.FactorCholesky: _factor_cholesky,
+    ops.TriangularSolve: _solve_triangular,
 }
 
 
-def is_inlined(op: Op) -> bool:
-    """Whether this is a custom call that `call` can stand in for."""
-    routine = _ROUTINES.get(op.attributes.get("call_target_name", ""))
-    if routine is None or op.has_effect or len(op.operands) != 1 + (routine is _solve_triangular):
-        return False
-    return all(x.size and x.rank >= 2 and x.dtype in (dtypes.F32, dtypes.F64) for x in op.operands)
-
-
-def call(bank: Bank, op: Op, operands: Sequence[Array], shapes: Sequence[Shape]) -> list[Array]:
-    """The buffers of a LAPACK call hold each matrix by columns."""
+def call(bank: Bank, op: ops.LinearAlgebra, operands: Sequence[Array], shapes: Sequence[Shape]) -> list[Array]:
     on, results = _Arithmetic(bank, op), [np.empty(shape, int) for shape in shapes]
     for place in np.ndindex(operands[0].shape[:-2]):
-        matrices = [x[place].reshape(x.shape[:-3:-1]).T.copy() for x in operands]
-        for result, found in zip(results, _ROUTINES[op.call_target_name](on, op, *matrices), strict=True):
-            result[place] = found.T.reshape(result.shape[len(place) :])
+        found = _ROUTINES[type(op)](on, op, *[x[place].copy() for x in operands])
+        for result, array in zip(results, found, strict=True):
+            result[place] = array
     return results

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from jaxlib.mlir import ir
 
 from jax_keel.ir.stablehlo import mlir
+from jax_keel.ir.stablehlo.modules import bytecode, main_of, make_plain_constant, port_attributes, walk
 from jax_keel.passes.distributed.spmd import shardy
-from jax_keel.passes.distributed.spmd.modules import bytecode, main_of, make_plain_constant, port_attributes, walk
 from jax_keel.passes.distributed.spmd.observers import serve_observers
 from jax_keel.passes.distributed.spmd.splitter import split_ops
 from jax_keel.passes.distributed.spmd.tiling import Meshes, Tiling

@@ -9,7 +9,7 @@ import numpy as np
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
-from jax_keel.passes.distributed.spmd.modules import redirection
+from jax_keel.ir.stablehlo.modules import redirection
 from jax_keel.passes.distributed.spmd.tiling import SUM, Cut, Tiling
 
 

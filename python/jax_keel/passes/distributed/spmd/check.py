@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxlib.mlir.dialects import sdy
 
-from jax_keel.passes.distributed.spmd.modules import sharding_of
+from jax_keel.ir.stablehlo.modules import sharding_of
 from jax_keel.passes.distributed.spmd.tiling import Meshes
 
 

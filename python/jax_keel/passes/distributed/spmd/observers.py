@@ -11,7 +11,7 @@ from jaxlib.mlir.dialects import sdy
 from jax_keel.bridge import inspection, partitioners
 from jax_keel.errors import KeelError
 from jax_keel.ir.stablehlo import mlir
-from jax_keel.passes.distributed.spmd.modules import ops_in_shard_maps, sharding_of, walk
+from jax_keel.ir.stablehlo.modules import ops_in_shard_maps, sharding_of, walk
 from jax_keel.passes.distributed.spmd.tiling import Meshes
 
 _INSPECTION, _PARTITIONER = "InspectSharding", "CustomSPMDPartitioning"
@@ -48,7 +48,7 @@ def _partition(op: ir.Operation, meshes: Meshes, module: ir.Module) -> None:
     """`custom_partitioning`: the code that the partitioner gives replaces the call, as a shard_map in GSPMD's form."""
 
     def port(x: Any) -> partitioners.Port:
-        dtype, shape = mlir.array_type(str(x.type))
+        dtype, shape = mlir.array_type(x.type)
         return partitioners.Port(dtype.numpy, shape, _hlo_sharding(x, meshes))
 
     def tile_type(x: Any, sharding: Any) -> Any:

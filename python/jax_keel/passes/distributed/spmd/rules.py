@@ -14,7 +14,9 @@ from typing import Any
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import sdy
 
+from jax_keel.ir import ops
 from jax_keel.ir.stablehlo import mlir
+from jax_keel.ir.stablehlo.attributes import read_struct
 from jax_keel.passes.distributed.spmd.tiling import SUM
 
 Shapes = Sequence[Sequence[int]]
@@ -82,7 +84,7 @@ def _combiner(op: Any) -> str | None:
 def _is_zero(x: Any) -> bool:
     if not isinstance(x, ir.OpResult) or x.owner.operation.name not in ("stablehlo.constant", "sdy.constant"):
         return False
-    return not mlir.constant(x.owner.operation, *mlir.array_type(str(x.type))).any()
+    return not mlir.constant(x.owner.operation, *mlir.array_type(x.type)).any()
 
 
 def _broadcast(op: Any, shapes: Shapes) -> Rule:
@@ -118,7 +120,7 @@ def _reduce(op: Any, shapes: Shapes) -> Rule:
 
 
 def _dot(op: Any, shapes: Shapes) -> Rule:
-    numbers, sides, free = _attribute(op, "dot_dimension_numbers"), [], []
+    numbers, sides, free = read_struct(ops.Dot, op), [], []
     for side, shape in zip(("lhs", "rhs"), shapes):
         roles = {
             axis: (role, position)
@@ -134,7 +136,7 @@ def _dot(op: Any, shapes: Shapes) -> Rule:
 def _convolution(op: Any, shapes: Shapes) -> Rule | None:
     if _attribute(op, "batch_group_count") != 1:
         return None
-    numbers = _attribute(op, "dimension_numbers")
+    numbers = read_struct(ops.Convolution, op)
     labels: list[Labels] = [[None] * len(shape) for shape in shapes]
     labels[0][numbers["input_batch_dimension"]] = labels[2][numbers["output_batch_dimension"]] = "batch"
     if _attribute(op, "feature_group_count") == 1:
@@ -163,7 +165,7 @@ def _indexed(shapes: Shapes, numbers: dict[str, Any], fields: str) -> tuple[Labe
 
 def _gather(op: Any, shapes: Shapes) -> Rule:
     fields = "offset_dims collapsed_slice_dims start_index_map operand_batching_dims start_indices_batching_dims"
-    return Rule([*_indexed(shapes, _attribute(op, "dimension_numbers"), fields)])
+    return Rule([*_indexed(shapes, read_struct(ops.Gather, op), fields)])
 
 
 def _scatter(op: Any, shapes: Shapes) -> Rule | None:
@@ -171,7 +173,7 @@ def _scatter(op: Any, shapes: Shapes) -> Rule | None:
         return None
     fields = """update_window_dims inserted_window_dims scatter_dims_to_operand_dims input_batching_dims
         scatter_indices_batching_dims"""
-    array, *others = _indexed(shapes[:3], _attribute(op, "scatter_dimension_numbers"), fields)
+    array, *others = _indexed(shapes[:3], read_struct(ops.Scatter, op), fields)
     if _combiner(op) != SUM:
         others = [[label if label in array else None for label in labels] for labels in others]
     return Rule([array, *others, array], addends=(0,))

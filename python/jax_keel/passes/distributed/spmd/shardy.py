@@ -9,9 +9,9 @@ import jaxlib.version
 from jaxlib.mlir import ir, passmanager
 from jaxlib.mlir.dialects import sdy
 
+from jax_keel.ir.stablehlo.modules import bytecode, replace, walk
 from jax_keel.passes.distributed.spmd.builder import Builder
 from jax_keel.passes.distributed.spmd.check import can_run_on_shards
-from jax_keel.passes.distributed.spmd.modules import bytecode, replace, walk
 from jax_keel.passes.distributed.spmd.rules import batch_dimensions, factors
 from jax_keel.passes.distributed.spmd.tiling import Meshes
 

@@ -12,8 +12,8 @@ from typing import Any
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import sdy, stablehlo
 
+from jax_keel.ir.stablehlo.modules import main_of, redirection, sharding_of, walk
 from jax_keel.passes.distributed.spmd.builder import Builder
-from jax_keel.passes.distributed.spmd.modules import main_of, redirection, sharding_of, walk
 from jax_keel.passes.distributed.spmd.rules import Rule, rule_of
 from jax_keel.passes.distributed.spmd.tiling import SUM, Cut, Meshes, Tiling
 

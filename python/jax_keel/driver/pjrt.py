@@ -1,0 +1,88 @@
+"""Answers the plugin's two requests: to compile a module, and to load a serialised executable."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import astuple, dataclass, field, replace
+
+from jax_keel import bridge
+from jax_keel.bridge import lowering
+from jax_keel.bridge.placement import Placement, has_compiler_options, read_placement
+from jax_keel.driver import serialized, session
+from jax_keel.errors import KeelError
+from jax_keel.ir.stablehlo import mlir
+from jax_keel.ir.stablehlo.modules import main_of, port_attributes
+from jax_keel.passes.layout.ports import port_layouts
+from jax_keel.plan.executable import Executable
+
+_MEMORY_KIND = "mhlo.memory_kind"
+
+
+@dataclass(frozen=True)
+class Signature:
+    """Where arguments and results live. No shardings means one device, and no memories the default kind."""
+
+    argument_memories: list[str] = field(default_factory=list)
+    result_memories: list[str] = field(default_factory=list)
+    argument_shardings: list[bytes] = field(default_factory=list)
+    result_shardings: list[bytes] = field(default_factory=list)
+    # Axes from minor to major. An empty or missing one is row-major.
+    argument_layouts: list[list[int]] = field(default_factory=list)
+    result_layouts: list[list[int]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """What plugin/module.cc makes a PJRT executable of."""
+
+    executable: Executable
+    placement: Placement
+    signature: Signature
+
+    def serialize(self) -> bytes:
+        """Two parts for the device, and then what the session writes."""
+        sides = astuple(self.signature)
+        signature = json.dumps([sides[:2], [[sharding.hex() for sharding in side] for side in sides[2:4]], *sides[4:]])
+        return serialized.join([self.placement.options, signature.encode()]) + self.executable.serialize()
+
+
+def compile(code: bytes, options: bytes) -> Loaded:
+    bridge.warn_if_untested()
+    lowering.discount_context_use(len(code))
+    if has_compiler_options(options):
+        from jax_keel.bridge.stock import check_compiler_options
+
+        check_compiler_options(options)
+    placement = read_placement(options)
+    signature = _signature(code)
+    partitions = len(placement.devices) // placement.replicas
+    if partitions > 1 and placement.replicas > 1:
+        raise KeelError("Keel runs replicas or partitions, not both at once. Use shard_map over a mesh of two axes.")
+    local = session.localise(session.Bytecode(code, partitions, signature.argument_layouts + signature.result_layouts))
+    if local.split:
+        arguments, results = (
+            [tiling.proto().SerializeToString() for tiling in side]
+            for side in (local.split.arguments, local.split.results)
+        )
+        signature = replace(signature, argument_shardings=arguments, result_shardings=results)
+    return Loaded(session.compile_module(local.code), placement, signature)
+
+
+def _signature(code: bytes) -> Signature:
+    """The memories and the layouts that the module asks for."""
+    if _MEMORY_KIND.encode() not in code and b"mhlo.layout_mode" not in code:
+        return Signature()
+    with mlir.opened(code) as module:
+        sides = [port_attributes(main_of(module), side, _MEMORY_KIND) for side in ("arg", "res")]
+        arguments, results = (["device" if kind is None else kind.value for kind in side] for side in sides)
+        return Signature(arguments, results, [], [], *port_layouts(main_of(module)))
+
+
+def deserialize(data: bytes, options: bytes) -> Loaded:
+    parts, _ = serialized.split(data)
+    executable = session.deserialize(data[len(serialized.join(parts)) :])
+    if len(parts) != 2:
+        raise KeelError("The serialised executable does not say which devices it is for. Compile the function again.")
+    memories, shardings, *layouts = json.loads(parts[1])
+    signature = Signature(*memories, *[[*map(bytes.fromhex, side)] for side in shardings], *layouts)
+    return Loaded(executable, read_placement(options or parts[0]), signature)

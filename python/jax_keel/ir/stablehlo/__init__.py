@@ -1,0 +1,1 @@
+"""A graph from StableHLO, and back."""

@@ -1,0 +1,247 @@
+"""The cache of whole programs, and serialised executables."""
+
+import gc
+import os
+import shutil
+import struct
+import subprocess
+import sys
+import weakref
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import serialize_executable
+
+import jax_keel
+from jax_keel import KeelError, _native
+from jax_keel.bridge import tracing
+from jax_keel.codegen.llvm import native
+from jax_keel.driver import artifacts, builds, libraries, optimiser, pjrt, serialized, session
+
+X = np.linspace(-1, 1, 64, dtype=np.float32).reshape(8, 8)
+FIXTURES = sorted((Path(__file__).parents[1] / "fixtures").glob("*.keelexec"))
+
+
+def model(x):
+    """The fixtures hold this function, so it must not change."""
+    _, rows = jax.lax.scan(lambda total, row: (total + row, jnp.tanh(total)), x[0], x @ x)
+    return jnp.sort(rows, axis=1) + jnp.linalg.cholesky(x @ x.T + jnp.eye(8))
+
+
+def expected(x):
+    totals = x[0] + np.cumsum(x @ x, axis=0) - x @ x
+    return np.sort(np.tanh(totals), axis=1) + np.linalg.cholesky(x @ x.T + np.eye(8))
+
+
+def check(executable):
+    np.testing.assert_allclose(executable.program.run([X])[0], expected(X), atol=1e-4)
+
+
+def forget():
+    optimiser.wait()
+    jax.clear_caches()
+    libraries.forget()
+    gc.collect()
+
+
+@pytest.fixture
+def work(keel, tmp_path, monkeypatch):
+    """With empty caches: "passes" for each program that is planned, and "llvm" for each batch that is built."""
+    optimiser.wait()
+    monkeypatch.setenv("JAX_KEEL_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(session, "observers", [])
+    done, plan, generate = [], session.plan, native.object_code
+    monkeypatch.setattr(session, "plan", lambda *arguments: done.append("passes") or plan(*arguments))
+    monkeypatch.setattr(native, "object_code", lambda *arguments: done.append("llvm") or generate(*arguments))
+    return done
+
+
+@pytest.fixture
+def code(work):
+    forget()
+    return tracing.lower(model, X)[0]
+
+
+def test_a_stored_program_needs_neither_the_passes_nor_llvm(work, code):
+    first = session.compile_module(code).program.run([X])[0]
+    forget()
+    work.clear()
+    np.testing.assert_array_equal(session.compile_module(code).program.run([X])[0], first)
+    assert work == []
+
+
+def test_a_new_shape_of_an_eager_op_needs_no_llvm(work):
+    # Sums of over 400 terms share one kernel, and shorter ones another.
+    for rows in (70, 95, 130):
+        optimiser.wait()
+        work.clear()
+        x = np.ones((rows, 7), np.float32)
+        assert jnp.exp(x).shape == (rows, 7) and float(jnp.sum(x)) == rows * 7
+        np.testing.assert_array_equal(jnp.cumsum(x, 0), x.cumsum(0))
+    assert work == ["passes"] * 3
+
+
+@pytest.mark.parametrize(("cores", "first_level"), [(1, libraries.OPTIMISED), (2, libraries.CHEAP)])
+def test_a_small_programs_cheap_code_is_replaced_while_it_runs(work, monkeypatch, cores, first_level):
+    forget()
+    monkeypatch.setattr(builds, "_cores", lambda: cores)
+    add, added, replace, replaced = libraries.add, [], _native.replace_kernels, []
+    monkeypatch.setattr(libraries, "add", lambda *a, **k: added.append(add(*a, **k)) or added[-1])
+    monkeypatch.setattr(_native, "replace_kernels", lambda key, new: replace(key, new) or replaced.extend(new))
+    program = session.compile_module(tracing.lower(lambda x: jnp.sin(x * x + x).sum(cores - 1), X)[0]).program
+    results = {program.run([X])[0].tobytes()}
+    while optimiser._thread:
+        results.add(program.run([X])[0].tobytes())
+    assert results == {program.run([X])[0].tobytes()}
+    assert (added[0].level, added[-1].level) == (first_level, libraries.OPTIMISED)
+    assert bool(replaced) == (cores > 1) and set(replaced) <= set(added[-1].addresses.values())
+
+
+@pytest.mark.parametrize("damage", ["truncate", "overwrite", "evict kernels", "evict program"])
+def test_a_damaged_cache_costs_only_a_recompile(work, code, tmp_path, damage):
+    session.compile_module(code)
+    forget()
+    for path in (tmp_path / "cache").iterdir():
+        if damage == "truncate":
+            os.truncate(path, path.stat().st_size // 2)
+        elif damage == "overwrite":
+            path.write_bytes(os.urandom(300))
+        elif ("keel_" in path.name) == (damage == "evict kernels"):
+            path.unlink()
+    for _ in range(2):
+        check(session.compile_module(code))
+        optimiser.wait()
+    assert work.count("passes") == 2
+
+
+def test_the_key_covers_options_the_build_and_the_code_generator(work, monkeypatch):
+    def compile_once():
+        session.compile_module(tracing.lower(lambda x: x + 1, X)[0])
+        optimiser.wait()
+        return work.count("passes")
+
+    assert [compile_once(), compile_once()] == [1, 1]
+    with jax_keel.options(memory_budget="1GB"):
+        assert compile_once() == 2
+    monkeypatch.setattr(artifacts, "_build_fingerprint", lambda: "a later build")
+    assert compile_once() == 3
+    monkeypatch.setattr(native, "fingerprint", lambda target: "another LLVM or CPU")
+    assert compile_once() == 4
+
+
+def test_a_stored_program_gets_the_callbacks_and_lines_of_the_module_at_hand(work):
+    source = "def f(x):\n    return jax.pure_callback(fail, jax.typeof(x), x)"
+    for lines in (0, 5):
+
+        def fail(x, lines=lines):
+            raise ValueError(f"callback {lines}")
+
+        namespace = {"jax": jax, "fail": fail}
+        exec(compile("\n" * lines + source, "edited.py", "exec"), namespace)
+        with pytest.raises(Exception, match=f"(?s)edited.py:{lines + 2}.*callback {lines}"):
+            jax.jit(namespace["f"])(X).block_until_ready()
+    assert work.count("passes") == 1
+
+
+def test_the_cycle_collector_is_left_as_it_was(code):
+    with pytest.raises(Exception, match="parse"):
+        session.compile_module(b"not a module")
+    assert gc.isenabled()
+    gc.disable()
+    try:
+        session.compile_module(code)
+        assert not gc.isenabled()
+    finally:
+        gc.enable()
+
+
+def test_code_is_freed_with_its_executable(work):
+    before = set(libraries._live.values())
+    function = jax.jit(lambda x: jnp.cos(x * 1.25) @ x)
+    function(X).block_until_ready()
+    optimiser.wait()
+    made = [weakref.ref(library) for library in set(libraries._live.values()) - before]
+    libraries.forget()
+    gc.collect()
+    assert any(reference() for reference in made)
+    del function
+    forget()
+    assert not any(reference() for reference in made)
+
+
+def test_a_serialised_executable_needs_no_cache(work, code, tmp_path, monkeypatch):
+    data = session.compile_module(code).serialize()
+    forget()
+    work.clear()
+    monkeypatch.setenv("JAX_KEEL_CACHE_DIR", str(tmp_path / "empty"))
+    loaded = session.deserialize(data)
+    check(loaded)
+    check(session.deserialize(loaded.serialize()))
+    assert work == []
+
+
+@pytest.mark.parametrize("change", ["build", "version", "truncated", "corrupt"])
+def test_a_product_that_cannot_be_used_is_rebuilt_from_the_stablehlo(work, code, tmp_path, monkeypatch, change):
+    data = session.compile_module(code).serialize()
+    monkeypatch.setenv("JAX_KEEL_CACHE_DIR", str(tmp_path / "empty"))
+    if change == "build":
+        monkeypatch.setattr(artifacts, "_build_fingerprint", lambda: "a later build")
+    elif change == "version":
+        data = data[:8] + struct.pack("<I", serialized.VERSION + 1) + data[12:]
+    else:
+        data = data[:-40] if change == "truncated" else data[:-40] + b"\xff" * 40
+    check(session.deserialize(data))
+    assert work.count("passes") == 2
+
+
+def test_bytes_without_whole_stablehlo_are_refused(code):
+    data = serialized.pack(code, [])
+    for bad in (b"", b"something else entirely", data[:12], data[:-1], data[:99] + bytes([data[99] ^ 1]) + data[100:]):
+        with pytest.raises(KeelError, match="Compile the function again"):
+            session.deserialize(bad)
+
+
+@pytest.mark.parametrize("path", FIXTURES, ids=lambda path: path.stem)
+def test_what_earlier_releases_serialised_still_runs(path):
+    check(pjrt.deserialize(path.read_bytes(), b"").executable)
+
+
+def test_jax_can_serialise_and_load_an_executable(keel):
+    stored = serialize_executable.serialize(jax.jit(model, donate_argnums=0).lower(X).compile())
+    x = jnp.array(X)
+    result = serialize_executable.deserialize_and_load(*stored, backend="keel", execution_devices=[keel])(x)
+    np.testing.assert_allclose(result, expected(X), atol=1e-4)
+    assert x.is_deleted()
+
+
+def test_jaxs_persistent_cache_serves_a_new_process(tmp_path):
+    script = """
+import jax, numpy as np
+hits = []
+jax.monitoring.register_event_listener(lambda event: hits.append(event.endswith("cache_hits")))
+x = np.arange(4.0)
+assert float(jax.jit(lambda x: x @ x)(x)) == 14
+assert jax.jit(lambda x: jax.pure_callback(np.negative, jax.typeof(x), x))(x).tolist()[3] == -3
+print(sum(hits))
+"""
+    variables = {
+        "JAX_PLATFORMS": "keel",
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "jax"),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    for hits in (0, 1):
+        environment = os.environ | variables | {"JAX_KEEL_CACHE_DIR": str(tmp_path / str(hits))}
+        done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+        assert (done.stdout, done.stderr) == (f"{hits}\n", "")
+    assert len(list((tmp_path / "jax").glob("*-cache"))) == 1
+
+
+def test_the_builds_fingerprint_covers_every_room(monkeypatch, tmp_path):
+    shutil.copytree(jax_keel.__path__[0], tmp_path / "copy")
+    monkeypatch.setattr(artifacts, "__file__", str(tmp_path / "copy" / "driver" / "artifacts.py"))
+    before = artifacts._build_fingerprint.__wrapped__()
+    (tmp_path / "copy" / "passes" / "simplify" / "algebra.py").write_text("")
+    assert artifacts._build_fingerprint.__wrapped__() != before
