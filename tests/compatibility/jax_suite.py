@@ -1,6 +1,6 @@
 """Runs JAX's own tests with Keel as the cpu platform, and names those that pass only on stock XLA:CPU.
 
-    python tests/compatibility/jax_suite.py CHECKOUT/tests [api lax_numpy ...] [--results FOLDER] [--retry]
+    python tests/compatibility/jax_suite.py CHECKOUT/tests [api lax_numpy ...] [--every 5] [--results FOLDER]
 
 The checkout must be at the tag of the installed jax. It fails if such a test is not listed in jax_differences.txt, or
 crashes, hangs or meets an INTERNAL error. Each file gets a process, since files set their own device counts. Only what
@@ -37,15 +37,15 @@ def note(path, *entry):
 class Recorder:
     """In the process of one file: runs the tests that the log does not hold yet, and adds them to it."""
 
-    def __init__(self, log, only):
-        self.log, self.only, self.outcome = log, only, None
+    def __init__(self, log, only, every):
+        self.log, self.only, self.every, self.outcome = log, set(only), every, None
 
     def pytest_collectreport(self, report):
         if report.failed:
             note(self.log, WHOLE, "failed", report.longreprtext[-2000:])
 
     def pytest_collection_modifyitems(self, items):
-        done = read_log(self.log)
+        done, items[:] = read_log(self.log), items[:: self.every]
         names = [item.nodeid.partition("::")[2] for item in items]
         items[:] = [x for x, name in zip(items, names) if name not in done and (not self.only or name in self.only)]
 
@@ -66,10 +66,10 @@ class Recorder:
 
 
 def pytest_configure(config):
-    config.pluginmanager.register(Recorder(Path(os.environ["SUITE_LOG"]), set(json.load(sys.__stdin__))))
+    config.pluginmanager.register(Recorder(Path(os.environ["SUITE_LOG"]), *json.load(sys.__stdin__)))
 
 
-def run(file, log, on_keel, only=()):
+def run(file, log, on_keel, only=(), every=1):
     """Starts again after each crash."""
     variables = {"JAX_NUM_GENERATED_CASES": "1", **os.environ, "JAX_PLATFORMS": "cpu", "SUITE_LOG": str(log)}
     variables |= {"JAX_KEEL_AS_CPU": str(int(on_keel)), "PYTHONPATH": str(HERE)}
@@ -82,11 +82,11 @@ def run(file, log, on_keel, only=()):
     ]
     while WHOLE not in (before := read_log(log)) and not (only and before.keys() >= set(only)):
         with open(log.with_suffix(".out"), "a") as output:
-            given = {"input": json.dumps(only), "text": True, "stdout": output, "stderr": output}
+            given = {"input": json.dumps([only, every]), "text": True, "stdout": output, "stderr": output}
             status = subprocess.run(command, cwd=file.parent, env=variables, **given).returncode
         # pytest's statuses for all passed, some failed, and nothing to run.
         if status in (0, 1, 5) and all(x[0] != "crashed" for name, x in read_log(log).items() if name not in before):
-            if not only and WHOLE not in read_log(log):
+            if not only and every == 1 and WHOLE not in read_log(log):
                 note(log, WHOLE, "passed", "")
             break
         after = read_log(log)
@@ -95,13 +95,13 @@ def run(file, log, on_keel, only=()):
     return read_log(log)
 
 
-def compare(file, results, retry):
+def compare(file, results, every, retry):
     """How many tests pass on Keel, and those that pass only on stock."""
     ours, theirs = (results / f"{file.stem}.{side}.jsonl" for side in ("keel", "stock"))
-    if retry and (lost := compare(file, results, False)[1]):
+    if retry and (lost := compare(file, results, every, False)[1]):
         kept = {name: x for name, x in read_log(ours).items() if name not in lost and name != WHOLE}
         ours.write_text("".join(json.dumps([name, *x]) + "\n" for name, x in kept.items()))
-    found = run(file, ours, on_keel=True)
+    found = run(file, ours, on_keel=True, every=every)
     suspects = [name for name, (outcome, _) in found.items() if outcome != "passed"]
     stock = run(file, theirs, on_keel=False, only=() if WHOLE in suspects else suspects) if suspects else {}
     lost = {name: found[name] for name in suspects if stock.get(name, ("",))[0] == "passed"}
@@ -122,6 +122,7 @@ def main():
     parser.add_argument("tests", type=Path)
     parser.add_argument("files", nargs="*", help="names without _test.py, or paths within the folder; by default, all")
     parser.add_argument("--results", type=Path, help="keeps the outcomes, and goes on from those that it holds")
+    parser.add_argument("--every", type=int, default=1, help="runs only every so many tests of each file")
     parser.add_argument("--retry", action="store_true", help="runs again what has passed only on stock")
     options = parser.parse_intermixed_args()
     tests = options.tests.resolve()
@@ -134,7 +135,7 @@ def main():
 
     known, passed, listed, unexpected = known_differences(), 0, 0, 0
     for file in files:
-        count, lost = compare(file, results, options.retry)
+        count, lost = compare(file, results, options.every, options.retry)
         print(f"{file.name}: {count} pass, {len(lost)} only on stock", flush=True)
         passed += count
         for name, (outcome, message) in lost.items():

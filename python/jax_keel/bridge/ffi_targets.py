@@ -26,6 +26,8 @@ def listen() -> None:
         _jax.register_custom_call_target(name, handler, platform, version, *more)
         _note(name, handler, platform, version)
 
+    # The stock client would do this as it starts, which may be never. A stateful handler needs its type first.
+    xla_client.register_custom_type_handler("cpu", _jax.register_custom_type)
     xla_client.register_custom_call_handler("cpu", register)
 
 

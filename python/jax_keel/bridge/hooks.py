@@ -42,7 +42,7 @@ PATCHES = {
 
 # Besides reading these, Keel changes the tables among them: it adds its clients to `_backends` and sets
 # `_default_backend`, replaces the "cpu" entry of `_backend_factories` when it stands in, and for `jax_keel.jit` wraps
-# the entry of `jit_p` in `_lowerings`.
+# the entry of `jit_p` in `_lowerings`. It also uses `mlir._thread_local_context` where JAX has that.
 NAMES = {
     "jax._src.api": "_post_hook_state.swap_local",
     "jax._src.compilation_cache": "is_cache_used _get_cache",
@@ -65,12 +65,12 @@ NAMES = {
         register_backend_factory _backends _backend_errors _backend_factories _backend_lock _default_backend
         _discover_and_register_pjrt_plugins _init_backend""",
     "jaxlib._jax": """hlo_module_cost_analysis mlir.hlo_to_stablehlo mlir.mlir_module_to_xla_computation
-        mlir.serialize_portable_artifact register_custom_call_target""",
+        mlir.serialize_portable_artifact register_custom_call_target register_custom_type""",
     "jaxlib._profiler": "register_plugin_profiler",
     "jaxlib.cpu._lapack": "initialize",
     "jaxlib.lapack": "build_lapack_fn_target",
     "jaxlib.xla_client": """custom_call_targets load_pjrt_plugin_with_c_api pjrt_plugin_loaded
-        register_custom_call_handler""",
+        register_custom_call_handler register_custom_type_handler""",
 }
 
 _lock = threading.Lock()
