@@ -5,9 +5,11 @@ import dataclasses
 import numpy as np
 import pytest
 
+from jax_keel.codegen import isa
 from jax_keel.codegen.families import contraction
-from jax_keel.codegen.families.contraction import micro, problem, tiling
+from jax_keel.codegen.families.contraction import problem, tiling
 from jax_keel.codegen.families.contraction.blocks import Blocks
+from jax_keel.codegen.isa import table, x86
 from jax_keel.codegen.lowering import Lowering
 from jax_keel.codegen.types import F32, U32
 from jax_keel.driver import builds
@@ -184,6 +186,11 @@ def test_narrow_floats_are_summed_in_float32_and_rounded_once(operand, widened):
     check(lambda x, y: matmul(x, y, result), arrays, (x @ y).astype(result.numpy))
 
 
+def add_row(monkeypatch, row):
+    host = isa.ISAS[HOST.architecture]
+    monkeypatch.setitem(isa.ISAS, HOST.architecture, host._replace(micro_kernels=(row, *host.micro_kernels)))
+
+
 def emulated_pair_products(b, left, right, total):
     for half in (lambda bits: bits & 0xFFFF0000, lambda bits: bits << 16):
         total = b.multiply_add(*(half(pairs.bitcast(U32)).bitcast(F32) for pairs in (left, right)), total)
@@ -201,10 +208,26 @@ def test_bfloat16_is_taken_in_pairs_where_the_cpu_can(axes, depth, monkeypatch):
 
     code = contraction.schedule(fusion_of(function, arrays), targets.AVX512_BF16).code
     assert ("vdpbf16ps" in builds.assembly([code], targets.AVX512_BF16)) == (depth % 2 == 0)
-    monkeypatch.setattr(micro, "add_pair_products", emulated_pair_products)
-    # Tile functions are cached by target, so this one must equal no real CPU.
-    emulated = dataclasses.replace(WIDE, name="emulated", has_bf16_dot=True)
-    check(function, arrays, x @ y, target=emulated, exhaustive=depth == 70)
+    add_row(monkeypatch, x86.ISA.micro_kernels[-1]._replace(emit=emulated_pair_products, features=()))
+    check(function, arrays, x @ y, target=WIDE, exhaustive=depth == 70)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_new_instruction_is_one_more_row(transposed, monkeypatch):
+    emitted = []
+
+    def four_products(b, left, right, total):
+        emitted.append(total)
+        return sum(((left << k >> 24) * (right << k >> 24) for k in (0, 8, 16, 24)), total)
+
+    add_row(monkeypatch, table.MicroKernel((dtypes.I8, dtypes.I8), dtypes.I32, four_products, depth_group=4))
+    x, y = integers(21, 72, dtype=np.int8) * 31, integers(72, 35, dtype=np.int8) * 29
+
+    def function(x, y):
+        return ops.dot_general(x, y, ([1], [int(transposed)]), dtype=dtypes.I32)
+
+    check(function, [x, y.T.copy() if transposed else y], x.astype(np.int32) @ y, exhaustive=True)
+    assert emitted
 
 
 def test_gathered_narrow_floats_are_packed():

@@ -14,9 +14,8 @@ from jax_keel.analysis.independence import MIN_BATCH, Batch
 from jax_keel.analysis.numerics import accumulator
 from jax_keel.ir import ops
 from jax_keel.ir.graph import Graph, Op, Value
+from jax_keel.machine.costs import TYPICAL_LANES
 
-# A rough machine, on purpose the same for every target.
-_LANES = 8
 # Up to this many scalars stay scalars under a cheap map: packing them would add more latency than it saves work.
 FEW = 4
 
@@ -129,7 +128,7 @@ class Survey:
         size = 0 if self.is_large(value) else self.batch.size(value)
         if self.batch.axes or size <= FEW:
             return size
-        width = _LANES * 4 // min(max(value.dtype.size, 4), 16)
+        width = TYPICAL_LANES * 4 // min(max(value.dtype.size, 4), 16)
         extent = max(value.shape[vector_axis(value.shape, width)], 3)
         return -(-size // extent) * -(-extent // width)
 
@@ -152,7 +151,7 @@ class Survey:
     def _instructions(self, op: Op, in_memory: bool) -> float | None:
         size, registers, is_batched = self.batch.size, self._registers(op.result), bool(self.batch.axes)
         if isinstance(op, ops.Map):
-            return 2 * op.cycles * (registers if is_batched or op.cycles < 8 else -(-op.result.size // _LANES))
+            return 2 * op.cycles * (registers if is_batched or op.cycles < 8 else -(-op.result.size // TYPICAL_LANES))
         if isinstance(op, (*STATIC_VIEWS, *ops.SOURCES, ops.Barrier)):
             return registers if in_memory or (isinstance(op, ops.Transpose) and not is_batched) else 0
         if isinstance(op, ops.Product):

@@ -204,9 +204,9 @@ def store(b: KernelBuilder, dtype: DType, value: Element, base: Reg, address: In
     if parts.pattern and _is_dense(parts):
         lanes = len(parts.pattern)
         real, imag = (b.splat(half, lanes) for half in value)
-        woven = b.shuffle(real, [lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)], imag)
+        interleaved = b.shuffle(real, [lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)], imag)
         doubled = None if mask is None else b.shuffle(mask, [lane // 2 for lane in range(2 * lanes)])
-        b.store(woven, _advance(b, base, woven.type, parts.uniform * 2), doubled)
+        b.store(interleaved, _advance(b, base, interleaved.type, parts.uniform * 2), doubled)
     else:
         for half, part in enumerate(value):
             _store(b, part, base, address * 2 + half, mask)
@@ -235,6 +235,6 @@ def store_interleaved(
         pairs = itertools.zip_longest(vectors[::2], vectors[1::2])
         vectors = [b.shuffle(left, range(2 * left.lanes), right) for left, right in pairs]
     picks = [source[offset] for offset in sorted(source)]
-    woven = b.shuffle(vectors[0], picks)
-    pointer = _advance(b, base, woven.type, Index(first.uniform.terms, min(source)))
-    _store_dense(b, woven, pointer, None if mask is None else b.shuffle(mask, [pick % lanes for pick in picks]))
+    interleaved = b.shuffle(vectors[0], picks)
+    pointer = _advance(b, base, interleaved.type, Index(first.uniform.terms, min(source)))
+    _store_dense(b, interleaved, pointer, None if mask is None else b.shuffle(mask, [pick % lanes for pick in picks]))

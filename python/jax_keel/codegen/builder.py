@@ -17,8 +17,9 @@ from dataclasses import dataclass, field
 
 from jax_keel.codegen.llvm.instructions import Block, Instructions, Reg, digest, spell
 from jax_keel.codegen.types import I8, I64, POINTER, Type
-from jax_keel.ir.kernel import Code, Kernel, grain
-from jax_keel.machine.target import Target
+from jax_keel.ir.kernel import Code, Kernel
+from jax_keel.machine.splitting import round_up
+from jax_keel.machine.target import ALIGNMENT, Target
 
 
 @dataclass
@@ -243,7 +244,7 @@ class KernelBuilder(Builder):
     def scratch(self, size: int) -> Reg:
         """Reserves bytes that only this worker uses, aligned for any vector."""
         pointer = self.offset(self._scratch, I8, self.extent(self._scratch_bytes))
-        self._scratch_bytes += -(-size // 64) * 64
+        self._scratch_bytes += round_up(size, ALIGNMENT)
         return pointer
 
     def cancelled(self) -> Reg:
@@ -260,15 +261,5 @@ class KernelBuilder(Builder):
         reuses: Sequence[tuple[int, int]] = (),
         is_cancellable: bool = False,
     ) -> Kernel:
-        return Kernel(
-            self.function(),
-            tuple(self._extents),
-            chunks,
-            grain(chunks, seconds),
-            self._scratch_bytes,
-            tuple(updates),
-            tuple(reuses),
-            seconds,
-            flops,
-            is_cancellable,
-        )
+        code, extents, aliases = self.function(), tuple(self._extents), (tuple(updates), tuple(reuses))
+        return Kernel(code, extents, chunks, self._scratch_bytes, *aliases, seconds, flops, is_cancellable)

@@ -205,6 +205,14 @@ def unflatten(offset: Index, shape: Sequence[int]) -> tuple[Index, ...]:
     return tuple(position)
 
 
+def group_axes(shape: Sequence[int], groups: Sequence[Sequence[int]]) -> tuple[list[Axis], tuple[Index, ...]]:
+    """One flat axis for each group of dimensions, and the position in `shape` at which they stand."""
+    axes, position = [Axis(math.prod(shape[x] for x in group)) for group in groups], dict[int, Index]()
+    for axis, group in zip(axes, groups, strict=True):
+        position.update(zip(group, unflatten(of(axis), [shape[x] for x in group]), strict=True))
+    return axes, tuple([position.get(x, ZERO) for x in range(len(shape))])
+
+
 def reshape(position: Sequence[Index], shape: Sequence[int], to: Sequence[int]) -> tuple[Index, ...]:
     """The position in shape `to` that has the same row-major offset. Axes that both shapes share stay as they are."""
     if shape == to:

@@ -97,7 +97,7 @@ class Lowering:
             factors = [convert(self.element(value, at), value.dtype, source) for value, at in pairs]
             combiner: ops.Combiner
             times, combiner = (ops.And, "or") if source is dtypes.BOOL else (ops.Multiply, "add")
-            term, start = _map(times, source, *factors), 0
+            term, start = apply(times, source, *factors), 0
         elif count == 1 and op.combiner:
             term, combiner = self.element(op.operands[0], place), op.combiner
             start = self._start(op, combiner, held.dtype)
@@ -134,7 +134,7 @@ class Lowering:
         if isinstance(op, ops.Reduce) and not fold.held.is_ordered:
             if not (type(start) is Constant and self._starts_from(op, start.value)):
                 initial = convert(self.element(op.operands[1], ()), op.result.dtype, dtype)
-                folded = _map(Op.named[str(fold.combiner)], dtype, initial, folded)
+                folded = apply(Op.named[str(fold.combiner)], dtype, initial, folded)
         return convert(folded, dtype, op.result.dtype)
 
 
@@ -142,7 +142,7 @@ def convert(node: Node, source: DType, to: DType) -> Node:
     return node if source is to else Apply(ops.Convert([Value(source, ())], [(to, ())]), [node])
 
 
-def _map(kind: type[Op], dtype: DType, *arguments: Node) -> Node:
+def apply(kind: type[Op], dtype: DType, *arguments: Node) -> Node:
     return Apply(kind([Value(dtype, ())] * len(arguments), [(dtype, ())]), list(arguments))
 
 

@@ -92,8 +92,7 @@ class Point:
         return indexing.combine(parts, index.constant)
 
     def _look_up(self, lookup: Lookup) -> Index:
-        b, number = self.b, self.value(lookup.node)
-        assert isinstance(number, Reg)
+        b, number = self.b, self.register(lookup.node)
         wide = number.lanes == 1 or number.type.bits == 64 or lookup.high >= 1 << 31
         signed, unsigned = (I64, U64) if wide else (I32, U32)
         number = b.maximum(number.to(signed), 0).bitcast(unsigned) if number.type.is_signed else number.to(unsigned)
@@ -112,6 +111,11 @@ class Point:
 
     def value(self, node: Node) -> Element:
         return (self.known.get(node) or self.values(node))[0]
+
+    def register(self, node: Node) -> Reg:
+        """The value of a node that is not complex."""
+        (register,) = elements.parts(self.value(node))
+        return register
 
     def values(self, node: Node) -> list[Element]:
         results = self.known.get(node)

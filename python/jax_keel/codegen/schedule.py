@@ -10,10 +10,8 @@ from jax_keel.codegen.families import nest
 from jax_keel.ir import ops
 from jax_keel.ir.graph import Graph
 from jax_keel.ir.kernel import Kernel
+from jax_keel.machine.costs import UNKNOWN_TRIPS
 from jax_keel.machine.target import Target
-
-# The guess for a loop without a trip count.
-UNKNOWN_TRIPS = 100
 
 
 def schedule(

@@ -11,6 +11,13 @@ from jax_keel.ir.kernel import Code
 from jax_keel.machine.target import Target
 
 
+def swap_blocks(rows: list[Reg], size: int) -> list[Reg]:
+    """Swaps the blocks of a size across their diagonals. Doing so for each power of two transposes a square."""
+    b, lanes = rows[0].builder, len(rows)
+    picks = [lane - size + lanes if lane & size else lane for lane in range(lanes)]
+    return [b.shuffle(rows[at & ~size], [x + (at & size) for x in picks], rows[at | size]) for at in range(lanes)]
+
+
 def _transposed(b: Builder, vectors: list[Reg]) -> list[Reg]:
     """Shuffles that stay within 16 bytes are the cheap ones, so those squares come first and then move whole."""
     lanes, group = len(vectors), 16 // vectors[0].type.size
@@ -23,11 +30,7 @@ def _transposed(b: Builder, vectors: list[Reg]) -> list[Reg]:
             for row, pair in enumerate(pairs)
         ]
     while group < lanes:
-        picks = [lane - group + lanes if lane & group else lane for lane in range(lanes)]
-        vectors = [
-            b.shuffle(vectors[row & ~group], [pick + (row & group) for pick in picks], vectors[row | group])
-            for row in range(lanes)
-        ]
+        vectors = swap_blocks(vectors, group)
         group *= 2
     return vectors
 

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
-from jax_keel.machine.target import GRAIN_SECONDS, PARALLEL_SECONDS
+from jax_keel.machine import splitting
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +30,6 @@ class Kernel:
     code: Code
     extents: tuple[int, ...] = ()
     chunks: int = 1
-    grain: int = 1
     scratch_bytes: int = 0
     # (result, operand) pairs. The result must be the operand's memory, and the kernel changes part of it.
     # No other operand of the same launch may then be in that memory.
@@ -45,7 +43,6 @@ class Kernel:
     # It holds a loop of unknown length, and so may be ended by the cancel flag.
     is_cancellable: bool = False
 
-
-def grain(chunks: int, seconds: float) -> int:
-    """How many chunks a worker claims at once."""
-    return chunks if seconds < PARALLEL_SECONDS else max(math.ceil(chunks * GRAIN_SECONDS / seconds), 1)
+    @property
+    def grain(self) -> int:
+        return splitting.grain(self.chunks, self.seconds)

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 
 from jax_keel import _native
 from jax_keel.errors import KeelError
+from jax_keel.machine.splitting import round_up
 from jax_keel.machine.target import ALIGNMENT
 from jax_keel.plan.layout import Buffer, Layout
 from jax_keel.plan.program import Space
@@ -45,7 +46,7 @@ def _checked(position: int, buffer: tuple[int, int, int]) -> tuple[int, int, int
 
 
 def aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
+    return round_up(size, ALIGNMENT)
 
 
 def place(layout: Layout) -> None:

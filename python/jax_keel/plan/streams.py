@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from jax_keel.analysis import aliasing
 from jax_keel.ir import ops
+from jax_keel.machine.costs import EVENT_CYCLES, FORK_CYCLES, UNKNOWN_TRIPS, seconds
 from jax_keel.plan import timing
 from jax_keel.plan.events import add_events, hazards
 from jax_keel.plan.layout import Buffer, Group, Layout, Step
@@ -22,15 +23,11 @@ MOST_STREAMS = 8
 # What a stretch must save. A worker may have to be woken for it, and the estimates are rough.
 LEAST_GAIN_SECONDS = 15e-6
 LEAST_SPEEDUP = 1.25
-# An event, with the move of a small operand to another core's cache.
-_EVENT_SECONDS = 1.5e-6
-_FORK_SECONDS = 2e-6
 # A step that the thread pool speeds up by this much has no need of a stream.
 _BUSY_SPEEDUP = 1.5
 # A handler that takes this long probably has threads of its own.
 _THREADED_HANDLER_SECONDS = 3e-4
-# Guesses for loops of unknown length.
-_TRIPS = 100
+# The guess for a kernel that holds a loop of unknown length.
 _UNBOUNDED_KERNEL_SECONDS = 1e-4
 # Each stream may need as much memory as the stretch did in order, and all together this much more.
 _SPARE_BYTES = 1 << 18
@@ -113,7 +110,7 @@ class _Costs:
     def _estimate(self, step: Step) -> tuple[float, float]:
         op = step.op
         if step.regions:
-            trips = step.runs_or(_TRIPS)
+            trips = step.runs_or(UNKNOWN_TRIPS)
             work, alone = max([self.total(region) for region in step.regions])
             return min(trips * work, 1e9), min(trips * alone, 1e9)
         work = _UNBOUNDED_KERNEL_SECONDS if step.seconds == math.inf else step.seconds
@@ -124,7 +121,7 @@ class _Costs:
         kernel = op.kernel
         if kernel.chunks <= kernel.grain:
             return work, work
-        return work, work / min(self.threads, -(-kernel.chunks // kernel.grain)) + _FORK_SECONDS
+        return work, work / min(self.threads, -(-kernel.chunks // kernel.grain)) + seconds(FORK_CYCLES)
 
 
 def _calls_python(step: Step) -> bool:
@@ -156,19 +153,19 @@ def choose_streams(steps: Sequence[Step], costs: _Costs) -> list[int] | None:
     work, in_order = costs.total(steps)
     if in_order - work / costs.threads < LEAST_GAIN_SECONDS:
         return None
-    count = min(costs.threads, MOST_STREAMS)
-    free = [0.0] + [_FORK_SECONDS] * (count - 1)
+    count, event = min(costs.threads, MOST_STREAMS), seconds(EVENT_CYCLES)
+    free = [0.0] + [seconds(FORK_CYCLES)] * (count - 1)
     streams: list[int] = []
     ends: list[float] = []
     for step, earlier in zip(steps, hazards(steps), strict=True):
         ready = max([ends[other] for other in earlier], default=0.0)
         sources = {streams[other] for other in earlier}
-        starts = [max(ready, free[stream]) + _EVENT_SECONDS * len(sources - {stream}) for stream in range(count)]
+        starts = [max(ready, free[stream]) + event * len(sources - {stream}) for stream in range(count)]
         stream = starts.index(min(starts))
         free[stream] = starts[stream] + costs.of(step)[1]
         streams.append(stream)
         ends.append(free[stream])
-    side_by_side = max(*ends, work / costs.threads) + _EVENT_SECONDS
+    side_by_side = max(*ends, work / costs.threads) + event
     pays = in_order - side_by_side >= LEAST_GAIN_SECONDS and in_order >= LEAST_SPEEDUP * side_by_side
     return streams if pays else None
 

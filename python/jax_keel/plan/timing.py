@@ -1,4 +1,4 @@
-"""Rough times on one core. Only decisions depend on them, never results."""
+"""What steps take on one core, by the cost model. Only decisions depend on them, never results."""
 
 from __future__ import annotations
 
@@ -7,27 +7,22 @@ from collections.abc import Sequence
 
 from jax_keel.ir import ops
 from jax_keel.ir.graph import Op
+from jax_keel.machine import costs
 from jax_keel.plan.layout import Step
-
-# The executor's own work for a task.
-TASK_SECONDS = 2e-8
-_COPY_SECONDS_PER_BYTE = 1e-10
-# Nothing is known of a foreign handler but its buffers. Most are dense linear algebra, which is slow for its size.
-_HANDLER_SECONDS = 1e-6
-_HANDLER_SECONDS_PER_BYTE = 1e-9
 
 
 def copy_seconds(size: int) -> float:
-    return TASK_SECONDS + size * _COPY_SECONDS_PER_BYTE
+    return costs.seconds(costs.TASK_CYCLES, copied=size)
 
 
 def op_seconds(op: Op) -> float:
     """Of a fusion or a custom call."""
     if isinstance(op, ops.Fusion):
-        return TASK_SECONDS + op.kernel.seconds
+        return costs.seconds(costs.TASK_CYCLES) + op.kernel.seconds
     if isinstance(op, ops.HandlerCall) and op.seconds is not None:
         return op.seconds
-    return _HANDLER_SECONDS + _HANDLER_SECONDS_PER_BYTE * sum(value.nbytes for value in (*op.operands, *op.results))
+    size = sum(value.nbytes for value in (*op.operands, *op.results))
+    return costs.seconds(costs.HANDLER_CYCLES + size * costs.HANDLER_BYTE_CYCLES)
 
 
 def total_seconds(steps: Sequence[Step]) -> float:
@@ -35,7 +30,7 @@ def total_seconds(steps: Sequence[Step]) -> float:
 
 
 def control_seconds(op: Op, regions: Sequence[Sequence[Step]]) -> float:
-    longest = TASK_SECONDS + max(map(total_seconds, regions))
+    longest = costs.seconds(costs.TASK_CYCLES) + max(map(total_seconds, regions))
     if not isinstance(op, ops.While):
         return longest
     trips = op.trip_count

@@ -22,7 +22,7 @@ GROUPS = [
     {"passes.fusion.roots.MAX_OPS": [3, 8, 20], "passes.fusion.roots.MAX_DEPTH": [3, 8, 96]},
     {"passes.fusion.roots.MAX_READS": [2, 4], "passes.fusion.groups.MAX_ARRAYS": [3, 6]},
     {"passes.fusion.groups.MAX_SEARCH": [1, 4], "passes.fusion.roots.MAX_PARTS": [2, 8]},
-    {"passes.fusion.roots._KERNEL_CYCLES": [0, 100_000]},
+    {"machine.costs.KERNEL_CYCLES": [0, 100_000]},
     {"passes.fusion.tiny.MIN_RUN_OPS": [1, 3], "passes.fusion.tiny.MAX_RUN_ELEMENTS": [9, 36]},
     {"passes.fusion.tiny.MAX_LOOP_INSTRUCTIONS": [0, 60], "passes.fusion.tiny.MAX_MEDIUM_INSTRUCTIONS": [0]},
     {"passes.simplify.folding.LARGEST": [4, 16]},
@@ -47,7 +47,7 @@ GROUPS = [
     {"passes.select.dots.LEAST_STEPS": [2, 8]},
     {
         "passes.select.histograms._LEAST_UPDATES": [1],
-        "passes.select.histograms._BLOCKS": [2, 3],
+        "machine.splitting.SCATTER_BLOCKS": [2, 3],
         "passes.select.histograms._SHARE": [8],
     },
     {"passes.fusion.growth.MAX_TERMS": [4, 16], "passes.fusion.growth.MAX_COPIES": [2, 8]},
@@ -60,11 +60,11 @@ GROUPS = [
     {"passes.canonical.fourier._LARGEST_RADIX": [5, 7]},
     {"codegen.families.nest.loops.HOT_CYCLES": [0]},
     {"codegen.families.nest.transposing.LEAST_ELEMENTS": [16]},
-    {"codegen.families.contraction.tiling.THREAD_CYCLES": [30]},
+    {"machine.splitting.THREAD_CYCLES": [30]},
     {"codegen.families.cumulative._STRIP_BYTES": [256], "codegen.families.scatter._STRIP_BYTES": [64]},
     {"driver.builds._PROVISIONAL_SECONDS": [0], "driver.builds._HEAVY_SECONDS": [0, 10e-6]},
-    {"machine.target.PARALLEL_SECONDS": [1e-9], "machine.target.GRAIN_SECONDS": [1e-9]},
-    {"plan.streams.LEAST_GAIN_SECONDS": [0], "plan.streams.LEAST_SPEEDUP": [0], "plan.streams._EVENT_SECONDS": [0]},
+    {"machine.splitting.PARALLEL_CYCLES": [3], "machine.splitting.GRAIN_CYCLES": [3]},
+    {"plan.streams.LEAST_GAIN_SECONDS": [0], "plan.streams.LEAST_SPEEDUP": [0], "machine.costs.EVENT_CYCLES": [0]},
     {"plan.order._SMALL_PEAK_BYTES": [0]},
     {"plan.residency._SMALL_BYTES": [0]},
 ]
@@ -77,7 +77,7 @@ FAVOURED = {
     "counted_loop": ["loops.products", "double_buffer"],
     "dynamic_update": ["MAX_OPS"],
     "histogram": ["histograms"],
-    "layer": ["contraction"],
+    "layer": ["THREAD_CYCLES"],
     "times_vector": ["encodings"],
 }
 

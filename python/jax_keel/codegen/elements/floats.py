@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Sequence
 
+from jax_keel.codegen import isa
 from jax_keel.codegen.builder import Builder
 from jax_keel.codegen.llvm.instructions import Operand, Reg
 from jax_keel.codegen.types import F32, I32, I64, Type
@@ -65,7 +66,7 @@ def at_most(x: Reg, high: float) -> Reg:
 def maximum(x: Reg, y: Reg) -> Reg:
     """NaN if either is, and -0 is below +0."""
     b = x.builder
-    if b.target.architecture == "aarch64":
+    if isa.has(b.target, "ieee_minimum"):
         return b.intrinsic("maximum", x, y)
     if x.constant is not None:
         x, y = y, x
@@ -78,7 +79,7 @@ def maximum(x: Reg, y: Reg) -> Reg:
 
 def minimum(x: Reg, y: Reg) -> Reg:
     b = x.builder
-    if b.target.architecture == "aarch64":
+    if isa.has(b.target, "ieee_minimum"):
         return b.intrinsic("minimum", x, y)
     if x.constant is not None:
         x, y = y, x

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jax_keel.codegen import types
+from jax_keel.codegen import isa, types
 from jax_keel.codegen.llvm.instructions import Reg
 from jax_keel.codegen.types import BOOL, F32, F64, I32, U32
 
@@ -137,6 +137,6 @@ def _threefry_in_a_loop(keys: tuple[Reg, Reg, Reg], x: Reg, y: Reg) -> list[Reg]
             counts = [b.load(U32, b.offset(row, U32, (2 * step + k) * width), width, fixed=True) for k in (0, 1)]
             left, right = (b.shuffle(count, [lane % width for lane in range(lanes)]) for count in counts)
             x += y
-            y = x ^ (b.intrinsic("fshl", y, y, left) if "avx512f" in b.target.features else y << left | y >> right)
+            y = x ^ (b.intrinsic("fshl", y, y, left) if isa.has(b.target, "rotate") else y << left | y >> right)
         loop.next = [x + rotating[1], y + (rotating[2] + loop.index.to(U32)), *rotating[1:], rotating[0]]
     return loop.results[:2]

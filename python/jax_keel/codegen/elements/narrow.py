@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
+from jax_keel.codegen import isa
 from jax_keel.codegen.builder import Builder
 from jax_keel.codegen.llvm.instructions import Reg
 from jax_keel.codegen.types import F16, F32, I32, U8, U16, U32
@@ -46,14 +47,10 @@ def _format(dtype: DType) -> _Format:
     return _Format(int(info.nmant), int(info.minexp), 1 << (dtype.bits - 1), largest, infinity, nan, *has)
 
 
-def _converts_halves(b: Builder) -> bool:
-    return "f16c" in b.target.features or b.target.architecture == "aarch64"
-
-
 def widen(b: Builder, dtype: DType, stored: Reg) -> Reg:
     if dtype is dtypes.BF16:
         return (stored.to(U32) << 16).bitcast(F32)
-    if dtype is dtypes.F16 and _converts_halves(b):
+    if dtype is dtypes.F16 and isa.has(b.target, "convert_float16"):
         return stored.bitcast(F16).to(F32)
     code = stored.to(I32)
     if dtype is _EXPONENT_ONLY:
@@ -84,7 +81,7 @@ def round_to_bfloat(b: Builder, value: Reg) -> Reg:
 def shorten(b: Builder, dtype: DType, value: Reg) -> Reg:
     if dtype is dtypes.BF16:
         return (round_to_bfloat(b, value) >> 16).to(U16)
-    if dtype is dtypes.F16 and _converts_halves(b):
+    if dtype is dtypes.F16 and isa.has(b.target, "convert_float16"):
         return value.to(F16).bitcast(U16)
     bits = value.bitcast(I32)
     if dtype is _EXPONENT_ONLY:

@@ -8,23 +8,22 @@ from jax_keel.codegen import accumulators, elements
 from jax_keel.codegen import index as indexing
 from jax_keel.codegen.builder import KernelBuilder
 from jax_keel.codegen.elements import Element
-from jax_keel.codegen.expression import Load, walk
 from jax_keel.codegen.index import ZERO, Axis, Index
 from jax_keel.codegen.llvm.instructions import Reg
 from jax_keel.codegen.lowering import Lowering, convert
 from jax_keel.codegen.point import Point, assemble, counter, registers
-from jax_keel.codegen.strips import MOST_LANES, Strips, cycles, place_of, vector_at
+from jax_keel.codegen.strips import MOST_LANES, Strips, cycles, place_of, reuses, vector_at
 from jax_keel.codegen.types import BOOL
 from jax_keel.ir import dtypes, ops
 from jax_keel.ir.kernel import Kernel
-from jax_keel.machine.target import CYCLE_SECONDS, Target
+from jax_keel.machine import costs, splitting
+from jax_keel.machine.target import Target
 
 # Up to this many vectors of running values stay in registers.
 _REGISTER_VECTORS = 2
 # More are cut into strips that the hardware can prefetch, and whose running values stay in the first-level cache.
 _STRIP_BYTES = 4096
 _LEAST_STRIP_BYTES = 256
-_ENOUGH_CHUNKS = 8
 # Up to this size, scalar code takes less time than a launch does, and one kernel serves every shape.
 _GENERIC_ELEMENTS = 2048
 
@@ -55,18 +54,11 @@ class _Cumulative:
         self.input = convert(Lowering(region).element(op.operands[0], place), self.dtype, self.running)
         self.address = indexing.flatten(place, shape)
         self.output = self.b.buffer(len(region.parameters))
-        # The result may overwrite an operand of which each step reads only the element that it then writes.
-        loads = [node for node, _ in walk([self.input]) if type(node) is Load]
-        barred = {load.buffer for load in loads if load.address != self.address}
-        self.reuses = [
-            (0, buffer)
-            for buffer, operand in enumerate(region.parameters)
-            if buffer not in barred and (operand.size, operand.nbytes) == (op.result.size, op.result.nbytes)
-        ]
+        self.reuses = reuses(region, self.address, [self.input])
 
     def kernel(self) -> Kernel:
         b, vector_bytes = self.b, self.b.target.vector_bytes
-        shared = -(-self.inner.extent * self.outer.extent // (self.lanes * _ENOUGH_CHUNKS))
+        shared = -(-self.inner.extent * self.outer.extent // (self.lanes * splitting.STRIP_CHUNKS))
         per_strip = max(min(shared, _STRIP_BYTES // vector_bytes), _LEAST_STRIP_BYTES // vector_bytes)
         strips = Strips(self.inner, self.lanes, per_strip)
         grid = (self.outer.extent, strips.count)
@@ -82,7 +74,7 @@ class _Cumulative:
                 self._across(point, strips, strip)
         combines = self.lanes.bit_length() if self.inner.extent == 1 else 1
         each_vector = 2 + cycles([self.input]) + 2 * combines * sum([inner.cycles for inner in self.op.regions[0].ops])
-        seconds = self.op.result.size / self.lanes * each_vector * CYCLE_SECONDS
+        seconds = costs.seconds(self.op.result.size / self.lanes * each_vector)
         return b.kernel(chunks=math.prod(grid), seconds=seconds, reuses=self.reuses)
 
     def scalar_kernel(self) -> Kernel:
@@ -90,7 +82,7 @@ class _Cumulative:
         with b.loop(b.begin, b.end) as planes, b.loop(0, b.extent(self.inner.extent)) as columns:
             loops = (self.outer, planes), (self.inner, columns)
             self._across_in_registers(Point(b).at({axis: counter(x.index, axis.extent) for axis, x in loops}, lanes=1))
-        seconds = self.op.result.size * (3 + cycles([self.input])) * CYCLE_SECONDS
+        seconds = costs.seconds(self.op.result.size * (3 + cycles([self.input])))
         return b.kernel(chunks=self.outer.extent, seconds=seconds, reuses=self.reuses)
 
     def _advance(self, running: list[Element], term: Element, has_begun: Reg) -> list[Element]:

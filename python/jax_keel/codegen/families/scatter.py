@@ -15,15 +15,16 @@ import math
 from jax_keel.codegen import elements
 from jax_keel.codegen import index as indexing
 from jax_keel.codegen.builder import KernelBuilder
-from jax_keel.codegen.index import ZERO, Axis, Index
+from jax_keel.codegen.index import ZERO, Index
 from jax_keel.codegen.llvm.instructions import Reg
 from jax_keel.codegen.lowering import Lowering
 from jax_keel.codegen.point import Point, counter, lane_index
-from jax_keel.codegen.strips import MOST_LANES, Strips, cycles, each, place_of, vector_at
+from jax_keel.codegen.strips import MOST_LANES, Span, Strips, cycles, vector_at
 from jax_keel.codegen.types import BOOL, I32, I64, U32, U64, integer
 from jax_keel.ir import ops
 from jax_keel.ir.kernel import Kernel
-from jax_keel.machine.target import CYCLE_SECONDS, Target
+from jax_keel.machine import costs, splitting
+from jax_keel.machine.target import Target
 
 # The bits of a mask.
 _BLOCK = 64
@@ -32,7 +33,6 @@ _UNROLLED = 4
 _STRIP_BYTES = 2048
 # Every range of target rows reads all indices. It must have this many cycles of work for each index that it reads.
 _CYCLES_PER_SCAN = 6
-_MOST_CHUNKS_BY_ROWS = 16
 
 
 def schedule(fusion: ops.Fusion, target: Target) -> Kernel:
@@ -70,7 +70,7 @@ class _Scatter:
         self.offsets = self.b.stack(_BLOCK * self.offset_type.size)
         # Single elements are computed as vectors too, with their indices, and wait here.
         is_scalar = self.columns.extent * self.rows.extent == 1
-        self.stashes = [self.b.stack(_BLOCK * dtype.size) for dtype in self.dtypes if is_scalar]
+        self.staged = [self.b.stack(_BLOCK * dtype.size) for dtype in self.dtypes if is_scalar]
 
     def _lay_out(self, extents: tuple[int, ...]) -> tuple[tuple[Index, ...], list[Index]]:
         """Sorts the updates' axes into four loops. Gives the place in the updates, and in the result less the start."""
@@ -101,17 +101,12 @@ class _Scatter:
             first -= 1
         self.columns_are_fixed = all(dimension_of[axis] not in self.moving for axis in inner[first:])
 
-        place, loops = [ZERO] * len(extents), []
-        for group in (outer, entries, inner[:first], inner[first:]):
-            shape = [extents[axis] for axis in group]
-            loops.append(Axis(math.prod(shape)))
-            for axis, at in zip(group, place_of(loops[-1], shape), strict=True):
-                place[axis] = at
+        loops, place = indexing.group_axes(extents, (outer, entries, inner[:first], inner[first:]))
         self.outer, self.entries, self.rows, self.columns = loops
         within = [ZERO] * len(self.shape)
         for axis, dimension in dimension_of.items():
             within[dimension] = place[axis]
-        return tuple(place), within
+        return place, within
 
     def kernel(self) -> Kernel:
         b = self.b
@@ -124,17 +119,16 @@ class _Scatter:
         self.owned = max((d for d in self.moving if self.window[d] == 1), key=self.shape.__getitem__, default=None)
         ranges = 1
         if self.owned is not None:
-            room = _MOST_CHUNKS_BY_ROWS // (self.outer.extent * self.strips.count)
+            room = splitting.COSTLY_CHUNKS // (self.outer.extent * self.strips.count)
             worth = int(window_cycles / self.strips.count / _CYCLES_PER_SCAN)
             ranges = 1 << max(min(room, worth, self.shape[self.owned]), 1).bit_length() - 1
         self.ranges = ranges
 
         grid = (self.outer.extent, self.strips.count, ranges)
         with b.loop(b.begin, b.end) as loop:
-            chunk = counter(loop.index, math.prod(grid))
-            outer, self.strip, self.range = indexing.unflatten(chunk, grid)
+            outer, self.strip, self.range = indexing.unflatten(counter(loop.index, math.prod(grid)), grid)
             self._blocks(Point(b).at({self.outer: outer}))
-        seconds = self.outer.extent * self.entries.extent * window_cycles * CYCLE_SECONDS
+        seconds = costs.seconds(self.outer.extent * self.entries.extent * window_cycles)
         return b.kernel(chunks=math.prod(grid), seconds=seconds, updates=self.pairs)
 
     def _blocks(self, point: Point) -> None:
@@ -178,7 +172,7 @@ class _Scatter:
                     update(loop.index + step)
             return [wanted.like(0)]
 
-        if self.stashes and self.entries.extent >= _BLOCK:
+        if self.staged and self.entries.extent >= _BLOCK:
             # Finding a bit takes as long as updating one element.
             (wanted,) = b.choose((~wanted).eq(0), take_all, lambda: [wanted])
         b.repeat([wanted], lambda carried: carried[0].ne(0), take_lowest)
@@ -188,8 +182,7 @@ class _Scatter:
         b, point = self.b, vector_at(outer, self.entries, entry, lanes)
         wanted, offset = b.constant(BOOL, 1), b.constant(self.offset_type, 0)
         for dimension, node in self.starts.items():
-            start = point.value(node)
-            assert isinstance(start, Reg)
+            start = point.register(node)
             # A negative start is a huge unsigned one.
             unsigned = U64 if start.type.bits == 64 or self.offset_type is I64 else U32
             start = start.to(unsigned)
@@ -202,8 +195,8 @@ class _Scatter:
             offset += start.to(self.offset_type) * indexing.strides(self.shape)[dimension]
         slot = point.index(entry - block)
         b.store(b.splat(offset, lanes), b.offset(self.offsets, self.offset_type, slot))
-        for dtype, node, stash in zip(self.dtypes, self.updates, self.stashes, strict=False):
-            point.store(dtype, point.value(node), stash, entry - block + lane_index(lanes))
+        for dtype, node, stage in zip(self.dtypes, self.updates, self.staged, strict=False):
+            point.store(dtype, point.value(node), stage, entry - block + lane_index(lanes))
         return b.splat(wanted, lanes).bitcast(integer(lanes, signed=False)).to(U64) << slot.bitcast(U64)
 
     def _update(self, point: Point, slot: Reg) -> None:
@@ -212,9 +205,9 @@ class _Scatter:
         address = self.address + counter(offset, size - self.address.high if self.address.high < size else 1)
 
         def combine(at: Point, _: Index) -> None:
-            if self.stashes:
-                stashes = zip(self.dtypes, self.stashes, strict=True)
-                values = [at.load(dtype, stash, _BLOCK, counter(slot, _BLOCK)) for dtype, stash in stashes]
+            if self.staged:
+                staged = zip(self.dtypes, self.staged, strict=True)
+                values = [at.load(dtype, stage, _BLOCK, counter(slot, _BLOCK)) for dtype, stage in staged]
             else:
                 values = [at.value(node) for node in self.updates]
             targets = list(zip(self.dtypes, self.buffers, strict=True))
@@ -224,4 +217,4 @@ class _Scatter:
             for (dtype, buffer), value in zip(targets, values, strict=True):
                 at.store(dtype, value, buffer, address)
 
-        each(point, self.rows, lambda row: self.strips.sweep(row, self.strip, combine))
+        Span.whole(point, self.rows).each(point, lambda row, _: self.strips.sweep(row, self.strip, combine))

@@ -23,7 +23,8 @@ from jax_keel.ir import dtypes, ops
 from jax_keel.ir.dtypes import DType
 from jax_keel.ir.graph import Graph
 from jax_keel.ir.kernel import Kernel
-from jax_keel.machine.target import CYCLE_SECONDS, Target
+from jax_keel.machine import costs
+from jax_keel.machine.target import Target
 
 # A step of a merge waits for a load, the comparator and a conditional move.
 _STEP_CYCLES = 12
@@ -89,7 +90,7 @@ def schedule(fusion: ops.Fusion, target: Target) -> Kernel:
             for number, result in enumerate(region.results, len(region.parameters)):
                 value = source.value(inputs[result.index])
                 point.store(result.dtype, value, b.buffer(number), indexing.flatten(place, shape))
-    return b.kernel(chunks=rows.extent, seconds=op.result.size * (passes + 1) * _STEP_CYCLES * CYCLE_SECONDS)
+    return b.kernel(chunks=rows.extent, seconds=costs.seconds(op.result.size * (passes + 1) * _STEP_CYCLES))
 
 
 def _merge_runs(point: Point, comparator: Graph, keys: dict[int, _Column], positions: _Column, level: Reg) -> None:

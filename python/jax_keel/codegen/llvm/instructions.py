@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jax_keel.codegen.types import BOOL, I32, I64, POINTER, Type
-from jax_keel.machine.target import Target
+from jax_keel.machine.target import ALIGNMENT, Target
 
 if TYPE_CHECKING:
     from jax_keel.codegen.builder import Builder
@@ -467,14 +467,14 @@ class Instructions:
     def _mask(self, mask: Reg | None, lanes: int) -> Reg:
         return self.splat(self.constant(BOOL, 1) if mask is None else mask, lanes)
 
-    def prefetch(self, pointer: Reg, *, write: bool = False) -> None:
-        hints = [self.constant(I32, hint) for hint in (write, 3, 1)]
+    def prefetch(self, pointer: Reg) -> None:
+        hints = [self.constant(I32, hint) for hint in (0, 3, 1)]  # To be read, in every cache, as data.
         self.block.lines.append(self.call_text("llvm.prefetch.p0", [pointer, *hints], "void"))
 
     def stack(self, size: int) -> Reg:
         """Bytes on the stack, aligned for any vector. Anything past a few KiB belongs in worker scratch."""
         pointer = self.fresh(POINTER, 1, self.entry)
-        self.entry.lines.insert(0, f"{pointer.name} = alloca [{size} x i8], align 64")
+        self.entry.lines.insert(0, f"{pointer.name} = alloca [{size} x i8], align {ALIGNMENT}")
         return pointer
 
     def table(self, values: np.ndarray) -> Reg:
@@ -482,5 +482,5 @@ class Instructions:
         data = values.tobytes()
         name = f"@table_{digest(data)}"
         escaped = "".join(f"\\{byte:02X}" for byte in data)
-        self.declarations.add(f'{name} = private constant [{len(data)} x i8] c"{escaped}", align 64')
+        self.declarations.add(f'{name} = private constant [{len(data)} x i8] c"{escaped}", align {ALIGNMENT}')
         return Reg(self, name, POINTER, 1, self.entry)

@@ -16,6 +16,7 @@ from jax_keel.ir.axes import Shape
 from jax_keel.ir.dtypes import DType
 from jax_keel.ir.graph import Value
 from jax_keel.ir.rewrite import rule, rules_in
+from jax_keel.machine import costs
 
 _LARGEST_RADIX = 61
 # Up to this length the handler's two arrays of vectors stay in the second-level cache.
@@ -23,7 +24,7 @@ _LONGEST = 2048
 # Fewer transforms than this leave lanes idle, which matters from this length on.
 _FULL_LANES = 4
 _SHORTEST_SPLIT = 64
-_SECONDS_PER_ELEMENT_AND_LEVEL = 2e-10
+_CYCLES_PER_ELEMENT_AND_LEVEL = 0.67
 
 
 @rule(ops.Fft)
@@ -81,7 +82,7 @@ def _call(x: Value, length: int, factors: np.ndarray | None, dtype: DType, size:
         [(dtype, (size,))],
         call_target_name="keel_fft",
         backend_config={name: np.asarray(value)[()] for name, value in {"inner": 1, "real": False, **config}.items()},
-        seconds=x.nbytes / 8 * (math.log2(length) + 4) * _SECONDS_PER_ELEMENT_AND_LEVEL,
+        seconds=costs.seconds(x.nbytes / 8 * (math.log2(length) + 4) * _CYCLES_PER_ELEMENT_AND_LEVEL),
     ).result
 
 

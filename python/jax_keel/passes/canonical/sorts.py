@@ -17,10 +17,10 @@ from jax_keel.ir import dtypes, ops, regions
 from jax_keel.ir.dtypes import BF16, F16, F32, I32, U32
 from jax_keel.ir.graph import Graph, Value, collect
 from jax_keel.ir.rewrite import Replacement, rule, rules_in
+from jax_keel.machine import costs
 
 # For each element that is sorted, and for each that top-k only looks at.
-_SORT_SECONDS = 5e-9
-_SCAN_SECONDS = 2e-10
+_SORT_CYCLES, _SCAN_CYCLES = 16.7, 0.67
 
 
 class _Key(NamedTuple):
@@ -130,7 +130,7 @@ def _take_least(operands: Sequence[Value], words: Sequence[Value], axis: int, co
     others = [other for other in range(len(shape)) if other != axis]
     rows = math.prod(shape[other] for other in others)
     flat = [ops.reshape(ops.transpose(word, [*others, axis]), (rows, shape[axis])) for word in words]
-    seconds = rows * (count * _SORT_SECONDS + shape[axis] * _SCAN_SECONDS)
+    seconds = rows * costs.seconds(count * _SORT_CYCLES + shape[axis] * _SCAN_CYCLES)
     order = ops.CustomCall(flat, [(I32, (rows, count))], call_target_name="keel_argsort", seconds=seconds).result
     order = ops.reshape(order, [*[shape[other] for other in others], count])
     order = ops.transpose(order, np.argsort([*others, axis]).tolist())

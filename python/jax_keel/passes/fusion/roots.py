@@ -14,6 +14,7 @@ from itertools import accumulate
 from jax_keel.analysis.hashing import operation
 from jax_keel.ir import ops
 from jax_keel.ir.graph import PARAMETER, Graph, Op, Value
+from jax_keel.machine.costs import KERNEL_CYCLES, ROUND_TRIP_BANDWIDTH, TYPICAL_LANES
 from jax_keel.machine.target import ALIGNMENT
 from jax_keel.passes.fusion.growth import NO_GROWTH, Growth
 from jax_keel.passes.fusion.relation import SAME, Relation, through_view
@@ -35,10 +36,6 @@ SHORT_FOLD = 32
 REDONE_CYCLES = 24
 # A running sum goes one vector at a time, so a longer chain than this would wait on itself. It works in place anyway.
 CUMULATED_CYCLES = 30
-# A rough machine, on purpose the same for every target.
-_LANES = 8
-_BYTES_PER_CYCLE = 16
-_KERNEL_CYCLES = 400
 
 _OWN_FAMILIES: dict[type[Op], ops.Family] = {ops.Scatter: "scatter", ops.Cumulative: "cumulative", ops.Sort: "sort"}
 
@@ -174,7 +171,7 @@ class Roots:
             return
         count, cycles = (1, op.cycles) if isinstance(op, ops.Map) else (0, 0.0)
         if not isinstance(op, (ops.Map, ops.StridedView, ops.DynamicSlice)):
-            count, cycles = 2, _LANES if isinstance(op, ops.Gather) else 1.0
+            count, cycles = 2, TYPICAL_LANES if isinstance(op, ops.Gather) else 1.0
         leaves: set[Value] = set()
         size = op.results[0].size
         for operand in set(op.operands):
@@ -354,7 +351,7 @@ class Roots:
         if cost.ops * (ways - 1) > MAX_REPEATED_OPS:
             return False
         leaf_bytes = sum([leaf.nbytes if leaf.size <= size else size * leaf.dtype.size for leaf in cost.leaves])
-        arithmetic = max(count - size, 0) * cost.cycles / _LANES if size > 1 else 0
-        repeating = arithmetic / 2 + (ways - 1) * leaf_bytes / _BYTES_PER_CYCLE
+        arithmetic = max(count - size, 0) * cost.cycles / TYPICAL_LANES if size > 1 else 0
+        repeating = arithmetic / 2 + (ways - 1) * leaf_bytes / ROUND_TRIP_BANDWIDTH
         # Without the one term that does not grow with the shape, generic code decides alike for all.
-        return repeating <= ways * nbytes / _BYTES_PER_CYCLE + (0 if self.generic and size > 1 else _KERNEL_CYCLES)
+        return repeating <= ways * nbytes / ROUND_TRIP_BANDWIDTH + (0 if self.generic and size > 1 else KERNEL_CYCLES)

@@ -13,10 +13,10 @@ from jax_keel.ir import dtypes, ops
 from jax_keel.ir.editing import take_over
 from jax_keel.ir.graph import Graph, Value
 from jax_keel.ir.rewrite import Replacement, rewrite, rule
+from jax_keel.machine.splitting import DOT_BLOCKS
 from jax_keel.machine.target import Target
 
-# A result with this many blocks, of a size at which packing costs little, keeps any number of threads busy.
-WANTED_BLOCKS = 32
+# The size of a block of results at which packing costs little.
 BLOCK_ROWS, BLOCK_COLUMNS = 192, 128
 # A part of a split sum has at least this many steps, and one for each so many of its results: the parts make a round
 # trip through memory, and the larger they are the further it is.
@@ -163,7 +163,7 @@ def _split_depth(dot: ops.Contraction) -> Value | None:
     size = dot.sizes
     narrow, wide = sorted((size.lhs, size.rhs))
     blocks = size.batch * -(-wide // BLOCK_ROWS) * -(-narrow // BLOCK_COLUMNS)
-    wanted = min(WANTED_BLOCKS // blocks, size.depth // max(LEAST_STEPS, dot.result.size // RESULTS_PER_STEP))
+    wanted = min(DOT_BLOCKS // blocks, size.depth // max(LEAST_STEPS, dot.result.size // RESULTS_PER_STEP))
     if wanted < 2:
         return None
     _merge_depth(dot)

@@ -7,11 +7,10 @@ import math
 from jax_keel.analysis.numerics import accumulator, arithmetic_type
 from jax_keel.ir import ops
 from jax_keel.ir.rewrite import Replacement, rule, rules_in
+from jax_keel.machine.splitting import FOLD_BLOCKS
 
 # A fold of fewer elements than this is over before a second thread would help.
 PARALLEL_FOLD = 1 << 15
-# Independent pieces that a large fold should have: enough for many threads, whatever this machine has.
-WANTED_PIECES = 64
 # The most steps in one block, along rows (where many lanes share them) and down columns. This bounds a dot's
 # rounding error, and keeps the rows that a column sweep revisits in cache.
 ROW_STEPS = 1 << 16
@@ -40,8 +39,8 @@ def _block_count(op: ops.Fold) -> int:
         is_wide = columns > COLUMNS and steps * columns > 1 << 16
         longest = WIDE_COLUMN_STEPS if is_wide else COLUMN_STEPS
     blocks = -(-steps // longest)
-    if pieces < WANTED_PIECES // 4:
-        blocks = max(blocks, min(WANTED_PIECES // pieces, steps * rows // (PARALLEL_FOLD // 4), steps // 32))
+    if pieces < FOLD_BLOCKS // 4:
+        blocks = max(blocks, min(FOLD_BLOCKS // pieces, steps * rows // (PARALLEL_FOLD // 4), steps // 32))
     return blocks
 
 

@@ -9,11 +9,10 @@ import numpy as np
 from jax_keel.ir import dtypes, ops
 from jax_keel.ir.graph import types_of
 from jax_keel.ir.rewrite import Replacement, rule, rules_in
+from jax_keel.machine import costs
 
 _PREFIXES = {dtypes.F32: "s", dtypes.F64: "d", dtypes.C64: "c", dtypes.C128: "z"}
 _LETTERS = {transposition: letter for letter, transposition in ops.TRANSPOSITIONS.items()}
-# For devices to meet, and for each byte that they move.
-_MEETING_SECONDS, _SECONDS_PER_BYTE = 1e-6, 1e-10
 
 
 @rule(ops.LinearAlgebra)
@@ -45,7 +44,8 @@ def call_the_runtime(op: ops.Communication) -> Replacement:
         config: dict[str, Any] = {"groups": sum(op.groups, ()), "sizes": list(map(len, op.groups))}
         config |= {"sources": op.senders} if isinstance(op, ops.SendBlock) else {}
         call.backend_config = {name: np.array(numbers, np.int64) for name, numbers in config.items()}
-        call.seconds = sum(_MEETING_SECONDS + _SECONDS_PER_BYTE * x.nbytes * len(op.groups[0]) for x in op.operands)
+        moved = sum(x.nbytes for x in op.operands) * len(op.groups[0])
+        call.seconds = costs.seconds(len(op.operands) * costs.HANDLER_CYCLES, copied=moved)
     if isinstance(op, ops.SumBlocks):
         call.updates, call.background = tuple((x.index, x.index) for x in op.results), op.background
     return call.results

@@ -5,14 +5,14 @@ from __future__ import annotations
 from jax_keel.ir import ops
 from jax_keel.ir.graph import Value, clone
 from jax_keel.ir.rewrite import rule, rules_in
+from jax_keel.machine import costs, splitting
 
 # With fewer elements than this, a scatter is over before the further kernels have paid for themselves.
 _LEAST_UPDATES = 1 << 18
-_BLOCKS = 8
 # The blocks' own arrays, together, are at most this share of the updates.
 _SHARE = 1 / 8
 # Two blocks' arrays lie this far apart, so that their threads never write one pair of cache lines.
-_GAP_BYTES = 128
+_GAP_BYTES = 2 * costs.LINE_BYTES
 
 
 @rule(ops.Scatter)
@@ -32,18 +32,19 @@ def scatter_in_blocks(op: ops.Scatter) -> Value | None:
     # Complex products and extremes have no such identity, and some 8-bit floats lack a zero or an infinity.
     if (x.dtype.is_complex and op.combiner != "add") or (x.dtype.is_float and x.dtype.bits < 16):
         return None
-    if updates.size < _LEAST_UPDATES or _BLOCKS * x.size > _SHARE * updates.size or updates.shape[0] < _BLOCKS**2:
+    blocks = splitting.SCATTER_BLOCKS
+    if updates.size < _LEAST_UPDATES or blocks * x.size > _SHARE * updates.size or updates.shape[0] < blocks**2:
         return None
-    length, rest = divmod(updates.shape[0], _BLOCKS)
+    length, rest = divmod(updates.shape[0], blocks)
 
     def in_blocks(array: Value) -> Value:
-        return ops.reshape(ops.slice_axis(array, 0, 0, _BLOCKS * length), (_BLOCKS, length, *array.shape[1:]))
+        return ops.reshape(ops.slice_axis(array, 0, 0, blocks * length), (blocks, length, *array.shape[1:]))
 
     # Only the first copy in each block is used. Next to a large array, the gap does not matter.
     copies = 1 if x.nbytes > 32 * _GAP_BYTES else 1 + -(-_GAP_BYTES // x.nbytes)
     identity = ops.constant(ops.neutral(op.combiner, x.dtype), x.dtype)
     parts = ops.scatter(
-        ops.broadcast_in_dim(identity, (_BLOCKS, copies, *x.shape), ()),
+        ops.broadcast_in_dim(identity, (blocks, copies, *x.shape), ()),
         in_blocks(indices),
         in_blocks(updates),
         op.combiner,
@@ -57,7 +58,7 @@ def scatter_in_blocks(op: ops.Scatter) -> Value | None:
     total = ops.combine(op.combiner, x, ops.reduce(ops.slice_axis(parts, 1, 0, 1), (0, 1), op.combiner, identity))
     if not rest:
         return total
-    last = [ops.slice_axis(array, 0, _BLOCKS * length, array.shape[0]) for array in (indices, updates)]
+    last = [ops.slice_axis(array, 0, blocks * length, array.shape[0]) for array in (indices, updates)]
     return clone(op, [total, *last]).result
 
 

@@ -24,7 +24,7 @@ def schedule(fusion: ops.Fusion, target: Target) -> Kernel:
     assert isinstance(dot, ops.Contraction)
     lowering = Lowering(region)
     plain = tiling.choose(problem.pose(dot, lowering, target), target)
-    if plain.cycles > _LEAST_WINOGRAD_CYCLES and (filtering := filters.recognise(dot, lowering)):
+    if plain.cycles > _LEAST_WINOGRAD_CYCLES and (filtering := filters.recognise(dot, lowering, target)):
         fewer = winograd.choose(filtering, target)
         if fewer and fewer.score < _WINOGRAD_SHARE * plain.score:
             return winograd.Patches(filtering, fewer, region, dot, target).kernel()

@@ -12,14 +12,15 @@ from jax_keel.codegen.families.contraction.epilogue import Epilogue
 from jax_keel.codegen.families.contraction.micro import ROW_OFFSETS, Product, Tile
 from jax_keel.codegen.families.contraction.operands import Left, Right
 from jax_keel.codegen.families.contraction.results import Results
-from jax_keel.codegen.families.contraction.spans import Span
-from jax_keel.codegen.families.contraction.tiling import Reading, Tiling, round_up
+from jax_keel.codegen.families.contraction.tiling import Reading, Tiling
 from jax_keel.codegen.llvm.instructions import Reg
 from jax_keel.codegen.point import Point, counter
+from jax_keel.codegen.strips import Span
 from jax_keel.codegen.types import I64
 from jax_keel.ir import ops
 from jax_keel.ir.graph import Graph
 from jax_keel.ir.kernel import Kernel
+from jax_keel.machine.splitting import round_up
 from jax_keel.machine.target import Target
 
 # The last strip repeats its last row to fill the tile, unless that wastes more than this part of all the work.
@@ -38,24 +39,20 @@ class Blocks:
 
     def kernel(self) -> Kernel:
         b, tiling, problem = self.b, self.tiling, self.problem
-        grid = (
-            problem.batch.extent,
-            -(-problem.columns.extent // tiling.columns),
-            -(-problem.rows.extent // tiling.rows),
-        )
+        column_blocks = -(-problem.columns.extent // tiling.columns)
+        grid = problem.batch.extent, column_blocks, -(-problem.rows.extent // tiling.rows)
         with b.when(b.load(I64, self.held) < 0):
             self.left.start()
             self.results.start()
         with b.loop(b.begin, b.end) as loop:
             number = loop.index // grid[2]
-            chunk = counter(loop.index, math.prod(grid))
-            batch, column_block, row_block = indexing.unflatten(chunk, grid)
+            batch, column_block, row_block = indexing.unflatten(counter(loop.index, math.prod(grid)), grid)
             point = Point(b).at({problem.batch: batch})
             rows = Span.block(point, problem.rows, tiling.rows, row_block)
             columns = Span.block(point, problem.columns, tiling.columns, column_block)
             self._fill_rows(point, rows, columns)
             if tiling.depth >= problem.depth.extent:
-                steps = Span.block(point, problem.depth, tiling.depth, indexing.ZERO)
+                steps = Span.whole(point, problem.depth)
                 # Chunks that differ only in their rows follow each other, and share what this prepares.
                 with b.when(b.load(I64, self.held).ne(number)):
                     self._prepare(point, columns, steps)
@@ -122,12 +119,12 @@ class Blocks:
         rows.pieces(b, results.band, multiply_band)
 
     def _call_tiles(self, product: Product, height: int, columns: Span) -> None:
-        b, type_, width, is_paired = self.b, self.results.type, self.tiling.tile.columns, self.problem.is_paired
+        b, type_, width, row = self.b, self.results.type, self.tiling.tile.columns, self.problem.micro_kernel
         whole, rest = divmod(columns.axis.extent, width)
         is_short = height < self.tiling.tile.rows
         if whole:
             with b.when(product.panels > 0) if rest else contextlib.nullcontext():
-                b.call(micro.multiply(b.target, type_, Tile(height, width, is_short), is_paired), product)
+                b.call(micro.multiply(b.target, row, Tile(height, width, is_short)), product)
         if rest:
             if not self.results.is_direct and self.right.reading is not Reading.IN_PLACE:
                 # Scratch has room for whole vectors.
@@ -140,4 +137,4 @@ class Blocks:
                     stream_count=b.extent(0),
                     panels=b.extent(1),
                 )
-                b.call(micro.multiply(b.target, type_, Tile(height, rest, whole > 0 or is_short), is_paired), last)
+                b.call(micro.multiply(b.target, row, Tile(height, rest, whole > 0 or is_short)), last)

@@ -9,14 +9,13 @@ from jax_keel.codegen import index as indexing
 from jax_keel.codegen.builder import KernelBuilder
 from jax_keel.codegen.expression import Apply, Given, Load, walk
 from jax_keel.codegen.families.contraction.problem import Problem
-from jax_keel.codegen.families.contraction.spans import Span
 from jax_keel.codegen.llvm.instructions import Reg
 from jax_keel.codegen.lowering import Lowering, convert
 from jax_keel.codegen.point import Point
 from jax_keel.ir import ops
 from jax_keel.ir.graph import Graph
 from jax_keel.ir.kernel import Kernel
-from jax_keel.machine.target import CYCLE_SECONDS
+from jax_keel.machine import costs
 
 
 class Epilogue:
@@ -40,18 +39,13 @@ class Epilogue:
     def addend(self) -> int | None:
         """The buffer that is added to the sums element by element, if that is all."""
         node = self.nodes[0]
-        if (
-            len(self.nodes) == 1
-            and type(node) is Apply
-            and isinstance(node.op, ops.Add)
-            and self._sum in node.arguments
-        ):
-            for other in node.arguments:
-                if type(other) is Load and other.address == self.problem.address:
-                    return other.buffer
+        is_sum = len(self.nodes) == 1 and type(node) is Apply and isinstance(node.op, ops.Add)
+        for other in node.children() if is_sum and self._sum in node.children() else ():
+            if type(other) is Load and other.address == self.problem.address:
+                return other.buffer
         return None
 
-    def finish(self, point: Point, span: Span, sums: Reg) -> None:
+    def finish(self, point: Point, span: strips.Span, sums: Reg) -> None:
         """Stores the results along a span, whose sums are consecutive in memory."""
         b, region = self.b, self.region
 
@@ -63,21 +57,9 @@ class Epilogue:
 
         span.vectors(point, self.lanes, finish_vector)
 
-    def _reuses(self) -> list[tuple[int, int]]:
-        """A result may overwrite an operand that only the epilogue reads, and only at the element being stored."""
-        problem, region = self.problem, self.region
-        barred = {node.buffer for node, _ in walk([problem.left, problem.right]) if type(node) is Load}
-        barred |= {load.buffer for load in self.loads if load.address != problem.address}
-        return [
-            (number, buffer)
-            for number, result in enumerate(region.results)
-            for buffer, operand in enumerate(region.parameters)
-            if buffer not in barred and (operand.size, operand.nbytes) == (result.size, result.nbytes)
-        ]
-
     def kernel(self, chunks: int, cycles: float) -> Kernel:
         """The finished kernel, whose sums take `cycles`."""
         finishing = strips.cycles(self.nodes) * self.dot.result.size / self.lanes
         flops = 2 * math.prod(self.dot.iteration_space()[0])
-        seconds = (cycles + finishing) * CYCLE_SECONDS
-        return self.b.kernel(chunks=chunks, seconds=seconds, flops=flops, reuses=self._reuses())
+        reuses = strips.reuses(self.region, self.problem.address, self.nodes, [self.problem.left, self.problem.right])
+        return self.b.kernel(chunks=chunks, seconds=costs.seconds(cycles + finishing), flops=flops, reuses=reuses)

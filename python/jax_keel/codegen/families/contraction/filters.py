@@ -8,11 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from jax_keel.codegen import index as indexing
+from jax_keel.codegen import isa
 from jax_keel.codegen.expression import Load
 from jax_keel.codegen.families.contraction.problem import Problem
 from jax_keel.codegen.index import Atom, Axis, Index
 from jax_keel.codegen.lowering import Lowering, operand_places
 from jax_keel.ir import dtypes, ops
+from jax_keel.machine.target import Target
 
 TAPS = 3
 
@@ -43,7 +45,7 @@ def bind(axes: Sequence[Axis], flat: Index) -> dict[Atom, Index]:
     return dict(zip(axes, indexing.unflatten(flat, [axis.extent for axis in axes]), strict=True))
 
 
-def recognise(dot: ops.Contraction, lowering: Lowering) -> Filtering | None:
+def recognise(dot: ops.Contraction, lowering: Lowering, target: Target) -> Filtering | None:
     lhs, rhs = dot.operands
     if not dot.allows_winograd or lhs.shape.count(TAPS) < 2:
         return None
@@ -63,14 +65,13 @@ def recognise(dot: ops.Contraction, lowering: Lowering) -> Filtering | None:
     if len(outputs) != 1:
         return None
     step, address = image.address.stride, indexing.flatten(place[:rank], dot.result.shape)
+    dtype, at, row = lhs.dtype, place[:rank], isa.best(target, (lhs.dtype, lhs.dtype), lhs.dtype, depth=1)
     for is_gradient, (window, grid) in enumerate(((summed, free), (free, summed))):
         for *taps, channels in itertools.permutations(window) if len(window) == 3 else ():
             positions = [axis for tap in taps for axis in grid if step(axis) == step(tap)]
             is_window = [tap.extent for tap in taps] == [TAPS, TAPS] and step(taps[0]) > step(taps[1]) > 1
             if is_window and step(channels) == 1 and list(map(step, positions)) == list(map(step, taps)):
-                problem = Problem(
-                    lhs.dtype, Axis(1), Axis(1), outputs[0], channels, image, other, place[:rank], address, False
-                )
+                problem = Problem(dtype, Axis(1), Axis(1), outputs[0], channels, image, other, at, address, row)
                 images = [axis for axis in grid if axis not in positions]
                 return Filtering(problem, image, bool(is_gradient), batch, images, positions, taps, summed)
     return None

@@ -6,13 +6,15 @@ import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from jax_keel.codegen import elements
 from jax_keel.codegen.builder import Builder
+from jax_keel.codegen.isa.table import MicroKernel
 from jax_keel.codegen.llvm.instructions import Reg
-from jax_keel.codegen.types import BF16, I64, POINTER, Type
+from jax_keel.codegen.types import I64, POINTER
 from jax_keel.ir.kernel import Code
+from jax_keel.machine.costs import LINE_BYTES
 from jax_keel.machine.target import Target
 
-LINE_BYTES = 64
 # Where a row starts in the left operand, in the sums, and in the streams.
 ROW_OFFSETS = 3
 
@@ -30,12 +32,6 @@ class Tile:
 def row_table_bytes(rows: int, tile: Tile) -> int:
     """The last strip looks at the entries of one more, which may hold anything."""
     return 8 * ROW_OFFSETS * (rows + tile.rows)
-
-
-def add_pair_products(b: Builder, left: Reg, right: Reg, total: Reg) -> Reg:
-    """Each lane of the factors holds two bfloat16, and that lane of the total gains both products."""
-    factors = [factor.bitcast(BF16) for factor in b.unify(left, right)]
-    return b.pure_call("llvm.x86.avx512bf16.dpbf16ps.512", [total, *factors], total.type, total.lanes)
 
 
 class Product(NamedTuple):
@@ -67,13 +63,12 @@ class Product(NamedTuple):
 
 
 @functools.cache
-def multiply(target: Target, type_: Type, tile: Tile, is_paired: bool = False) -> Code:
+def multiply(target: Target, micro_kernel: MicroKernel, tile: Tile) -> Code:
     """Takes the fields of a `Product`."""
     b = Builder(target, [POINTER] * 7 + [I64] * 7)
-    product = Product(*b.parameters)
+    product, type_ = Product(*b.parameters), elements.register_type(micro_kernel.accumulator)
     lanes = target.lanes(type_.size)
     starts = range(0, tile.columns, lanes)
-    multiply_add = add_pair_products if is_paired else Builder.multiply_add
 
     def load(pointer: Reg, start: int) -> Reg:
         return b.load(type_, b.offset(pointer, type_, start), lanes, b.first_lanes(tile.columns - start, lanes))
@@ -110,7 +105,7 @@ def multiply(target: Target, type_: Type, tile: Tile, is_paired: bool = False) -
             step.next = [b.offset(right, type_, product.right_stride)]
             for row in lefts:
                 factor = b.load(type_, b.offset(row, type_, offset))
-                step.next += [multiply_add(b, factor, vector, totals.pop(0)) for vector in vectors]
+                step.next += [micro_kernel.emit(b, factor, vector, totals.pop(0)) for vector in vectors]
         fresh = step.results[1:]
         totals = b.choose(
             product.accumulate.ne(0),

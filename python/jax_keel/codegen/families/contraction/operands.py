@@ -7,21 +7,22 @@ from jax_keel.codegen import index as indexing
 from jax_keel.codegen.builder import KernelBuilder
 from jax_keel.codegen.expression import Load, Node
 from jax_keel.codegen.families.contraction.problem import part, stride, vector_cycles
-from jax_keel.codegen.families.contraction.spans import Span
-from jax_keel.codegen.families.contraction.tiling import LINE_BYTES, Reading, Tiling, round_up
+from jax_keel.codegen.families.contraction.tiling import Reading, Tiling
 from jax_keel.codegen.index import Index
 from jax_keel.codegen.llvm.instructions import Reg
 from jax_keel.codegen.point import Point, counter
+from jax_keel.codegen.strips import Span
 from jax_keel.codegen.transposes import transpose
 from jax_keel.codegen.types import I64
+from jax_keel.machine.costs import LINE_BYTES
+from jax_keel.machine.splitting import round_up
 
 # An operand whose vector costs less than this is loaded and maybe converted, but not computed.
 _CHEAP_CYCLES = 5
 
 
 def store_value(point: Point, node: Node, base: Reg, offset: Reg) -> None:
-    b, value = point.b, point.value(node)
-    assert isinstance(value, Reg)
+    b, value = point.b, point.register(node)
     b.store(b.splat(value, point.lanes), b.offset(base, value.type, offset))
 
 

@@ -5,22 +5,22 @@ Each of the four is one flat axis, however many of the dot's axes it stands for.
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from jax_keel.analysis.numerics import arithmetic_type
 from jax_keel.codegen import index as indexing
+from jax_keel.codegen import isa
 from jax_keel.codegen.expression import Apply, Constant, Load, Lookup, Node, walk
 from jax_keel.codegen.index import Atom, Axis, Index, Quotient
-from jax_keel.codegen.lowering import Lowering, Place, convert, operand_places
+from jax_keel.codegen.isa.table import MicroKernel
+from jax_keel.codegen.lowering import Lowering, Place, apply, convert, operand_places
 from jax_keel.ir import ops
-from jax_keel.ir.dtypes import BF16, F32, F64, U32, DType
+from jax_keel.ir.dtypes import F32, U32, DType
 from jax_keel.ir.graph import Value
+from jax_keel.machine.costs import GATHER_CYCLES
 from jax_keel.machine.target import Target
-
-# Cycles for each lane of a vector whose elements are not neighbours in memory.
-SCATTERED_CYCLES = 1.5
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,8 @@ class Problem:
     # Where the sum lies in the dot's result.
     place: Place
     address: Index
-    # Each step takes two bfloat16 products, and an operand's element is the bits of both factors.
-    is_paired: bool
+    # A step of the depth, and an element of an operand, is one of its groups.
+    micro_kernel: MicroKernel
 
 
 def pose(dot: ops.Contraction, lowering: Lowering, target: Target) -> Iterator[Problem]:
@@ -49,49 +49,47 @@ def pose(dot: ops.Contraction, lowering: Lowering, target: Target) -> Iterator[P
         if extent > 1:
             groups[(natural[axis] >= batched) + (natural[axis] >= lhs_end)].append(axis)
     batch, *free = groups
-    is_paired = target.has_bf16_dot and lhs.dtype is BF16 and dot.result.dtype is not F64 and dot.sizes.depth % 2 == 0
     for side in sorted((0, 1), key=lambda side: free[side][-1:], reverse=True):
         for outer in range(len(free[side])):
-            axes = sorted(batch + free[side][:outer]), free[1 - side], free[side][outer:]
-            yield _problem(dot, lowering, side, axes, is_paired)
+            axes = [sorted(batch + free[side][:outer]), free[1 - side], free[side][outer:]]
+            yield _problem(dot, lowering, side, axes, target)
 
 
-def _problem(
-    dot: ops.Contraction, lowering: Lowering, side: int, groups: Sequence[Sequence[int]], is_paired: bool
-) -> Problem:
+def _problem(dot: ops.Contraction, lowering: Lowering, side: int, groups: list[list[int]], target: Target) -> Problem:
     dtype, shape = arithmetic_type(dot.result.dtype), dot.result.shape
-    place, axes = [indexing.ZERO] * len(shape), []
-    for group in groups:
-        extents = [shape[axis] for axis in group]
-        axes.append(Axis(math.prod(extents)))
-        for axis, at in zip(group, indexing.unflatten(indexing.of(axes[-1]), extents), strict=True):
-            place[axis] = at
+    (batch, rows, columns), place = indexing.group_axes(shape, groups)
     summed = [dot.operands[0].shape[axis] for axis in dot.lhs.contracting]
-    depth = Axis(math.prod(summed) // (1 + is_paired))
-
-    def factors(step: Index) -> list[Node]:
-        places = operand_places(dot, (*place, *indexing.unflatten(step, summed)))
-        return [lowering.element(value, at) for value, at in zip(dot.operands, places, strict=True)]
-
-    step = indexing.of(depth)
-    if is_paired:
-        nodes = list(map(_pair, factors(step * 2), factors(step * 2 + 1)))
-    else:
-        nodes = [convert(node, dot.operands[0].dtype, dtype) for node in factors(step)]
-    (batch, rows, columns), address = axes, indexing.flatten(place, shape)
-    return Problem(dtype, batch, rows, columns, depth, nodes[1 - side], nodes[side], tuple(place), address, is_paired)
+    row = isa.best(target, (dot.operands[1 - side].dtype, dot.operands[side].dtype), dtype, dot.sizes.depth)
+    depth = Axis(dot.sizes.depth // row.depth_group)
+    steps = [indexing.unflatten(indexing.of(depth) * row.depth_group + k, summed) for k in range(row.depth_group)]
+    places = zip(*[operand_places(dot, (*place, *step)) for step in steps], strict=True)
+    pairs = zip(dot.operands, places, strict=True)
+    nodes = [_group([lowering.element(x, at) for at in group], x.dtype, dtype) for x, group in pairs]
+    address = indexing.flatten(place, shape)
+    return Problem(dtype, batch, rows, columns, depth, nodes[1 - side], nodes[side], place, address, row)
 
 
-def _pair(low: Node, high: Node) -> Node:
-    """A float32 with the bits of two bfloat16. It is only ever moved."""
-    if type(low) is Load and type(high) is Load and (high.buffer, high.address) == (low.buffer, low.address + 1):
-        if all(number % 2 == 0 for number in (low.address.constant, *low.address.terms.values())):
-            return Load(F32, low.buffer, low.size // 2, low.address // 2)
-    word = Value(U32, ())
-    to_bits = ops.bitcast_convert(Value(F32, ()), U32).producer
-    low, high = (Apply(to_bits, [convert(node, BF16, F32)]) for node in (low, high))
-    low = Apply(ops.ShiftRightLogical.of(word, word).producer, [low, Constant(U32, 16)])
-    return Apply(ops.bitcast_convert(word, F32).producer, [Apply(ops.Or.of(word, word).producer, [low, high])])
+def _group(nodes: list[Node], dtype: DType, lane: DType) -> Node:
+    """One element converted to a lane's type, or the bits of several bfloat16 or integers that fill 32 bits."""
+    first, count = nodes[0], len(nodes)
+    if count == 1:
+        return convert(first, dtype, lane)
+    if type(first) is Load and all(x % count == 0 for x in (first.address.constant, *first.address.terms.values())):
+        run = [(first.buffer, first.address + k) for k in range(count)]
+        if run == [type(node) is Load and (node.buffer, node.address) for node in nodes]:
+            return Load(lane, first.buffer, first.size // count, first.address // count)
+    fields = []
+    for k, node in enumerate(reversed(nodes)):
+        if dtype.is_float:
+            top = _bitcast(convert(node, dtype, F32), F32, U32)
+        else:
+            top = apply(ops.ShiftLeft, U32, convert(node, dtype, U32), Constant(U32, 32 - dtype.bits))
+        fields.append(apply(ops.ShiftRightLogical, U32, top, Constant(U32, k * dtype.bits)) if k else top)
+    return _bitcast(functools.reduce(lambda high, low: apply(ops.Or, U32, low, high), fields), U32, lane)
+
+
+def _bitcast(node: Node, source: DType, to: DType) -> Node:
+    return Apply(ops.BitcastConvert([Value(source, ())], [(to, ())]), [node])
 
 
 def depends(atom: Atom, axis: Axis) -> bool:
@@ -133,7 +131,7 @@ def vector_cycles(root: Node, axis: Axis, lanes: int) -> float:
         if type(node) is Apply:
             cycles += times * node.op.cycles
         elif type(node) is Load:
-            cycles += times * (1 if is_contiguous(node.address, axis, lanes) else SCATTERED_CYCLES * lanes)
+            cycles += times * (1 if is_contiguous(node.address, axis, lanes) else GATHER_CYCLES * lanes)
         else:
             cycles += times * len(node.indices())
     return cycles

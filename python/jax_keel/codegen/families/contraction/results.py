@@ -6,12 +6,13 @@ from jax_keel.codegen import index as indexing
 from jax_keel.codegen.builder import KernelBuilder
 from jax_keel.codegen.families.contraction.epilogue import Epilogue
 from jax_keel.codegen.families.contraction.problem import stride
-from jax_keel.codegen.families.contraction.spans import Span
-from jax_keel.codegen.families.contraction.tiling import Tiling, round_up
+from jax_keel.codegen.families.contraction.tiling import Tiling
 from jax_keel.codegen.llvm.instructions import Reg
 from jax_keel.codegen.point import Point
+from jax_keel.codegen.strips import Span
 from jax_keel.codegen.transposes import transpose
 from jax_keel.codegen.types import POINTER
+from jax_keel.machine.splitting import round_up
 
 
 class Results:

@@ -9,28 +9,17 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from jax_keel.codegen.expression import Load
-from jax_keel.codegen.families.contraction.micro import LINE_BYTES, Tile
-from jax_keel.codegen.families.contraction.problem import (
-    SCATTERED_CYCLES,
-    Problem,
-    depends,
-    is_contiguous,
-    part,
-    stride,
-    vector_cycles,
-)
+from jax_keel.codegen.families.contraction.micro import Tile
+from jax_keel.codegen.families.contraction.problem import Problem, depends, is_contiguous, part, stride, vector_cycles
+from jax_keel.codegen.isa.table import MicroKernel
+from jax_keel.machine.costs import GATHER_CYCLES, LINE_BYTES, REREAD_CYCLES
+from jax_keel.machine.splitting import round_up, score
 from jax_keel.machine.target import Target
 
-# Each row of a tile takes a general register, of which x86 has few.
-MOST_ROWS = 8
-# A sum's next FMA waits four cycles for its last, and a loop that tight cannot make up for any delay.
-FMA_LATENCY = 4.8
 # Cycles for entering and leaving a tile's loop, a chunk, and one entry of a table.
 TILE_CYCLES, CHUNK_CYCLES, TABLE_CYCLES = 12, 300, 6
 # Cycles for each vector that is stored into a packed block, and that is transposed.
 PACK_CYCLES, TRANSPOSE_CYCLES = 3.5, 2.5
-# Cycles for each byte of an operand that is read once more, from beyond the core's own caches.
-REREAD_CYCLES = 0.03
 # The sizes of blocks that are tried. A left operand whose every step is in another cache line gets shorter ones.
 BLOCK_ROWS, BLOCK_COLUMNS = (24, 48, 96, 192, 384, 768), (32, 64, 128, 256, 512)
 BLOCK_DEPTHS, STRIDED_BLOCK_DEPTHS = (256, 512, 1024), (64, 128, 256, 512)
@@ -38,12 +27,6 @@ BLOCK_DEPTHS, STRIDED_BLOCK_DEPTHS = (256, 512, 1024), (64, 128, 256, 512)
 # runs of as many lines as the CPU's prefetchers follow at once.
 STREAMED_ROWS, STREAMS = 16, 16
 STREAMED_COLUMNS = (256, 512, 1024)
-# How much the time with each number of threads counts. A split must serve all, since it cannot follow the count.
-THREAD_WEIGHTS = {2: 0.9, 8: 0.09, 64: 0.01}
-# A thread is not worth less work than this.
-THREAD_CYCLES = 30_000
-# A product of this many cycles pays up to this part more to have a chunk for each of the most threads.
-LONG_CYCLES, WIDE_SPLIT_COST = 100_000_000, 0.03
 # A way of posing the problem whose cycles come this close to the arithmetic's ends the search.
 GOOD_ENOUGH = 1.25
 
@@ -80,31 +63,28 @@ class Tiling:
     score: float
 
 
-def round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple
+def _step_cycles(row: MicroKernel, rows: int, vectors: int) -> float:
+    """For one step along the depth, with two loads a cycle."""
+    return max(rows * vectors * row.cycles, (rows + vectors + 1) / 2, row.latency)
 
 
-def step_cycles(rows: int, vectors: int) -> float:
-    """For one step along the depth, with two FMAs and two loads a cycle."""
-    return max(rows * vectors / 2, (rows + vectors + 1) / 2, FMA_LATENCY)
-
-
-def _arithmetic(rows: int, vectors: int, tile_rows: int, tile_vectors: int) -> float:
+def _arithmetic(row: MicroKernel, rows: int, vectors: int, tile_rows: int, tile_vectors: int) -> float:
     """Cycles for one step along the depth of all tiles, the smaller ones at the edges included."""
     heights = ((tile_rows, rows // tile_rows), (rows % tile_rows, 1))
     widths = ((tile_vectors, vectors // tile_vectors), (vectors % tile_vectors, 1))
-    return sum(m * n * step_cycles(height, width) for height, m in heights for width, n in widths if height and width)
+    return sum(m * n * _step_cycles(row, high, wide) for high, m in heights for wide, n in widths if high and wide)
 
 
-def choose_tile(rows: int, columns: int, lanes: int, target: Target, whole_panels: bool = False) -> tuple[Tile, float]:
-    """The tile, and the cycles of one step along the depth of the whole result."""
+def choose_tile(row: MicroKernel, rows: int, columns: int, target: Target, whole: bool = False) -> tuple[Tile, float]:
+    """The tile, and the cycles of one step along the depth of all tiles. With `whole`, none is cut short."""
+    lanes = target.lanes(row.accumulator.size)
     vectors, usual = -(-columns // lanes), target.vector_registers // 8
     options = []
-    for width in (1, 2, 3, 4, 8):
+    for width in row.widths:
         # Besides the sums, registers hold a row of the right operand and one element of the left.
-        height = 1 if rows == 1 else min((target.vector_registers - 1 - width) // width, rows, MOST_ROWS)
-        if height and width <= vectors and not (whole_panels and vectors % width):
-            cycles = _arithmetic(rows, vectors, height, width)
+        height = 1 if rows == 1 else min((target.vector_registers - 1 - width) // width, rows, row.most_rows)
+        if height and width <= vectors and not (whole and vectors % width):
+            cycles = _arithmetic(row, rows, vectors, height, width)
             # The usual tile is most likely compiled already.
             options.append((cycles * (1 if width == usual else 1.08), -width, height, cycles))
     _, width, height, cycles = min(options)
@@ -163,16 +143,6 @@ def _right_penalty(problem: Problem, columns: int, depth: int, target: Target) -
     return unaligned + (0.25 if step % 2048 == 0 else 0.1)
 
 
-def score(chunks: int, cycles: float, once: float) -> float:
-    """`once` is what every thread does for itself."""
-    total = 0.0
-    for threads, weight in THREAD_WEIGHTS.items():
-        used = min(threads, max(int(cycles / THREAD_CYCLES), 2))
-        rounds = max(-(-chunks // used), chunks / used + 0.3)
-        total += weight * min(used * (rounds * cycles / chunks + once), 6 * cycles + once)
-    return total * (1 + WIDE_SPLIT_COST * (cycles > LONG_CYCLES and chunks < max(THREAD_WEIGHTS)))
-
-
 class _Model:
     """The choices for one way of posing a dot, and what each costs for one element of the batch."""
 
@@ -180,7 +150,7 @@ class _Model:
         self.problem, self.target, self.size = problem, target, problem.dtype.size
         self.rows, self.columns, self.depth = problem.rows.extent, problem.columns.extent, problem.depth.extent
         self.lanes = lanes = target.lanes(self.size)
-        self.tile, self.step = choose_tile(self.rows, self.columns, lanes, target)
+        self.tile, self.step = choose_tile(problem.micro_kernel, self.rows, self.columns, target)
         # The elements of a block that the second cache holds with ease.
         self.budget = target.l2_bytes // 2 // self.size
         self.lefts, self.rights = list(_left_readings(problem, lanes)), list(right_readings(problem, lanes))
@@ -190,7 +160,7 @@ class _Model:
         self.transposes, self.storing = False, 0.0
         if not is_contiguous(problem.address, problem.columns, lanes):
             self.transposes = self.rows >= lanes and is_contiguous(problem.address, problem.rows, lanes)
-            self.storing = TRANSPOSE_CYCLES + PACK_CYCLES if self.transposes else SCATTERED_CYCLES * lanes
+            self.storing = TRANSPOSE_CYCLES + PACK_CYCLES if self.transposes else GATHER_CYCLES * lanes
         multiples = self.tile.rows, math.lcm(self.tile.rows, LINE_BYTES // self.size)
         self._heights = [_even_sizes(self.rows, multiple, BLOCK_ROWS) for multiple in multiples]
 
@@ -259,7 +229,7 @@ def choose(problems: Iterable[Problem], target: Target) -> Tiling:
     for problem in problems:
         best = min([*([best] if best else []), *tilings(problem, target)], key=lambda tiling: tiling.score)
         products = math.prod(axis.extent for axis in (problem.batch, problem.rows, problem.columns, problem.depth))
-        if best.cycles < GOOD_ENOUGH * products / (2 * target.lanes(problem.dtype.size)):
+        if best.cycles < GOOD_ENOUGH * products * problem.micro_kernel.cycles / target.lanes(problem.dtype.size):
             break
     assert best is not None
     return best

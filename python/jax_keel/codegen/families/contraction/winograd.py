@@ -14,25 +14,19 @@ from jax_keel.codegen.builder import KernelBuilder
 from jax_keel.codegen.families.contraction import micro, transforms
 from jax_keel.codegen.families.contraction.epilogue import Epilogue
 from jax_keel.codegen.families.contraction.filters import TAPS, Filtering, bind, count
-from jax_keel.codegen.families.contraction.micro import LINE_BYTES, ROW_OFFSETS, Product, Tile
+from jax_keel.codegen.families.contraction.micro import ROW_OFFSETS, Product, Tile
 from jax_keel.codegen.families.contraction.operands import Right
-from jax_keel.codegen.families.contraction.spans import Span
-from jax_keel.codegen.families.contraction.tiling import (
-    TILE_CYCLES,
-    Reading,
-    Tiling,
-    choose_tile,
-    right_readings,
-    round_up,
-    score,
-)
+from jax_keel.codegen.families.contraction.tiling import TILE_CYCLES, Reading, Tiling, choose_tile, right_readings
 from jax_keel.codegen.index import ZERO, Axis
 from jax_keel.codegen.llvm.instructions import Reg
 from jax_keel.codegen.point import Point, counter
+from jax_keel.codegen.strips import Span
 from jax_keel.codegen.types import BOOL, I64
 from jax_keel.ir import ops
 from jax_keel.ir.graph import Graph
 from jax_keel.ir.kernel import Kernel
+from jax_keel.machine.costs import LINE_BYTES
+from jax_keel.machine.splitting import round_up, score
 from jax_keel.machine.target import Target
 
 PLANES = 16
@@ -71,7 +65,7 @@ def choose(filtering: Filtering, target: Target) -> Tiling | None:
         packed = (reading for reading in right_readings(problem, lanes) if reading[0] is not Reading.IN_PLACE)
         right, packing = next(packed)
         once = channels * columns * (TAPS**2 * packing + PATCH_CYCLES / lanes)
-    tile, step = choose_tile(rows, columns, lanes, target, whole_panels=True)
+    tile, step = choose_tile(problem.micro_kernel, rows, columns, target, whole=True)
     tiles, groups = -(-rows // tile.rows) * (columns // tile.columns), batch * (outputs // columns)
     chunk = PLANES * blocks * (step * depth + 2 * tiles * TILE_CYCLES) + transformed * PATCH_CYCLES / lanes
     cycles = groups * (chunks * chunk + once)
@@ -133,7 +127,7 @@ class Patches:
 
     def _convolve(self, point: Point, patches: Span, columns: Span, is_new: Reg) -> None:
         b, filter_ = self.b, Right(self.b, self.tiling, PLANES)
-        channels, plane = Span.block(point, self.problem.depth, self.channels, ZERO), filter_.block_size
+        channels, plane = Span.whole(point, self.problem.depth), filter_.block_size
         with b.when(is_new):
             with b.loop(0, TAPS**2) as tap:
                 inner = point.at(bind(self.filtering.taps, counter(tap.index, TAPS**2)))
@@ -154,7 +148,7 @@ class Patches:
 
         def copy_outputs(point: Point, number: Reg, is_own: Reg) -> None:
             def copy(point: Point, position: Reg) -> None:
-                value = b.select(is_own, b.splat(self._value(point, right=True), point.lanes), 0)
+                value = b.select(is_own, b.splat(point.register(self.problem.right), point.lanes), 0)
                 b.store(value, b.offset(self.square, type_, number * width + position))
 
             columns.vectors(point, self.epilogue.lanes, copy)
@@ -174,7 +168,7 @@ class Patches:
             with b.loop(0, TAPS**2) as tap:
                 finish_line(point.at(bind(self.filtering.taps, counter(tap.index, TAPS**2))), tap.index)
 
-        Span.block(point, self.patch, self.patch.extent, ZERO).pieces(b, self.tiling.depth, add)
+        Span.whole(point, self.patch).pieces(b, self.tiling.depth, add)
         channels.each(point, finish)
 
     def _when(self, condition: Reg, body: Callable[[Point, Reg], None], point: Point, number: Reg) -> None:
@@ -246,10 +240,10 @@ class Patches:
                 panel_stride=b.extent(strides[2]),
                 accumulate=steps.first,
             )
-            b.call(micro.multiply(b.target, type_, tile, False), product)
+            b.call(micro.multiply(b.target, self.problem.micro_kernel, tile), product)
             if rest:
                 last = b.offset(self.row_table, I64, strips * tile.rows * ROW_OFFSETS)
-                short = micro.multiply(b.target, type_, Tile(rest, tile.columns, is_edge=True), False)
+                short = micro.multiply(b.target, self.problem.micro_kernel, Tile(rest, tile.columns, is_edge=True))
                 b.call(short, product._replace(rows=last, strips=b.extent(1)))
 
     def _from_sums(self, matrix: transforms.Matrix, line: Reg, columns: Span) -> Callable[[Point, Reg], None]:
@@ -258,30 +252,25 @@ class Patches:
         self._transform(
             matrix, b.offset(self.sums, type_, line * self.sum_line), (4 * width, width), self.square, width
         )
-        witness = b.load(type_, b.offset(self.square, type_, len(matrix) ** 2 * width), self.epilogue.lanes)
-        is_suspect = b.any(witness.ne(0))
+        check = b.load(type_, b.offset(self.square, type_, len(matrix) ** 2 * width), self.epilogue.lanes)
+        has_non_finite = b.any(check.ne(0))
 
         def finish_line(point: Point, number: Reg) -> None:
             sums = b.offset(self.square, type_, number * width)
-            with b.when(is_suspect):
+            with b.when(has_non_finite):
                 columns.each(point, lambda point, position: self._repair(point, b.offset(sums, type_, position)))
             self.epilogue.finish(point, columns, sums)
 
         return finish_line
 
-    def _value(self, point: Point, *, right: bool) -> Reg:
-        value = point.value(self.problem.right if right else self.problem.left)
-        assert isinstance(value, Reg)
-        return value
-
     def _repair(self, point: Point, pointer: Reg) -> None:
         """A sum that has become NaN stays so, which keeps this quick when everything is NaN."""
-        b, summed = self.b, self.filtering.summed
+        b, problem, summed = self.b, self.problem, self.filtering.summed
 
         def add(carried: list[Reg]) -> list[Reg]:
             step, total = carried
             inner = point.at(bind(summed, counter(step, count(summed))))
-            return [step + 1, b.multiply_add(self._value(inner, right=False), self._value(inner, right=True), total)]
+            return [step + 1, b.multiply_add(inner.register(problem.left), inner.register(problem.right), total)]
 
         with b.when((b.load(self.type, pointer) * 0).ne(0)):
             start = [b.extent(0), b.constant(self.type, 0)]

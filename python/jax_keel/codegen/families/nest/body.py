@@ -34,8 +34,8 @@ class Stage:
     # Each with the node that stands for its result from the next stage on.
     folds: list[tuple[Fold, Given]] = field(default_factory=list)
     # Values of this sweep that later ones read, and values of earlier sweeps that this one reads.
-    kept: dict[Node, list[DType]] = field(default_factory=dict)
-    recalled: dict[Node, list[DType]] = field(default_factory=dict)
+    saved: dict[Node, list[DType]] = field(default_factory=dict)
+    reloaded: dict[Node, list[DType]] = field(default_factory=dict)
 
     @property
     def sweeps(self) -> bool:
@@ -81,7 +81,7 @@ class Body:
                 node, source = self._points[root]
                 if source < stage:
                     types = [result.dtype for result in root.results]
-                    self.stages[source].kept[node] = self.stages[stage].recalled[node] = types
+                    self.stages[source].saved[node] = self.stages[stage].reloaded[node] = types
             stage, needs = following, {op: None} if op in self._points else {}
         for result in op.results:
             self._earliest[result], self._needs[result] = stage, needs

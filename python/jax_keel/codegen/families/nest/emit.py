@@ -20,10 +20,8 @@ from jax_keel.codegen.llvm.instructions import Reg
 from jax_keel.codegen.point import Point, assemble, lane_index, registers, settled
 from jax_keel.ir.dtypes import DType
 from jax_keel.ir.kernel import Kernel
-from jax_keel.machine.target import PARALLEL_SECONDS, Target
-
-# Enough for an even split between 64 threads.
-WANTED_CHUNKS = 256
+from jax_keel.machine import splitting
+from jax_keel.machine.target import Target
 
 
 def emit(body: Body, loops: Loops, target: Target, generic: bool) -> Kernel:
@@ -31,8 +29,9 @@ def emit(body: Body, loops: Loops, target: Target, generic: bool) -> Kernel:
     nest = _Nest(b, body, loops)
     axes = [axis for axis in (body.blocks, *loops.kept) if axis and axis not in loops.unrolled]
     chunks = 1
-    if generic or loops.seconds >= PARALLEL_SECONDS:
-        parts = nest.sweeper.cut(axes, WANTED_CHUNKS if not body.blocks else min(body.blocks.extent, 16))
+    if generic or splitting.is_parallel(loops.seconds):
+        wanted = min(body.blocks.extent, splitting.COSTLY_CHUNKS) if body.blocks else splitting.FREE_CHUNKS
+        parts = nest.sweeper.cut(axes, wanted)
         nest.sweeper.share(axes, parts, b.begin, b.end, Place({}), [], nest.rows)
         chunks = parts.count
     else:
@@ -53,8 +52,8 @@ class _Nest:
         self.step_places = _places([axis for axis in loops.unrolled if axis in loops.reduced])
         self.along_row = loops.vector in loops.reduced
         # Where values wait from one sweep of a row to the next.
-        self.shelves: dict[tuple[Node, int, int], Reg] = {}
-        self.shelf_size = math.prod([axis.extent for axis in loops.reduced]) * (1 if self.along_row else loops.lanes)
+        self.row_buffers: dict[tuple[Node, int, int], Reg] = {}
+        self.row_size = math.prod([axis.extent for axis in loops.reduced]) * (1 if self.along_row else loops.lanes)
 
     def rows(self, place: Place, _: list[Reg]) -> list[Reg]:
         """Everything for one row, or for the rows that go side by side."""
@@ -145,21 +144,21 @@ class _Nest:
             bindings = resolve(self.loops, axes, reduced=True)
             for number, row in enumerate(rows):
                 point = row.at(bindings, lanes=place.lanes, mask=place.mask)
-                for node, types in stage.recalled.items():
-                    shelves = self._shelves(node, types, number, point, axes)
-                    point.known[node] = [point.load(dtype, base, self.shelf_size, at) for dtype, base, at in shelves]
+                for node, types in stage.reloaded.items():
+                    buffers = self._row_buffers(node, types, number, point, axes)
+                    point.known[node] = [point.load(dtype, base, self.row_size, at) for dtype, base, at in buffers]
                 for node in stage.values:
                     point.values(node)
                 for position, (fold, _) in enumerate(stage.folds):
                     sums[number][position] = point.step(fold, sums[number][position])
-                for node, types in stage.kept.items():
-                    shelves = self._shelves(node, types, number, point, axes)
-                    for value, (dtype, base, at) in zip(point.values(node), shelves, strict=True):
+                for node, types in stage.saved.items():
+                    buffers = self._row_buffers(node, types, number, point, axes)
+                    for value, (dtype, base, at) in zip(point.values(node), buffers, strict=True):
                         point.store(dtype, value, base, at)
                 points.append(point)
         self._store(points, stage.stores)
 
-    def _shelves(
+    def _row_buffers(
         self, node: Node, types: list[DType], row: int, point: Point, axes: dict[Atom, Index]
     ) -> list[tuple[DType, Reg, Index]]:
         reduced = self.loops.reduced
@@ -167,9 +166,9 @@ class _Nest:
         if not self.along_row:
             address = address * self.loops.lanes + lane_index(point.lanes)
         for position, dtype in enumerate(types):
-            if (node, position, row) not in self.shelves:
-                self.shelves[node, position, row] = self._reserve(self.shelf_size * dtype.size)
-        return [(dtype, self.shelves[node, position, row], address) for position, dtype in enumerate(types)]
+            if (node, position, row) not in self.row_buffers:
+                self.row_buffers[node, position, row] = self._reserve(self.row_size * dtype.size)
+        return [(dtype, self.row_buffers[node, position, row], address) for position, dtype in enumerate(types)]
 
     def _reserve(self, size: int) -> Reg:
         """Scratch whose address is known in every block."""
@@ -196,11 +195,7 @@ class _Nest:
         while lanes > 1:
             parts = [self.b.splat(part, lanes) for part in registers(values)]
             lanes //= 2
-            low, high = (
-                assemble(
-                    fold.dtypes[: len(values)], [self.b.shuffle(part, range(first, first + lanes)) for part in parts]
-                )
-                for first in (0, lanes)
-            )
+            halves = ([self.b.shuffle(part, range(first, first + lanes)) for part in parts] for first in (0, lanes))
+            low, high = (assemble(fold.dtypes[: len(values)], half) for half in halves)
             values = row.combine(fold, low, high)
         return values

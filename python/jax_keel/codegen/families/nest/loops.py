@@ -14,7 +14,8 @@ from jax_keel.codegen.families.nest.body import Body
 from jax_keel.codegen.index import Atom, Axis, Index
 from jax_keel.codegen.point import UNROLLED_FOLD
 from jax_keel.ir import dtypes, ops
-from jax_keel.machine.target import CYCLE_SECONDS, Target
+from jax_keel.machine import costs
+from jax_keel.machine.target import Target
 
 # Axes up to this extent may be written out, and a loop's body may thereby grow to this many instructions.
 SHORT_AXIS = 4
@@ -28,8 +29,6 @@ MAX_BREAKS = 15
 HOT_CYCLES = 4000
 # A kernel that a launch runs many times counts as one that is larger by that number over this one.
 HOT_REPEATS = 50
-# What one core moves in a cycle, from a cache further out than the first.
-BYTES_PER_CYCLE = 24
 
 
 @dataclass
@@ -166,9 +165,8 @@ def choose_loops(body: Body, target: Target, generic: bool, repeats: float = 1) 
     cycles, loops.vector, loops.unrolled = min(options, key=lambda option: option[0])
     if loops.vector:
         _choose_lanes(survey, loops, lanes, cycles * max(repeats / HOT_REPEATS, 1), target, generic)
-    moved = sum(min(value.size, body.size) * value.dtype.size for value in body.region.parameters)
-    moved += sum(min(value.size, body.size) * value.dtype.size for value in body.region.results)
-    loops.seconds = max(cycles, moved / BYTES_PER_CYCLE) * CYCLE_SECONDS
+    moved = sum(min(x.size, body.size) * x.dtype.size for x in (*body.region.parameters, *body.region.results))
+    loops.seconds = costs.seconds(cycles, streamed=moved)
     loops.flops = (survey.flops + len(survey.folds)) * body.size
     loops.reuses = body.reuses(survey.loads)
     return loops
@@ -234,8 +232,8 @@ def _access_cycles(access: _Access, vector: Axis | None, unrolled: list[Axis], l
     if vector not in access.irregular:
         if stride == 1:
             return 1.0 if access.is_store else 0.5
-        is_woven = target.cheap_masks or any(abs(access.index.terms.get(axis, 0)) == 1 for axis in unrolled)
-        if stride <= SHUFFLE_SPAN and (is_woven or not access.is_store):
+        is_interleaved = target.cheap_masks or any(abs(access.index.terms.get(axis, 0)) == 1 for axis in unrolled)
+        if stride <= SHUFFLE_SPAN and (is_interleaved or not access.is_store):
             return 1.0 + stride
     return lanes * (2.0 if access.is_store or vector in access.irregular else 1.25)
 

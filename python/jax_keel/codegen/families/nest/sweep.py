@@ -15,6 +15,7 @@ from jax_keel.codegen.index import ZERO, Atom, Axis, Index
 from jax_keel.codegen.llvm.instructions import Reg
 from jax_keel.codegen.point import counter, lane_index
 from jax_keel.codegen.types import I64, U64
+from jax_keel.machine.splitting import COSTLY_CHUNKS
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ class Sweeper:
         while depth < len(axes) and count < wanted:
             trips = self.trips(axes[depth])
             length = max(trips // -(-wanted // count), 1)
-            if length * self.loops.lanes < 256 and depth == len(axes) - 1 and count >= 16:
+            if length * self.loops.lanes < 256 and depth == len(axes) - 1 and count >= COSTLY_CHUNKS:
                 break
             depth, count = depth + 1, count * -(-trips // length)
             if length > 1:

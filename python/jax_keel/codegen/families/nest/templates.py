@@ -16,7 +16,7 @@ from jax_keel.codegen.families.nest.emit import emit
 from jax_keel.codegen.families.nest.loops import Loops
 from jax_keel.codegen.index import Axis, Index
 from jax_keel.ir.dtypes import DType
-from jax_keel.ir.kernel import Code, Kernel, grain
+from jax_keel.ir.kernel import Code, Kernel
 from jax_keel.machine.target import Target
 
 _MOST_TEMPLATES = 1024
@@ -37,7 +37,7 @@ def _in_memory(dtype: DType) -> DType:
 
 class _Outline:
     def __init__(self, body: Body, loops: Loops) -> None:
-        if body.blocks or any(stage.kept for stage in body.stages):
+        if body.blocks or any(stage.saved for stage in body.stages):
             raise _Irregular
         self.slots: dict[int, int] = {}
         self._bindings = loops.bindings
@@ -118,7 +118,6 @@ def emit_generic(body: Body, loops: Loops, target: Target) -> Kernel:
         code,
         tuple([numbers[slot] for slot in slots]),
         chunks,
-        grain(chunks, loops.seconds),
         updates=tuple(body.updates),
         reuses=tuple(loops.reuses),
         seconds=loops.seconds,

@@ -16,15 +16,15 @@ from jax_keel.codegen.expression import Apply, Load, Node, Pick
 from jax_keel.codegen.families.nest.body import Body
 from jax_keel.codegen.families.nest.loops import Loops
 from jax_keel.codegen.index import ZERO, Atom, Axis, Index
-from jax_keel.codegen.llvm.instructions import Reg
 from jax_keel.codegen.point import Point, counter, lane_index
 from jax_keel.codegen.transposes import transpose
 from jax_keel.codegen.types import I64, U64, integer
 from jax_keel.ir.kernel import Kernel
+from jax_keel.machine.costs import LINE_BYTES
 from jax_keel.machine.target import Target
 
 # A block's lines are this long both ways, so that it reads and writes whole cache lines and stays in the first cache.
-LINE_BYTES = 256
+BLOCK_BYTES = 4 * LINE_BYTES
 # Smaller arrays are gathered element by element.
 LEAST_ELEMENTS = 1024
 
@@ -81,15 +81,12 @@ def _block_length(extent: int, side: int, longest: int) -> int:
 def emit_transposing(body: Body, loops: Loops, crossing: Crossing, target: Target) -> Kernel:
     b = KernelBuilder(target)
     across, along, side = crossing.across, crossing.along, crossing.side
-    longest = max(LINE_BYTES // max(load.dtype.size for load in crossing.loads), side)
+    longest = max(BLOCK_BYTES // max(load.dtype.size for load in crossing.loads), side)
     lengths = {axis: _block_length(axis.extent, side, longest) for axis in (across, along)}
     counts = [-(-axis.extent // lengths.get(axis, 1)) for axis in loops.kept]
     height, width = lengths[across], lengths[along]
     lanes = min(side, target.lanes(4))
     blocks = {load: b.scratch(height * width * load.dtype.size) for load in crossing.loads}
-
-    def number(value: int) -> Reg:
-        return b.constant(I64, value)
 
     with b.loop(b.begin, b.end) as chunk:
         corner: dict[Atom, Index] = {}
@@ -101,8 +98,8 @@ def emit_transposing(body: Body, loops: Loops, crossing: Crossing, target: Targe
         for load, address in crossing.loads.items():
             type_ = integer(8 * load.dtype.size, signed=False)
             source = b.offset(b.buffer(load.buffer), type_, access.evaluate(b, indexing.substitute(address, corner)))
-            stride = number(address.stride(along))
-            b.call(transpose(target, type_), [source, stride, blocks[load], *map(number, (width, width, height))])
+            stride = b.extent(address.stride(along))
+            b.call(transpose(target, type_), [source, stride, blocks[load], *map(b.extent, (width, width, height))])
         with b.loop(0, height) as row, b.loop(0, width // lanes) as vector:
             down, right = counter(row.index, height), counter(vector.index, width // lanes) * lanes + lane_index(lanes)
             place = corner | {across: corner[across] + down, along: corner[along] + right}

@@ -13,6 +13,7 @@ from functools import partial
 
 from jax_keel.analysis.independence import SMALL, Batch, follow, top_values
 from jax_keel.analysis.registers import Survey
+from jax_keel.codegen import index
 from jax_keel.codegen.builder import KernelBuilder
 from jax_keel.codegen.families.registers import memory
 from jax_keel.codegen.families.registers.bank import Bank
@@ -24,9 +25,9 @@ from jax_keel.codegen.types import I64, U64
 from jax_keel.ir import dtypes, ops
 from jax_keel.ir.graph import Graph, Value
 from jax_keel.ir.kernel import Kernel
-from jax_keel.machine.target import CYCLE_SECONDS, Target
+from jax_keel.machine import costs
+from jax_keel.machine.target import Target
 
-_CYCLES_PER_INSTRUCTION = 0.7
 # A loop this short mostly waits for its own last step, so two vectors side by side take little longer than one.
 _SHORT_LOOP = 200
 # A block that executes more instructions than this looks at the cancel flag first.
@@ -63,7 +64,7 @@ def schedule(fusion: ops.RegisterFusion, target: Target) -> Kernel:
         for result in filter(batch.is_large, op.results):
             updated[result] = region.parameters.index(op.operands[survey.homes[result]])
     updates = [(slot, updated[result]) for slot, result in enumerate(region.results) if result in updated]
-    seconds = executed * _CYCLES_PER_INSTRUCTION * CYCLE_SECONDS
+    seconds = costs.seconds(executed * costs.INSTRUCTION_CYCLES)
 
     b = KernelBuilder(target)
     finish = partial(b.kernel, flops=fusion.flops, updates=updates, is_cancellable=executed == math.inf)
@@ -89,7 +90,7 @@ def _block(bank: Bank, region: Graph, batch: Batch, place: list[Reg], updated: d
     """`place` is the first lane's in each dimension of the batch, and `updated` has the operand of a large result."""
 
     def locate(position: int, value: Value) -> Stored:
-        strides, is_fixed = memory.row_major_strides(value.shape), position not in updated.values()
+        strides, is_fixed = index.strides(value.shape), position not in updated.values()
         stored = Stored(bank.b.buffer(position), value.dtype, batch.shape(value), strides, is_fixed=is_fixed)
         for at, axes in zip(place, batch.dimensions, strict=True):
             if value in axes:

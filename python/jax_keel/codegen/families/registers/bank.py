@@ -6,6 +6,7 @@ nothing, and lanes move only when a map needs its operands side by side.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -17,6 +18,7 @@ from jax_keel.codegen import elements
 from jax_keel.codegen.builder import KernelBuilder
 from jax_keel.codegen.elements import Complex, Element
 from jax_keel.codegen.llvm.instructions import Reg
+from jax_keel.codegen.transposes import swap_blocks
 from jax_keel.ir.dtypes import DType
 
 Array = np.ndarray
@@ -45,17 +47,8 @@ def along(shape: Sequence[int], axis: int, width: int) -> list[Group]:
 
 def transpose(rows: Sequence[Reg]) -> list[Reg]:
     """Of a square: swaps ever smaller blocks across the diagonal, each swap being one instruction on most CPUs."""
-    b, count = rows[0].builder, len(rows)
-    rows, distance = list(rows), count // 2
-    while distance:
-        low = [lane - distance + count if lane & distance else lane for lane in range(count)]
-        high = [lane + count if lane & distance else lane + distance for lane in range(count)]
-        for at in range(count):
-            if not at & distance:
-                first, second = rows[at], rows[at + distance]
-                rows[at], rows[at + distance] = b.shuffle(first, low, second), b.shuffle(first, high, second)
-        distance //= 2
-    return rows
+    sizes = [len(rows) >> level for level in range(1, len(rows).bit_length())]
+    return functools.reduce(swap_blocks, sizes, list(rows))
 
 
 class Bank:

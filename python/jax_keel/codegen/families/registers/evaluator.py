@@ -49,7 +49,7 @@ def _pad(op: ops.Pad, array: Array, fill: int, shape: Sequence[int]) -> Array:
     return result
 
 
-class _Passage:
+class _Carries:
     """How the small ones among some values pass round a loop or out of a branch, as a flat list of registers."""
 
     def __init__(self, bank: Bank, batch: Batch, values: Sequence[Value]) -> None:
@@ -58,17 +58,17 @@ class _Passage:
         for slot, value in enumerate(values):
             if not batch.is_large(value):
                 pools.setdefault(value.dtype if value.size == 1 and value.dtype.is_float else slot, []).append(slot)
-        self.parcels: list[tuple[list[int], list[Group]]] = []
+        self.bundles: list[tuple[list[int], list[Group]]] = []
         for slots in pools.values():
             dtype = values[slots[0]].dtype
             if len(slots) >= _MANY:
-                self.parcels.append((slots, bank.layout([len(slots)], dtype)))
+                self.bundles.append((slots, bank.layout([len(slots)], dtype)))
             else:
-                self.parcels += [([slot], bank.layout(batch.shape(values[slot]), dtype)) for slot in slots]
+                self.bundles += [([slot], bank.layout(batch.shape(values[slot]), dtype)) for slot in slots]
 
     def flatten(self, held: Sequence[Held]) -> list[Reg]:
         registers = []
-        for slots, groups in self.parcels:
+        for slots, groups in self.bundles:
             array = np.concatenate([in_registers(held[slot]).ravel() for slot in slots])
             lanes = self.bank.batch_lanes if self.values[slots[0]] in self.batch.axes else None
             registers += [self.bank.b.splat(x, lanes or x.lanes) for x in self.bank.flatten(array, groups)]
@@ -80,7 +80,7 @@ class _Passage:
 
     def restore(self, registers: Sequence[Reg], large: Sequence[Held]) -> list[Held]:
         held, at = list(large[: len(self.values)]), 0
-        for slots, groups in self.parcels:
+        for slots, groups in self.bundles:
             dtype = self.values[slots[0]].dtype
             count = len(groups) * (1 + dtype.is_complex)
             own = [x < 0 if dtype.bits == 1 and x.type is I32 else x for x in registers[at : at + count]]
@@ -175,11 +175,8 @@ class Evaluator:
             case ops.Constant():
                 return [bank.constant(op.result.dtype, op.value)]
             case ops.Iota():
-                return [
-                    bank.constant(
-                        op.result.dtype, np.indices(shapes[0])[op.iota_dimension].astype(op.result.dtype.numpy)
-                    )
-                ]
+                places = np.indices(shapes[0])[op.iota_dimension]
+                return [bank.constant(op.result.dtype, places.astype(op.result.dtype.numpy))]
         if type(op) in _INDEXED:
             return [_INDEXED[type(op)](bank, op, operands, shapes[0])]
         arrays: list[Array] = [in_registers(x) for x in operands]
@@ -195,22 +192,15 @@ class Evaluator:
         return _FOLDS[type(op)](bank, op, arrays, shapes[0])
 
     def _while(self, op: ops.While, operands: list[Held]) -> list[Held]:
-        b, passage = self.b, _Passage(self.bank, self.batch, op.results)
-        invariants, trips = operands[len(op.results) :], op.trip_count
-
-        if (
-            trips
-            and trips <= _UNPOLLED_TRIPS
-            and not any(isinstance(inner, ops.While) for inner in op.regions[1].walk())
-        ):
-            with b.loop(0, trips, carried=passage.flatten(operands)) as loop:
-                loop.next = passage.flatten(
-                    self.run(op.regions[1], passage.restore(loop.carried, operands) + invariants)
-                )
-            return passage.restore(loop.results, operands)
+        b, carries = self.b, _Carries(self.bank, self.batch, op.results)
+        invariants, trips, body = operands[len(op.results) :], op.trip_count, op.regions[1]
+        if trips and trips <= _UNPOLLED_TRIPS and not any(isinstance(inner, ops.While) for inner in body.walk()):
+            with b.loop(0, trips, carried=carries.flatten(operands)) as loop:
+                loop.next = carries.flatten(self.run(body, carries.restore(loop.carried, operands) + invariants))
+            return carries.restore(loop.results, operands)
 
         def run(region: Graph, registers: list[Reg]) -> list[Held]:
-            return self.run(region, passage.restore(registers[1:], operands) + invariants)
+            return self.run(region, carries.restore(registers[1:], operands) + invariants)
 
         def goes_on(registers: list[Reg]) -> Reg:
             if trips is not None:
@@ -218,17 +208,17 @@ class Evaluator:
             return b.any(self.bank.number(in_registers(run(op.regions[0], registers)[0]))) & ~b.cancelled()
 
         def step(registers: list[Reg]) -> list[Reg]:
-            return [registers[0] + 1, *passage.flatten(run(op.regions[1], registers))]
+            return [registers[0] + 1, *carries.flatten(run(body, registers))]
 
-        return passage.restore(b.repeat([b.constant(I64, 0), *passage.flatten(operands)], goes_on, step)[1:], operands)
+        return carries.restore(b.repeat([b.constant(I64, 0), *carries.flatten(operands)], goes_on, step)[1:], operands)
 
     def _case(self, op: Op, operands: list[Held]) -> list[Held]:
-        passage, index = _Passage(self.bank, self.batch, op.results), self.bank.number(in_registers(operands[0]))
+        carries, index = _Carries(self.bank, self.batch, op.results), self.bank.number(in_registers(operands[0]))
         outcomes: list[list[Held]] = []
 
         def branch(region: Graph) -> list[Reg]:
             outcomes.append(self.run(region, operands[1:]))
-            return passage.flatten(outcomes[-1])
+            return carries.flatten(outcomes[-1])
 
         def among(first: int, last: int) -> Callable[[], Sequence[Reg]]:
             if first == last:
@@ -239,4 +229,4 @@ class Evaluator:
             return lambda: self.b.choose(is_early, among(first, middle), among(middle + 1, last))
 
         registers = among(0, len(op.regions) - 1)()
-        return passage.restore(registers, outcomes[0])
+        return carries.restore(registers, outcomes[0])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from jax_keel.codegen import elements
 from jax_keel.codegen.elements import Element
 from jax_keel.codegen.families.registers.bank import NOTHING, Array, Bank, Group, chunks, power_of_two, transpose
+from jax_keel.codegen.index import strides
 from jax_keel.codegen.llvm.instructions import Reg
 from jax_keel.codegen.types import I64
 from jax_keel.ir.axes import Shape
@@ -24,7 +25,7 @@ class Stored:
     pointer: Reg
     dtype: DType
     shape: Shape
-    strides: tuple[int, ...]
+    strides: Sequence[int]
     lane_stride: int = 0
     # The kernel never writes it.
     is_fixed: bool = True
@@ -48,10 +49,6 @@ class Stored:
             return replace(self, pointer=self.at(offset), loaded=None)
         offset += offset.builder.vector(I64, [lane * self.lane_stride for lane in range(offset.lanes)])
         return replace(self, pointer=self.at(offset), lane_stride=0, loaded=None)
-
-
-def row_major_strides(shape: Shape) -> tuple[int, ...]:
-    return tuple([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
 
 
 def _read(stored: Stored, offset: int, count: int = 1) -> Element:
@@ -134,8 +131,8 @@ def _store_batch(bank: Bank, stored: Stored, offsets: list[int], values: list[El
             if len(run) == stride <= 4:
                 front, back = (b.shuffle(columns[k], range(2 * lanes), columns[k + 1]) for k in (0, -2))
                 places = [k if k < 2 else k + 4 - stride for k in range(stride)]
-                woven = [k * lanes + lane for lane in range(lanes) for k in places]
-                b.store(b.shuffle(front, woven, back), stored.at(first))
+                interleaved = [k * lanes + lane for lane in range(lanes) for k in places]
+                b.store(b.shuffle(front, interleaved, back), stored.at(first))
             else:
                 for lane, row in enumerate(transpose(columns + columns[:1] * (lanes - len(run)))):
                     b.store(b.shuffle(row, range(len(run))), stored.at(first + lane * stride))
@@ -175,6 +172,6 @@ def store(bank: Bank, stored: Stored, array: Array, condition: Reg | None = None
 def spill(bank: Bank, array: Array, dtype: DType) -> Stored:
     """A copy on the stack, which an index can address."""
     stack = bank.b.stack(array.size * dtype.size)
-    stored = Stored(stack, dtype, array.shape, row_major_strides(array.shape), is_fixed=False)
+    stored = Stored(stack, dtype, array.shape, strides(array.shape), is_fixed=False)
     store(bank, stored, array)
     return stored
