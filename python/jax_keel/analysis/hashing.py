@@ -60,9 +60,9 @@ def number_values(
 
 
 def find_twin(op: Op, seen: dict[Hashable, Op]) -> Op:
-    """An earlier op that computes the same, or else `op`, which is then remembered."""
+    """An earlier op that computes the same, or else `op`, which is then remembered. Kernels stay apart."""
     results = op.results
-    if not results or op.has_effect or isinstance(op, (Control, ops.Barrier)):
+    if not results or op.has_effect or isinstance(op, (Control, ops.Barrier, ops.Fusion)):
         return op
     key = operation(op), results[0].dtype, results[0].shape, *op.operands
     return seen.setdefault(key if len(results) == 1 else (key, *[x.type for x in results]), op)

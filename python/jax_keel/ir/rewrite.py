@@ -9,7 +9,7 @@
 
 A rule sees an op whose operands and regions are already rewritten. It gives what replaces the results (values of the
 graph, or of free-standing ops that it made), or else None or `Declined`, to leave the op to the next rule. It may edit
-the op's attributes.
+the op's attributes. To rebuild an op that may have an effect, it gives the new op itself, which may have no results.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from jax_keel.ir.decisions import Declined
 from jax_keel.ir.editing import remove_dead
 from jax_keel.ir.graph import PARAMETER, Control, Graph, Op, Source, Value, new_ops
 
-Replacement = Value | Sequence[Value] | Declined | None
+Replacement = Value | Sequence[Value] | Op | Declined | None
 RuleFunction = Callable[[Any], Replacement]
 # Gives an earlier op that computes the same, or else the op itself. The dictionary is its memory of one graph.
 TwinFinder = Callable[[Op, dict[Any, Op]], Op]
@@ -108,12 +108,16 @@ class _Sweep:
                 if isinstance(replacement, Declined):
                     replacement.note(op)
                     continue
-                values = (replacement,) if isinstance(replacement, Value) else replacement
+                if isinstance(replacement, Op):
+                    values: Sequence[Value] = replacement.results
+                    made = [*new_ops(replacement.operands, known), replacement]
+                else:
+                    values = (replacement,) if isinstance(replacement, Value) else replacement
+                    made = [] if all(value.producer in known for value in values) else new_ops(values, known)
                 pending.append((op, values))
-                if not all(value.producer in known for value in values):
-                    for created in reversed(new_ops(values, known)):
-                        created.source = created.source or op.source
-                        pending.append(created)
+                for created in reversed(made):
+                    created.source = created.source or op.source
+                    pending.append(created)
                 break
             else:
                 kept.append(op)

@@ -49,8 +49,8 @@ def transpose_into_layouts(op: ops.CustomCall) -> Replacement:
     op.operand_layouts = op.result_layouts = None
     if all(list(order) == sorted(order) for order in (*inward, *outward)):
         return None
-    operands = [_store(x, order) for x, order in zip(op.operands, inward, strict=True)]
-    return [_load(x, order) for x, order in zip(op.like(operands).results, outward, strict=True)]
+    call = op.like([_store(x, order) for x, order in zip(op.operands, inward, strict=True)])
+    return [_load(x, order) for x, order in zip(call.results, outward, strict=True)] or call
 
 
 def _store(x: Value, order: Sequence[int]) -> Value:

@@ -27,7 +27,7 @@ def partition(graph: Graph, options: Options, is_known: Callable[[str], bool]) -
         foreign = {op: why for op in body.ops if (why := _obstacle(op, is_known))}
         for op, why in foreign.items():
             # A segment runs alone on one stock device, where these would give wrong values.
-            if op.name.startswith("sdy."):
+            if any(map(_needs_all_devices, Graph(ops=[op]).walk())):
                 raise KeelError(f"Keel cannot run {op!r} on several devices. Run the program on one.")
             if options.fallback == "error":
                 raise KeelError(
@@ -46,6 +46,11 @@ def report_fallback(kind: str, options: Options, source: Source | None = None) -
         place = f" at {source}" if source and source.file else ""
         message = f'{kind}{place} runs on stock XLA:CPU, not on Keel. Set fallback to "allow" to hide this warning.'
         warnings.warn(message, FallbackWarning, stacklevel=2)
+
+
+def _needs_all_devices(op: Op) -> bool:
+    """By name, since a collective with an unfamiliar attribute is read as `Unknown`."""
+    return issubclass(Op.named.get(op.name, Op), ops.Collective) or op.name.startswith("sdy.")
 
 
 def _bind_callback(op: Op) -> Op:

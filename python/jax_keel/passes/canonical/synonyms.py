@@ -59,7 +59,7 @@ def drop_barriers_among_scalars(op: ops.Op) -> None:
 @rule(ops.If)
 def if_to_case(op: ops.If) -> Replacement:
     index = ops.convert(op.operands[0], I32)
-    return ops.Case([index, *op.operands[1:]], None, op.regions[::-1]).results
+    return ops.Case([index, *op.operands[1:]], None, op.regions[::-1])
 
 
 @rule(ops.MapRegion)

@@ -19,7 +19,7 @@ Policy = Callable[[Op, int], bool]
 
 
 def hoist_invariants(loop: ops.While) -> Replacement:
-    return hoist(loop, _is_worth_keeping) if loop.results else None
+    return hoist(loop, _is_worth_keeping)
 
 
 def hoist(op: Control, is_kept: Policy) -> Replacement:
@@ -31,7 +31,7 @@ def hoist(op: Control, is_kept: Policy) -> Replacement:
     for position, (region, found) in enumerate(zip(op.regions, hoisted, strict=True)):
         substitute(region, {inner: add_input(op, outer)[position] for inner, outer in found.items()})
         remove_dead(region)
-    return op.results
+    return op
 
 
 def _hoist(owner: Control, region: Graph, is_kept: Policy) -> dict[Value, Value]:

@@ -41,10 +41,8 @@ def narrow_case(ranges: Ranges, op: Op) -> Replacement:
             passed_on[position] = origin
         elif not result.size:
             passed_on[position] = ops.nothing(result)
-    if op.has_effect and len(passed_on) == len(op.results):
-        # The sweep finds a new op through its results.
-        if not op.results:
-            return None
+    if op.has_effect and op.results and len(passed_on) == len(op.results):
+        # The sweep finds the new op through this result.
         del passed_on[0]
     needed = needed_for(values)
     if not pass_ranges(ranges, op, len(values)) and needed == values and not passed_on:
@@ -53,5 +51,6 @@ def narrow_case(ranges: Ranges, op: Op) -> Replacement:
         rebind(b, *receive(b.parameters, values), [x for n, x in enumerate(b.results) if n not in passed_on])
         for b in op.regions
     ]
-    results = iter(ops.Case([index, *needed], None, branches).results)
-    return [passed_on.get(position) or next(results) for position in range(len(op.results))]
+    case = ops.Case([index, *needed], None, branches)
+    results = iter(case.results)
+    return [passed_on.get(position) or next(results) for position in range(len(op.results))] or case
