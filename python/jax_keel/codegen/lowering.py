@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -182,12 +183,8 @@ def _pad(lowering: Lowering, op: ops.Pad, place: Place) -> Node:
         if interior:
             conditions.append(0 - shifted % (interior + 1))
         inner.append(ZERO if extent == 1 else shifted // (interior + 1))
-    return _guard(
-        operand.dtype,
-        conditions,
-        lambda: lowering.element(operand, tuple(inner)),
-        lambda: lowering.element(padding, ()),
-    )
+    fill = functools.partial(lowering.element, padding, ())
+    return _guard(operand.dtype, conditions, lambda: lowering.element(operand, tuple(inner)), fill)
 
 
 def _concatenate(lowering: Lowering, op: ops.Concatenate, place: Place) -> Node:

@@ -220,9 +220,8 @@ class Point:
         values = [self.value(start) for start in fold.starts]
         if fold.steps <= UNROLLED_FOLD:
             for place in itertools.product(*(range(axis.extent) for axis in fold.axes)):
-                values = self.at({axis: ZERO + at for axis, at in zip(fold.axes, place, strict=True)}).step(
-                    fold, values
-                )
+                point = self.at({axis: ZERO + at for axis, at in zip(fold.axes, place, strict=True)})
+                values = point.step(fold, values)
             return values
 
         def step(point: Point, carried: list[Reg]) -> list[Reg]:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from jax_keel.codegen.builder import Builder
 from jax_keel.codegen.expression import Apply, Load, Node, walk
-from jax_keel.codegen.index import ZERO, Axis, Index, of, unflatten
+from jax_keel.codegen.index import ZERO, Axis, Index
 from jax_keel.codegen.llvm.instructions import Reg
 from jax_keel.codegen.point import Point, counter, lane_index
 from jax_keel.ir.graph import Graph
@@ -17,11 +18,6 @@ MOST_LANES = 16
 
 # Takes the point, and how far it is from the span's first element.
 Body = Callable[[Point, Reg], None]
-
-
-def place_of(axis: Axis, shape: Sequence[int]) -> tuple[Index, ...]:
-    """The place in `shape` whose row-major offset is `axis`."""
-    return unflatten(of(axis), shape)
 
 
 def cycles(nodes: Sequence[Node]) -> float:
@@ -45,41 +41,8 @@ def vector_at(point: Point, axis: Axis, start: Index, lanes: int) -> Point:
     return point.at({axis: start + lane_index(lanes)}, lanes=lanes)
 
 
-@dataclass(frozen=True)
-class Strips:
-    """An axis cut into strips of `vectors` vectors. The last strip also takes the elements that fill no vector.
-
-    These are one shorter vector, not a masked one, since masked stores are slow on most CPUs.
-    """
-
-    axis: Axis
-    lanes: int
-    vectors: int
-
-    @property
-    def count(self) -> int:
-        return max(-(-(self.axis.extent // self.lanes) // self.vectors), 1)
-
-    def sweep(self, point: Point, strip: Index, body: Callable[[Point, Index], None]) -> None:
-        """Calls `body` at each vector of a strip, with the offset of its lanes from the start of the strip."""
-        b, (whole, rest) = point.b, divmod(self.axis.extent, self.lanes)
-        first = strip * self.vectors
-
-        def visit(vector: Index, lanes: int) -> None:
-            inner = vector_at(point, self.axis, vector * self.lanes, lanes)
-            body(inner, (vector - first) * self.lanes + lane_index(lanes))
-
-        if whole == 1:
-            visit(ZERO, self.lanes)
-        elif whole:
-            start = point.index(first)
-            with b.loop(start, whole if self.count == 1 else b.minimum(start + self.vectors, whole)) as loop:
-                visit(counter(loop.index, whole), self.lanes)
-        if rest and self.count == 1:
-            visit(ZERO + whole, rest)
-        elif rest:
-            with b.when(point.index(strip).eq(self.count - 1)):
-                visit(ZERO + whole, rest)
+def strip_count(axis: Axis, size: int, lanes: int) -> int:
+    return max(-(-(axis.extent // lanes * lanes) // size), 1)
 
 
 @dataclass(frozen=True)
@@ -103,6 +66,14 @@ class Span:
         stop = first + size if axis.extent % size == 0 else point.b.minimum(first + size, axis.extent)
         return Span(axis, first, stop, size)
 
+    @staticmethod
+    def strip(point: Point, axis: Axis, size: int, lanes: int, number: Index) -> Span:
+        """As a block, but the last also takes the elements that fill no vector."""
+        if (count := strip_count(axis, size, lanes)) == 1:
+            return Span.whole(point, axis)
+        first, is_last = point.index(number * size), point.index(number).eq(count - 1)
+        return Span(axis, first, point.b.select(is_last, axis.extent, first + size), size + lanes)
+
     @property
     def count(self) -> Reg:
         return self.stop - self.first
@@ -122,13 +93,16 @@ class Span:
             body(Span(self.axis, loop.index, b.minimum(loop.index + size, self.stop), size), loop.index - self.first)
 
     def vectors(self, point: Point, lanes: int, body: Body) -> None:
-        """The span must start at a whole vector. The axis may end in a shorter one."""
+        """The span must start at a whole vector. The axis may end in a shorter one: masks are slow on most CPUs."""
         b, (whole, rest) = point.b, divmod(self.axis.extent, lanes)
-        if whole:
+        if whole == 1 and self.longest == self.axis.extent:
+            body(vector_at(point, self.axis, ZERO, lanes), self.first)
+        elif whole:
             may_be_empty = rest > 0 and self.stop.constant is None
             with b.loop(self.first // lanes, self.stop // lanes, may_be_empty=may_be_empty) as loop:
                 start = counter(loop.index, whole) * lanes
                 body(vector_at(point, self.axis, start, lanes), loop.index * lanes - self.first)
         if rest:
-            with b.when(self.stop.eq(self.axis.extent)):
+            is_last = self.stop.eq(self.axis.extent)
+            with contextlib.nullcontext() if is_last.constant else b.when(is_last):
                 body(vector_at(point, self.axis, ZERO + whole * lanes, rest), whole * lanes - self.first)

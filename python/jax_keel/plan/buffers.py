@@ -13,9 +13,9 @@ from jax_keel.analysis import aliasing
 from jax_keel.errors import KeelError
 from jax_keel.ir import ops
 from jax_keel.ir.graph import PARAMETER, Graph, Op, Value
-from jax_keel.plan import timing
+from jax_keel.machine import costs
 from jax_keel.plan.destinations import Sharing, sequence_moves
-from jax_keel.plan.layout import Buffer, Layout, Place, Step, Vacancy
+from jax_keel.plan.layout import Buffer, Layout, Place, Step, Vacancy, control_seconds, op_seconds
 from jax_keel.plan.program import Port, Space
 
 
@@ -41,7 +41,7 @@ def assign_buffers(graph: Graph, donors: Mapping[int, int], spare_donors: Sequen
     if len(graph.ops) == 1 and not donors and _is_plain_launch(op := graph.ops[0], graph):
         places = dict(zip(graph.parameters, arguments, strict=True))
         outputs = [Place(buffer, 0, value) for buffer, value in zip(destinations, op.results, strict=True)]
-        layout.steps = [Step(op, [places[x] for x in op.operands], outputs, 0, 0, seconds=timing.op_seconds(op))]
+        layout.steps = [Step(op, [places[x] for x in op.operands], outputs, 0, 0, seconds=op_seconds(op))]
         return layout
     region = _Region(_Shared(layout, lineage), graph, arguments, destinations)
     layout.steps = region.run()
@@ -150,7 +150,7 @@ class _Region:
 
     def copy(self, source: Place, destination: Place, op: Op) -> Place:
         time = source.buffer.last = self.shared.tick()
-        seconds = timing.copy_seconds(source.value.nbytes)
+        seconds = costs.seconds(costs.TASK_CYCLES, copied=source.value.nbytes)
         self.steps.append(Step(op, [source], [destination], time, time, is_copy=True, seconds=seconds))
         return destination
 
@@ -188,10 +188,10 @@ class _Region:
         step = Step(op, inputs, outputs, time, time)
         self.steps.append(step)
         if isinstance(op, (ops.Fusion, ops.HandlerCall)):
-            step.seconds = timing.op_seconds(op)
+            step.seconds = op_seconds(op)
         elif isinstance(op, ops.Control):
             step.regions = self.loop(op, step) if isinstance(op, ops.While) else self.branches(step, continued)
-            step.seconds = timing.control_seconds(op, step.regions)
+            step.seconds = control_seconds(op, step.regions)
             step.last = self.shared.tick()
         else:
             raise KeelError(f"{op} was not turned into a kernel. This is a bug in Keel.")

@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from jax_keel.ir import ops
 from jax_keel.ir.graph import Op
 from jax_keel.ir.kernel import Code
-from jax_keel.plan import timing
-from jax_keel.plan.layout import Layout, Place, Step
+from jax_keel.plan.layout import Layout, Place, Step, total_seconds
 from jax_keel.plan.program import Call, Case, Copy, Launch, Operand, Program, Task, While
 
 
@@ -31,7 +30,7 @@ def emit(layout: Layout) -> Emitted:
     program.tasks = emitter.tasks(layout.steps)
     program.kernels = list(emitter.kernels)
     program.handlers = list(emitter.handlers)
-    program.seconds = timing.total_seconds(layout.steps)
+    program.seconds = total_seconds(layout.steps)
     emitter.emitted.flops = _total(layout.steps, _flops)
     emitter.emitted.bytes_accessed = _total(layout.steps, _bytes)
     return emitter.emitted

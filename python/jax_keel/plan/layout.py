@@ -6,6 +6,7 @@ outside lives through all of them, so one arena serves every level of nesting.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -14,6 +15,7 @@ import numpy as np
 
 from jax_keel.ir import ops
 from jax_keel.ir.graph import Graph, Op, Value
+from jax_keel.machine import costs
 from jax_keel.plan.program import Port, Space
 
 
@@ -123,3 +125,25 @@ class Layout:
         kernels = (op.kernel for op in running if isinstance(op, ops.Fusion))
         needs = (x.scratch_bytes * min(threads, -(-x.chunks // max(x.grain, 1))) for x in kernels)
         return self.arena_bytes + max(needs, default=0)
+
+
+def op_seconds(op: Op) -> float:
+    """Of a fusion or a custom call."""
+    if isinstance(op, ops.Fusion):
+        return costs.seconds(costs.TASK_CYCLES) + op.kernel.seconds
+    if isinstance(op, ops.HandlerCall) and op.seconds is not None:
+        return op.seconds
+    size = sum(value.nbytes for value in (*op.operands, *op.results))
+    return costs.seconds(costs.HANDLER_CYCLES + size * costs.HANDLER_BYTE_CYCLES)
+
+
+def total_seconds(steps: Sequence[Step]) -> float:
+    return sum([step.seconds for step in steps])
+
+
+def control_seconds(op: Op, regions: Sequence[Sequence[Step]]) -> float:
+    longest = costs.seconds(costs.TASK_CYCLES) + max(map(total_seconds, regions))
+    if not isinstance(op, ops.While):
+        return longest
+    trips = op.trip_count
+    return math.inf if trips is None else trips * longest if trips else 0.0

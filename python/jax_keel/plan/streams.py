@@ -14,9 +14,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from jax_keel.analysis import aliasing
 from jax_keel.ir import ops
 from jax_keel.machine.costs import EVENT_CYCLES, FORK_CYCLES, UNKNOWN_TRIPS, seconds
-from jax_keel.plan import timing
 from jax_keel.plan.events import add_events, hazards
-from jax_keel.plan.layout import Buffer, Group, Layout, Step
+from jax_keel.plan.layout import Buffer, Group, Layout, Step, total_seconds
 from jax_keel.plan.program import Space
 
 MOST_STREAMS = 8
@@ -37,7 +36,7 @@ def assign_streams(layout: Layout, threads: int) -> None:
     costs = _Costs(threads)
     pending = [(layout.steps, False)]
     for steps, atomic in pending:
-        if threads < 2 or timing.total_seconds(steps) < 2 * LEAST_GAIN_SECONDS:
+        if threads < 2 or total_seconds(steps) < 2 * LEAST_GAIN_SECONDS:
             continue
         after: list[set[int]] = []
         concurrent: set[int] = set()

@@ -9,7 +9,7 @@ import math
 from jax_keel.analysis import aliasing
 from jax_keel.ir import ops
 from jax_keel.ir.graph import Graph, Op, Value
-from jax_keel.plan import timing
+from jax_keel.plan.layout import op_seconds
 from jax_keel.plan.planner import aligned
 
 
@@ -57,7 +57,7 @@ class Usage:
     def _seconds(self, op: Op) -> float:
         if op in self.regions:
             return trips(op) * max(region.elapsed[-1] for region in self.regions[op])
-        return min(timing.op_seconds(op), 1e9)
+        return min(op_seconds(op), 1e9)
 
     def _peak(self) -> int:
         live = peak = 0

@@ -38,10 +38,6 @@ def sqrt(x: Reg) -> Reg:
     return x.builder.intrinsic("sqrt", x)
 
 
-def sign_bit(x: Reg) -> Reg:
-    return bits(x) & 1 << (x.type.bits - 1)
-
-
 def with_sign(magnitude: Reg, sign: Reg) -> Reg:
     return magnitude.builder.intrinsic("copysign", magnitude, sign)
 

@@ -8,11 +8,11 @@ from jax_keel.codegen import accumulators, elements
 from jax_keel.codegen import index as indexing
 from jax_keel.codegen.builder import KernelBuilder
 from jax_keel.codegen.elements import Element
-from jax_keel.codegen.index import ZERO, Axis, Index
+from jax_keel.codegen.index import ZERO
 from jax_keel.codegen.llvm.instructions import Reg
 from jax_keel.codegen.lowering import Lowering, convert
-from jax_keel.codegen.point import Point, assemble, counter, registers
-from jax_keel.codegen.strips import MOST_LANES, Strips, cycles, place_of, reuses, vector_at
+from jax_keel.codegen.point import Point, assemble, counter, lane_index, registers
+from jax_keel.codegen.strips import MOST_LANES, Span, cycles, reuses, strip_count, vector_at
 from jax_keel.codegen.types import BOOL
 from jax_keel.ir import dtypes, ops
 from jax_keel.ir.kernel import Kernel
@@ -37,20 +37,18 @@ def schedule(fusion: ops.Fusion, target: Target, *, generic: bool = False) -> Ke
 class _Cumulative:
     def __init__(self, fusion: ops.Fusion, b: KernelBuilder) -> None:
         region = fusion.regions[0]
-        op = fusion.lead
-        assert isinstance(op, ops.Cumulative)
-        self.op = op
+        assert isinstance(fusion.lead, ops.Cumulative)
+        self.op = op = fusion.lead
         self.b = b
         self.dtype, shape = op.result.type
         self.held = op.held
         self.running = self.held.dtype
         self.lanes = min(b.target.lanes(dtypes.component(self.dtype).size), MOST_LANES)
 
-        before, after = shape[: op.dimension], shape[op.dimension + 1 :]
-        self.outer, self.along, self.inner = Axis(math.prod(before)), Axis(shape[op.dimension]), Axis(math.prod(after))
-        step = indexing.of(self.along)
-        step = self.along.high - step if op.reverse else step
-        place = (*place_of(self.outer, before), step, *place_of(self.inner, after))
+        groups = range(op.dimension), [op.dimension], range(op.dimension + 1, len(shape))
+        (self.outer, self.along, self.inner), place = indexing.group_axes(shape, groups)
+        if op.reverse:
+            place = (*place[: op.dimension], self.along.high - place[op.dimension], *place[op.dimension + 1 :])
         self.input = convert(Lowering(region).element(op.operands[0], place), self.dtype, self.running)
         self.address = indexing.flatten(place, shape)
         self.output = self.b.buffer(len(region.parameters))
@@ -59,9 +57,8 @@ class _Cumulative:
     def kernel(self) -> Kernel:
         b, vector_bytes = self.b, self.b.target.vector_bytes
         shared = -(-self.inner.extent * self.outer.extent // (self.lanes * splitting.STRIP_CHUNKS))
-        per_strip = max(min(shared, _STRIP_BYTES // vector_bytes), _LEAST_STRIP_BYTES // vector_bytes)
-        strips = Strips(self.inner, self.lanes, per_strip)
-        grid = (self.outer.extent, strips.count)
+        size = self.lanes * max(min(shared, _STRIP_BYTES // vector_bytes), _LEAST_STRIP_BYTES // vector_bytes)
+        grid = (self.outer.extent, strip_count(self.inner, size, self.lanes))
         is_along = self.inner.extent == 1 and not (self.held.is_ordered or self.held.is_compensated)
         with b.loop(b.begin, b.end) as loop:
             outer, strip = indexing.unflatten(counter(loop.index, math.prod(grid)), grid)
@@ -71,7 +68,7 @@ class _Cumulative:
             elif self.inner.extent <= _REGISTER_VECTORS * self.lanes:
                 self._across_in_registers(vector_at(point, self.inner, ZERO, self.inner.extent))
             else:
-                self._across(point, strips, strip)
+                self._across(point, Span.strip(point, self.inner, size, self.lanes, strip))
         combines = self.lanes.bit_length() if self.inner.extent == 1 else 1
         each_vector = 2 + cycles([self.input]) + 2 * combines * sum([inner.cycles for inner in self.op.regions[0].ops])
         seconds = costs.seconds(self.op.result.size / self.lanes * each_vector)
@@ -148,14 +145,15 @@ class _Cumulative:
             point = columns.at({self.along: counter(loop.index, self.along.extent)})
             loop.next = registers(self._step(point, assemble(types, loop.carried), loop.index > 0))
 
-    def _across(self, plane: Point, strips: Strips, strip: Index) -> None:
-        size = (strips.vectors + 1) * self.lanes
+    def _across(self, plane: Point, strip: Span) -> None:
+        size = strip.longest
         rows = [self.b.scratch(size * dtype.size) for dtype in self.held.dtypes]
         with self.b.loop(0, self.along.extent) as loop:
 
-            def step(point: Point, slot: Index) -> None:
+            def step(point: Point, position: Reg) -> None:
+                slot = counter(position, size) + lane_index(point.lanes)
                 before = [point.load(self.running, row, size, slot) for row in rows]
                 for row, value in zip(rows, self._step(point, before, loop.index > 0), strict=True):
                     point.store(self.running, value, row, slot)
 
-            strips.sweep(plane.at({self.along: counter(loop.index, self.along.extent)}), strip, step)
+            strip.vectors(plane.at({self.along: counter(loop.index, self.along.extent)}), self.lanes, step)

@@ -19,7 +19,7 @@ from jax_keel.codegen.index import ZERO, Index
 from jax_keel.codegen.llvm.instructions import Reg
 from jax_keel.codegen.lowering import Lowering
 from jax_keel.codegen.point import Point, counter, lane_index
-from jax_keel.codegen.strips import MOST_LANES, Span, Strips, cycles, vector_at
+from jax_keel.codegen.strips import MOST_LANES, Span, cycles, strip_count, vector_at
 from jax_keel.codegen.types import BOOL, I32, I64, U32, U64, integer
 from jax_keel.ir import ops
 from jax_keel.ir.kernel import Kernel
@@ -42,9 +42,8 @@ def schedule(fusion: ops.Fusion, target: Target) -> Kernel:
 class _Scatter:
     def __init__(self, fusion: ops.Fusion, target: Target) -> None:
         region = fusion.regions[0]
-        op = fusion.lead
-        assert isinstance(op, ops.Scatter)
-        self.op = op
+        assert isinstance(fusion.lead, ops.Scatter)
+        self.op = op = fusion.lead
         count = len(op.results)
         indices, updates = op.operands[count], op.operands[count + 1 :]
         self.b = KernelBuilder(target)
@@ -112,21 +111,22 @@ class _Scatter:
         b = self.b
         vectors = -(-self.columns.extent // self.lanes)
         per_strip = _STRIP_BYTES // b.target.vector_bytes if self.columns_are_fixed else vectors
-        self.strips = Strips(self.columns, self.lanes, per_strip)
+        strips = strip_count(self.columns, per_strip * self.lanes, self.lanes)
         window_cycles = 2 + self.rows.extent * vectors * (2 + cycles(self.updates))
 
         # Windows that start in different ranges of an axis where they have one element cannot meet.
         self.owned = max((d for d in self.moving if self.window[d] == 1), key=self.shape.__getitem__, default=None)
         ranges = 1
         if self.owned is not None:
-            room = splitting.COSTLY_CHUNKS // (self.outer.extent * self.strips.count)
-            worth = int(window_cycles / self.strips.count / _CYCLES_PER_SCAN)
+            room = splitting.COSTLY_CHUNKS // (self.outer.extent * strips)
+            worth = int(window_cycles / strips / _CYCLES_PER_SCAN)
             ranges = 1 << max(min(room, worth, self.shape[self.owned]), 1).bit_length() - 1
         self.ranges = ranges
 
-        grid = (self.outer.extent, self.strips.count, ranges)
+        grid = (self.outer.extent, strips, ranges)
         with b.loop(b.begin, b.end) as loop:
-            outer, self.strip, self.range = indexing.unflatten(counter(loop.index, math.prod(grid)), grid)
+            outer, strip, self.range = indexing.unflatten(counter(loop.index, math.prod(grid)), grid)
+            self.strip = Span.strip(Point(b), self.columns, per_strip * self.lanes, self.lanes, strip)
             self._blocks(Point(b).at({self.outer: outer}))
         seconds = costs.seconds(self.outer.extent * self.entries.extent * window_cycles)
         return b.kernel(chunks=math.prod(grid), seconds=seconds, updates=self.pairs)
@@ -204,7 +204,7 @@ class _Scatter:
         offset = b.load(self.offset_type, b.offset(self.offsets, self.offset_type, slot)).to(I64)
         address = self.address + counter(offset, size - self.address.high if self.address.high < size else 1)
 
-        def combine(at: Point, _: Index) -> None:
+        def combine(at: Point, _: Reg) -> None:
             if self.staged:
                 staged = zip(self.dtypes, self.staged, strict=True)
                 values = [at.load(dtype, stage, _BLOCK, counter(slot, _BLOCK)) for dtype, stage in staged]
@@ -217,4 +217,4 @@ class _Scatter:
             for (dtype, buffer), value in zip(targets, values, strict=True):
                 at.store(dtype, value, buffer, address)
 
-        Span.whole(point, self.rows).each(point, lambda row, _: self.strips.sweep(row, self.strip, combine))
+        Span.whole(point, self.rows).each(point, lambda row, _: self.strip.vectors(row, self.lanes, combine))

@@ -6,18 +6,16 @@ are then read through the positions. No comparator, however inconsistent, can le
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 from jax_keel.codegen import elements
 from jax_keel.codegen import index as indexing
 from jax_keel.codegen.builder import KernelBuilder
 from jax_keel.codegen.elements import Element
-from jax_keel.codegen.index import Axis, Index
+from jax_keel.codegen.index import Index
 from jax_keel.codegen.llvm.instructions import Reg
 from jax_keel.codegen.lowering import Lowering
 from jax_keel.codegen.point import Point, counter
-from jax_keel.codegen.strips import place_of
 from jax_keel.codegen.types import I64
 from jax_keel.ir import dtypes, ops
 from jax_keel.ir.dtypes import DType
@@ -53,10 +51,8 @@ def schedule(fusion: ops.Fusion, target: Target) -> Kernel:
     op = fusion.lead
     assert isinstance(op, ops.Sort)
     comparator, shape, axis = op.regions[0], op.result.shape, op.dimension
-    length, others = shape[axis], (*shape[:axis], *shape[axis + 1 :])
-    rows, along = Axis(math.prod(others)), Axis(length)
-    row_place = place_of(rows, others)
-    place = (*row_place[:axis], indexing.of(along), *row_place[axis:])
+    (rows, along), place = indexing.group_axes(shape, ([x for x in range(len(shape)) if x != axis], [axis]))
+    length = along.extent
     lowering = Lowering(region)
     inputs = [lowering.element(operand, place) for operand in op.operands]
 

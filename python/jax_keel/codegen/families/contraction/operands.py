@@ -21,11 +21,6 @@ from jax_keel.machine.splitting import round_up
 _CHEAP_CYCLES = 5
 
 
-def store_value(point: Point, node: Node, base: Reg, offset: Reg) -> None:
-    b, value = point.b, point.register(node)
-    b.store(b.splat(value, point.lanes), b.offset(base, value.type, offset))
-
-
 class Operand:
     def __init__(self, b: KernelBuilder, tiling: Tiling, node: Node) -> None:
         self.b = b
@@ -34,6 +29,9 @@ class Operand:
         self.node = node
         self.type = elements.register_type(self.problem.dtype)
         self.lanes = b.target.lanes(self.type.size)
+
+    def _store(self, point: Point, base: Reg, offset: Reg) -> None:
+        self.b.store(self.b.splat(point.register(self.node), point.lanes), self.b.offset(base, self.type, offset))
 
     def _in_panels(self, position: Index, width: int) -> Index:
         """Where a row or column starts in a block that is stored as [panel][depth][width]."""
@@ -47,14 +45,14 @@ class Operand:
         def pack_column(point: Point, position: Reg) -> None:
             start = point.index(self._in_panels(counter(position, span.axis.extent + 1), width))
             column = self.b.offset(block, self.type, start)
-            steps.each(point, lambda point, step: store_value(point, self.node, column, step * width))
+            steps.each(point, lambda point, step: self._store(point, column, step * width))
 
         span.vectors(point, lanes, pack_column)
 
     def _pack_along(self, point: Point, span: Span, steps: Span, block: Reg, line_length: int) -> None:
         def pack_line(point: Point, position: Reg) -> None:
             line = self.b.offset(block, self.type, position * line_length)
-            steps.vectors(point, self.lanes, lambda point, step: store_value(point, self.node, line, step))
+            steps.vectors(point, self.lanes, lambda point, step: self._store(point, line, step))
 
         span.each(point, pack_line)
 

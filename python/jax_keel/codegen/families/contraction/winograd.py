@@ -6,8 +6,9 @@ is summed again by its definition.
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from jax_keel.codegen import index as indexing
 from jax_keel.codegen.builder import KernelBuilder
@@ -136,7 +137,8 @@ class Patches:
 
         def finish(point: Point, line: Reg) -> None:
             finish_line = self._from_sums(transforms.TO_OUTPUTS, line, columns)
-            self._each_position(point, lambda point, number, is_own: self._when(is_own, finish_line, point, number))
+            with self._each_position(point) as (inner, number, is_own), b.when(is_own):
+                finish_line(inner, number)
 
         patches.each(point, lambda point, line: self._transform_image(point, line, channels))
         self._multiply(filter_.packed, (plane, filter_.stride, filter_.panel_stride), channels)
@@ -146,16 +148,14 @@ class Patches:
         b, type_, width = self.b, self.type, self.tiling.columns
         outputs = b.scratch(self.tiling.depth * self.sum_line * type_.size)
 
-        def copy_outputs(point: Point, number: Reg, is_own: Reg) -> None:
+        def transform(point: Point, line: Reg) -> None:
             def copy(point: Point, position: Reg) -> None:
                 value = b.select(is_own, b.splat(point.register(self.problem.right), point.lanes), 0)
                 b.store(value, b.offset(self.square, type_, number * width + position))
 
-            columns.vectors(point, self.epilogue.lanes, copy)
-
-        def transform(point: Point, line: Reg) -> None:
             self._transform_image(point, line, channels)
-            self._each_position(point, copy_outputs)
+            with self._each_position(point) as (inner, number, is_own):
+                columns.vectors(inner, self.epilogue.lanes, copy)
             planes = b.offset(outputs, type_, line * self.sum_line)
             self._transform(transforms.FROM_OUTPUTS, self.square, (2 * width, width), planes, width)
 
@@ -171,10 +171,6 @@ class Patches:
         Span.whole(point, self.patch).pieces(b, self.tiling.depth, add)
         channels.each(point, finish)
 
-    def _when(self, condition: Reg, body: Callable[[Point, Reg], None], point: Point, number: Reg) -> None:
-        with self.b.when(condition):
-            body(point, number)
-
     def _corner(self, point: Point) -> tuple[Point, list[tuple[Reg, Reg]]]:
         """A patch's image, and along each axis where the patch starts and where its own part does.
 
@@ -182,14 +178,13 @@ class Patches:
         """
         image, *numbers = indexing.unflatten(indexing.of(self.patch), _patches(self.filtering))
         starts = [point.index(number * 2) for number in numbers]
-        pairs = zip(starts, self.filtering.positions, strict=True)
-        bounds = [
-            (self.b.minimum(start, axis.extent - 2) if axis.extent % 2 else start, start) for start, axis in pairs
-        ]
+        pairs = zip(starts, [axis.extent for axis in self.filtering.positions], strict=True)
+        bounds = [(self.b.minimum(start, extent - 2) if extent % 2 else start, start) for start, extent in pairs]
         return point.at(bind(self.filtering.images, point.resolve(image))), bounds
 
-    def _each_position(self, point: Point, body: Callable[[Point, Reg, Reg], None]) -> None:
-        """Gives `body` each of a patch's four positions, its number, and whether no other patch has it first."""
+    @contextlib.contextmanager
+    def _each_position(self, point: Point) -> Iterator[tuple[Point, Reg, Reg]]:
+        """Loops over a patch's four positions, each with its number and whether no other patch has it first."""
         point, bounds = self._corner(point)
         with self.b.loop(0, 4) as loop:
             is_own = self.b.constant(BOOL, 1)
@@ -197,7 +192,7 @@ class Patches:
             for axis, (start, own), step in zip(self.filtering.positions, bounds, steps, strict=True):
                 point = point.at({axis: counter(start + step, axis.extent)})
                 is_own &= start + step >= own if axis.extent % 2 else 1
-            body(point, loop.index, is_own)
+            yield point, loop.index, is_own
 
     def _transform(
         self, matrix: transforms.Matrix, source: Reg, strides: tuple[int, ...], destination: Reg, length: int
@@ -209,10 +204,9 @@ class Patches:
     def _transform_image(self, point: Point, line: Reg, channels: Span) -> None:
         b, filtering, image = self.b, self.filtering, self.filtering.image
         point, bounds = self._corner(point)
-        firsts = zip(
-            (*filtering.positions, channels.axis), (*(start for start, _ in bounds), channels.first), strict=True
-        )
-        point = point.at(bind(filtering.taps, ZERO) | {axis: counter(first, axis.extent) for axis, first in firsts})
+        corner = {x: counter(start, x.extent) for x, (start, _) in zip(filtering.positions, bounds, strict=True)}
+        corner[channels.axis] = counter(channels.first, channels.axis.extent)
+        point = point.at(bind(filtering.taps, ZERO) | corner)
         source = b.offset(b.buffer(image.buffer), self.type, point.index(image.address))
         strides = tuple(map(image.address.stride, filtering.taps))
         planes = b.offset(self.inputs, self.type, line * self.image_line)
@@ -249,9 +243,8 @@ class Patches:
     def _from_sums(self, matrix: transforms.Matrix, line: Reg, columns: Span) -> Callable[[Point, Reg], None]:
         """Transforms a line of the sums to a square of results, and gives what finishes one of those."""
         b, type_, width = self.b, self.type, self.tiling.columns
-        self._transform(
-            matrix, b.offset(self.sums, type_, line * self.sum_line), (4 * width, width), self.square, width
-        )
+        sums = b.offset(self.sums, type_, line * self.sum_line)
+        self._transform(matrix, sums, (4 * width, width), self.square, width)
         check = b.load(type_, b.offset(self.square, type_, len(matrix) ** 2 * width), self.epilogue.lanes)
         has_non_finite = b.any(check.ne(0))
 

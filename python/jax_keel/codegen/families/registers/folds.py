@@ -9,18 +9,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from jax_keel.analysis.numerics import arithmetic_type
+from jax_keel.analysis.registers import FEW
 from jax_keel.codegen import accumulators, elements
 from jax_keel.codegen.elements import Element
-from jax_keel.codegen.families.registers.bank import (
-    FEW,
-    Array,
-    Bank,
-    Function,
-    along,
-    chunks,
-    power_of_two,
-    vector_axis,
-)
+from jax_keel.codegen.families.registers.bank import Array, Bank, Function, along, chunks, power_of_two, vector_axis
 from jax_keel.codegen.llvm.instructions import Reg
 from jax_keel.ir import dtypes, ops
 from jax_keel.ir.axes import Shape
@@ -157,11 +149,8 @@ def dot_general(bank: Bank, op: ops.Dot, operands: Sequence[Array], shape: Shape
     left, right = _factors(op, converted, shape)
     size, steps, width = math.prod(shape), left.shape[-1], bank.width(dtype)
     is_packed = any(bank.is_packed(x.ravel().tolist()) for x in converted)
-    if (
-        held.dtype is not dtype
-        or held.is_compensated
-        or (width > 1 and steps > FEW and steps >= 2 * max(shape, default=1))
-    ):
+    runs_along_depth = width > 1 and steps > FEW and steps >= 2 * max(shape, default=1)
+    if held.dtype is not dtype or held.is_compensated or runs_along_depth:
         products = _convert(bank, bank.map(_combiner(bank, times, dtype), [left, right], dtype)[0], dtype, held.dtype)
         total = _fold(bank, plus, held, bank.constant(held.dtype, 0), products)
         return [_convert(bank, total, held.dtype, op.result.dtype)]
