@@ -51,9 +51,9 @@ def test_a_row_needs_its_types_depth_features_vectors_and_architecture(target, o
 
 
 def test_an_instruction_needs_its_feature():
-    names = "convert_float16", "ieee_minimum", "rotate"
+    names = "convert_float16", "ieee_minimum", "mask_words", "rotate"
     found = [[name for name in names if isa.has(target, name)] for target in (SSE2, AVX512, NEON)]
-    assert found == [[], ["convert_float16", "rotate"], ["convert_float16", "ieee_minimum"]]
+    assert found == [[], ["convert_float16", "mask_words", "rotate"], ["convert_float16", "ieee_minimum"]]
 
 
 def test_only_the_tables_know_an_architecture():

@@ -1,4 +1,4 @@
-"""What each instruction set offers. No other part of codegen names an architecture, a feature or its intrinsics."""
+"""What each instruction set offers. No schedule or element names an architecture, a feature or their intrinsics."""
 
 from jax_keel.codegen.isa import arm, x86
 from jax_keel.codegen.isa.table import Instruction, MicroKernel

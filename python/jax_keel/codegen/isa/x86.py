@@ -14,4 +14,4 @@ def _dpbf16ps(b: Builder, left: Reg, right: Reg, total: Reg) -> Reg:
 
 _BF16_DOT = MicroKernel((BF16, BF16), F32, _dpbf16ps, depth_group=2, features=("avx512bf16",), vector_bytes=64)
 
-ISA = Isa((*MULTIPLY_ADDS, _BF16_DOT), {"convert_float16": "f16c", "rotate": "avx512f"})
+ISA = Isa((*MULTIPLY_ADDS, _BF16_DOT), {"convert_float16": "f16c", "mask_words": "avx2", "rotate": "avx512f"})

@@ -7,6 +7,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field
 
+from jax_keel.codegen import isa
 from jax_keel.codegen.access import SHUFFLE_SPAN
 from jax_keel.codegen.expression import Apply, Fold, Guard, Load, Lookup, Node, walk
 from jax_keel.codegen.families.nest.axes import find_axes
@@ -204,7 +205,7 @@ def _unrolled(survey: _Survey, loops: Loops, order: list[Axis], vector: Axis | N
 
 def _has_masks(survey: _Survey, target: Target) -> bool:
     is_narrow = any(0 < access.size < 4 for access in survey.accesses)
-    return target.cheap_masks or (target.vector_bytes >= 32 and not is_narrow)
+    return target.cheap_masks or (isa.has(target, "mask_words") and target.vector_bytes >= 32 and not is_narrow)
 
 
 def _breaks(survey: _Survey, vector: Axis, lanes: int, target: Target) -> list[int]:
