@@ -111,6 +111,15 @@ _APPROXIMATED = {
     "tan": np.tan,
     "tanh": np.tanh,
 }
+# Where the function of real numbers does not carry over. Complex numbers are ordered by their real parts first.
+_OF_COMPLEX_NUMBERS = {
+    "atan2": lambda y, x: -1j * np.log((x + 1j * y) / np.sqrt(x * x + y * y)),
+    "cbrt": lambda z: z ** (1 / 3),
+    "logistic": lambda z: 1 / (1 + np.exp(-z)),
+    "maximum": np.maximum,
+    "minimum": np.minimum,
+}
+_OF_BOOLEANS = {"sign": np.copy, "subtract": np.not_equal}
 
 
 def _may_change_sign(x):
@@ -204,7 +213,7 @@ def _of_complex_numbers(name, *operands):
     x, y = operands[0], operands[-1]
     if name == "negate":
         return Bounded(-x.value, x.error)
-    function = _APPROXIMATED.get(name) or _CORRECTLY_ROUNDED.get(name) or _OF_INTEGERS[name]
+    function = (_OF_INTEGERS | _CORRECTLY_ROUNDED | _APPROXIMATED | _OF_COMPLEX_NUMBERS)[name]
     centre = function(*[z.wide for z in operands])
     if name in ("add", "subtract", "abs"):
         error = sum(z.errors for z in operands)
@@ -222,7 +231,8 @@ def arithmetic(name, *operands):
         return _of_floats(name, *operands)
     if dtype.kind == "c":
         return _of_complex_numbers(name, *operands)
-    value = np.asarray(_OF_INTEGERS[name](*[x.value for x in operands])).astype(dtype, copy=False)
+    function = _OF_BOOLEANS[name] if dtype.kind == "b" and name in _OF_BOOLEANS else _OF_INTEGERS[name]
+    value = np.asarray(function(*[x.value for x in operands])).astype(dtype, copy=False)
     if are_exact(operands):
         return Bounded(value)
     is_open = is_uncertain(*operands)
@@ -240,6 +250,8 @@ def _arithmetic(op, *operands):
 
 @meaning("fma", elementwise=True)
 def _fma(op, x, y, z):
+    if is_float(x.dtype) and x.dtype.itemsize < 4:
+        return convert(_fma(op, *[convert(term, np.dtype(np.float32)) for term in (x, y, z)]), x.dtype)
     return arithmetic("add", arithmetic("multiply", x, y), z)
 
 
