@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import re
 from collections.abc import Iterator
 from typing import Any, TypeAlias
@@ -28,9 +27,10 @@ _VIEWED_BYTES = 1 << 18
 
 _idle_parsers: list[_Parser] = []
 _DTYPES = {dtype.mlir: dtype for dtype in dtypes.ALL.values()} | {"index": dtypes.I64}
-_BUFFER_DTYPES = frozenset(dtype for dtype in dtypes.ALL.values() if dtype.numpy.kind in "iu") | {
-    dtypes.F32,
-    dtypes.F64,
+# The bindings give the elements of other types neither as a buffer nor one by one, so those are read from their text.
+_BUFFER_DTYPES = {x for x in dtypes.ALL.values() if x.numpy.kind in "biu"} | {dtypes.F16, dtypes.F32, dtypes.F64}
+_ARRAY_DTYPES = {ir.DenseBoolArrayAttr: dtypes.BOOL} | {
+    getattr(ir, f"Dense{name.upper()}ArrayAttr"): _DTYPES[name] for name in ("i8", "i16", "i32", "i64", "f32", "f64")
 }
 
 
@@ -125,20 +125,16 @@ def _parse_array(text: str, dtype: DType, shape: Shape) -> np.ndarray:
     if 0 in shape:
         return np.zeros(shape, dtype.numpy)
     start = text.index("dense<") + len("dense<")
-    values = _parse_elements(text[start : text.index(">", start)], dtype, math.prod(shape))
+    values = _parse_elements(text[start : text.index(">", start)], dtype)
     return values.reshape(() if values.size == 1 else shape)
 
 
-def _parse_elements(text: str, dtype: DType, count: int) -> np.ndarray:
-    """For the types that the bindings have no buffer for. MLIR prints floats so that they read back exactly."""
+def _parse_elements(text: str, dtype: DType) -> np.ndarray:
+    """MLIR prints floats so that they read back exactly."""
     if text.startswith('"'):
         raw = np.frombuffer(bytes.fromhex(text[3:-1]), np.uint8)
-        if dtype is dtypes.BOOL:
-            return (raw if raw.size == count else np.unpackbits(raw, bitorder="little")[:count]) != 0
         return (raw & ((1 << dtype.bits) - 1) if dtype.bits < 8 else raw).view(dtype.numpy)
     words = re.findall(r"[^\s,()\[\]]+", text)
-    if dtype is dtypes.BOOL:
-        return np.array([word == "true" for word in words])
     if dtype.is_integer:
         return np.array([int(word) for word in words]).astype(dtype.numpy)
     part = dtypes.component(dtype)
@@ -202,6 +198,6 @@ def typed(attribute: Any) -> Any:
         return _full_array(attribute).flatten()
     if isinstance(attribute, ir.StringAttr):
         return _string(attribute)
-    if match := re.match(r"array<(\w+)", str(attribute)):
-        return np.array(list(attribute), _DTYPES[match[1]].numpy)
+    if dtype := _ARRAY_DTYPES.get(type(attribute)):
+        return np.array(items(attribute), dtype.numpy)
     raise KeelError(f"An FFI attribute must be a number, a string, an array or a dictionary, but one is {attribute}.")
