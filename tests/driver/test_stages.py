@@ -59,3 +59,8 @@ def test_explain_says_why_a_choice_was_declined():
     ((op, source, choice, reason),) = report.declined
     assert (op, choice) == ("dot_general", "tiles") and reason in repr(report)
     assert not jax_keel.explain(jnp.matmul, X, X).declined
+
+
+def test_explain_says_why_a_loop_is_not_batched():
+    report = jax_keel.explain(lambda x: jax.lax.fori_loop(0, 9, lambda i, x: x / x.sum(), x), np.ones(999, np.float32))
+    assert {x.choice for x in report.declined} == {"lanes along a batch", "one kernel for the loop"}

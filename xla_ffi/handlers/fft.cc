@@ -1,5 +1,5 @@
 // keel_fft: complex Fourier transforms of a length with small prime factors, one in each lane of a vector.
-// passes/unify/fourier.py builds every other transform from this one.
+// passes/canonical/fourier.py builds every other transform from this one.
 //
 // Operands: the data, as complex[outer, length, middle, inner]; the length's roots of unity, exp(-2 pi i k / length);
 // and, unless middle is 1, factors[length, middle] that multiply the transform. The result is

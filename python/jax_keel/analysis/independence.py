@@ -9,14 +9,10 @@ from jax_keel.ir import ops
 from jax_keel.ir.axes import Shape
 from jax_keel.ir.graph import PARAMETER, Graph, Op, Value
 
-# For each operand and then each result, its axis that runs along the batch, or None if all of it is shared.
-Factor = Sequence[int | None]
-
 # An array of up to this many elements is kept in registers. Past the real ones it spills, which is still cheap.
 SMALL = 64
 # The fewest lanes that are worth running side by side.
 MIN_BATCH = 4
-
 
 Axes = dict[Value, int]
 
@@ -55,20 +51,12 @@ def follow(op: Op, axes: Axes) -> Axes | None:
     return found if not found or _cross(op, next(iter(found)), found) else None
 
 
-def _factors(op: Op) -> Iterator[Factor]:
-    axis_map = op.axis_map()
-    for axis in range(op.result.rank):
-        if (sources := axis_map.sources(axis)) is not None:
-            yield [*sources, *[axis] * len(op.results)]
-
-
 def _cross(op: Op, value: Value, found: dict[Value, int]) -> list[Value] | None:
     """Carries the axis of one of an op's values over to the others, and lists those that have one."""
     values = [*op.operands, *op.results]
-    slot = values.index(value)
-    factor = next((factor for factor in _factors(op) if factor[slot] == found[value]), None) if op.results else None
-    if factor is None:
+    if not op.results or (factor := op.axis_map().follow(values.index(value), found[value])) is None:
         return None
+    factor += factor[-1:] * (len(op.results) - 1)
     for x, axis in zip(values, factor, strict=True):
         if (found.get(x) if axis is None else found.setdefault(x, axis)) != axis:
             return None
@@ -93,15 +81,11 @@ def _flood(control: Op, found: dict[Value, int]) -> bool:
     same: dict[Value, list[Value]] = {}
     touching: dict[Value, list[Op]] = {}
     # Each block of lanes may ask for itself whether any of them goes on.
-    exits = set()
+    exits: set[Op] = set()
     for body in Graph([], [control]).bodies():
         for op in body.ops:
-            if (
-                isinstance(op, ops.While)
-                and op.is_lane_wise
-                and isinstance(op.regions[0].results[0].producer, ops.Reduce)
-            ):
-                exits.add(op.regions[0].results[0].producer)
+            if isinstance(op, ops.While) and op.is_lane_wise:
+                exits.update(x.producer for x in op.condition.results if isinstance(x.producer, ops.Reduce))
             passes_on = isinstance(op, (ops.Control, ops.Barrier))
             for values in _passed(op) if passes_on else ():
                 for value in values:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from jax_keel.ir import ops
 from jax_keel.ir.dtypes import BOOL, DType, Kind
 from jax_keel.ir.graph import Op, Value
@@ -11,18 +13,18 @@ Range = tuple[int, int]
 
 # How many ops back a bound is looked for. Index arithmetic is shallow, and the limit keeps the pass linear.
 _DEPTH = 12
-_ARITHMETIC = (
-    ops.Add,
-    ops.Subtract,
-    ops.Multiply,
-    ops.Maximum,
-    ops.Minimum,
-    ops.Clamp,
-    ops.And,
-    ops.Divide,
-    ops.Remainder,
-    ops.ShiftRightLogical,
-)
+# The bounds of f(x, y), for x in [a, b] and y in [c, d], or None.
+_BINARY: dict[type[Op], Callable[[int, int, int, int], Range | None]] = {
+    ops.Add: lambda a, b, c, d: (a + c, b + d),
+    ops.Subtract: lambda a, b, c, d: (a - d, b - c),
+    ops.Multiply: lambda a, b, c, d: (min(corners := (a * c, a * d, b * c, b * d)), max(corners)),
+    ops.Maximum: lambda a, b, c, d: (max(a, c), max(b, d)),
+    ops.Minimum: lambda a, b, c, d: (min(a, c), min(b, d)),
+    ops.And: lambda a, b, c, d: None if a < 0 and c < 0 else (0, d if a < 0 else b if c < 0 else min(b, d)),
+    ops.Divide: lambda a, b, c, d: (a // d, b // c) if a >= 0 and c > 0 else None,
+    ops.Remainder: lambda a, b, c, d: (0 if a >= 0 else 1 - d, d - 1) if c > 0 else None,
+    ops.ShiftRightLogical: lambda a, b, c, d: (0, b >> min(c, 64)) if a >= 0 and c >= 0 else None,
+}
 
 
 def limits(dtype: DType) -> Range:
@@ -73,36 +75,12 @@ class Ranges:
                 choices = op.operands[1:]
             case ops.Reduce(combiner="argmax" | "argmin"):
                 choices = op.operands[x.index :: 2]
-            case _ if isinstance(op, _ARITHMETIC):
-                return _arithmetic(op, *[self.of(operand, depth) for operand in op.operands])
+            case ops.Clamp():
+                (a, b), (c, d), (e, f) = (self.of(operand, depth) for operand in op.operands)
+                return min(max(a, c), e), min(max(b, d), f)
+            case _ if type(op) in _BINARY:
+                return _BINARY[type(op)](*self.of(op.operands[0], depth), *self.of(op.operands[1], depth))
             case _:
                 return None
         lows, highs = zip(*[self.of(choice, depth) for choice in choices], strict=True)
         return min(lows), max(highs)
-
-
-def _arithmetic(op: Op, x: Range, y: Range, z: Range = (0, 0)) -> Range | None:
-    (a, b), (c, d) = x, y
-    match op:
-        case ops.Add():
-            return a + c, b + d
-        case ops.Subtract():
-            return a - d, b - c
-        case ops.Multiply():
-            corners = a * c, a * d, b * c, b * d
-            return min(corners), max(corners)
-        case ops.Maximum():
-            return max(a, c), max(b, d)
-        case ops.Minimum():
-            return min(a, c), min(b, d)
-        case ops.Clamp():
-            return min(max(a, c), z[0]), min(max(b, d), z[1])
-        case ops.And() if a >= 0 or c >= 0:
-            return 0, min(high for low, high in (x, y) if low >= 0)
-        case ops.Divide() if a >= 0 and c > 0:
-            return a // d, b // c
-        case ops.Remainder() if c > 0:
-            return (0 if a >= 0 else 1 - d), d - 1
-        case ops.ShiftRightLogical() if a >= 0 and c >= 0:
-            return 0, b >> min(c, 64)
-    return None

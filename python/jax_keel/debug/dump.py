@@ -33,13 +33,7 @@ def dump(
     launches, counted from 0. With `tensors`, each value is also saved as .npy. It replaces an earlier dump.
     """
     names = None if ops is None else set(ops if isinstance(ops, Iterable) and not isinstance(ops, str) else [ops])
-    numbers = (
-        None
-        if runs is None
-        else runs
-        if isinstance(runs, range)
-        else set(runs if isinstance(runs, Iterable) else [runs])
-    )
+    numbers = runs if runs is None or isinstance(runs, range) else set(runs if isinstance(runs, Iterable) else [runs])
     if not all(isinstance(name, str) for name in names or ()):
         raise TypeError(f"ops must be names of ops or scopes, but is {ops!r}.")
     if isinstance(numbers, set) and not all(isinstance(n, int | np.integer) and n >= 0 for n in numbers):

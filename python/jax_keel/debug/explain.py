@@ -13,7 +13,7 @@ import numpy as np
 from jax_keel.analysis.numerics import arithmetic_type
 from jax_keel.bridge import tracing
 from jax_keel.bridge.request import request
-from jax_keel.debug.report import Allocation, Decision, Fallback, Kernel, Report, Stage, Timing
+from jax_keel.debug.report import Allocation, Decision, Fallback, Kernel, Report, Stage
 from jax_keel.debug.summaries import to_numpy
 from jax_keel.driver import artifacts, loading, session
 from jax_keel.errors import KeelError
@@ -60,14 +60,14 @@ def explain(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
     leaves = tracing.flat_arguments(f, lowered, *args, **kwargs)
     has_effect = any(op.has_effect for op in layout.graph.ops)
 
-    def run() -> list[Timing]:
+    def run() -> dict[int, tuple[float, float, int]]:
         if module.devices > 1:
             raise KeelError("profile runs on one device, but this program takes several. Use jax.profiler.trace.")
         arrays = _arrays(leaves, layout)
         if not has_effect:
             # The first launch also pays for fresh pages and sleeping threads.
             program.run(arrays)
-        return [Timing(*timing) for timing in program.run_timed(arrays)[1]]
+        return {site: (start, seconds, calls) for site, _, start, seconds, calls in program.run_timed(arrays)[1]}
 
     steps = list(_steps(layout.steps, ()))
     sites = {step: site for site, (step, _, _) in enumerate(steps)}

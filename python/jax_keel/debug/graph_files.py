@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import re
@@ -52,11 +53,9 @@ def _new_folder(root: Path, name: str) -> Path:
     numbers = itertools.count(sum(1 for _ in root.iterdir()))
     while True:
         folder = root / f"{next(numbers):04}_{name}"
-        try:
+        with contextlib.suppress(FileExistsError):
             folder.mkdir()
-        except FileExistsError:
-            continue
-        return folder
+            return folder
 
 
 def _order(steps: list[Step], indent: str) -> Iterator[str]:

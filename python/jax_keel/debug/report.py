@@ -73,14 +73,6 @@ class Allocation(NamedTuple):
     maker: str
 
 
-class Timing(NamedTuple):
-    site: int
-    stream: int
-    start: float
-    seconds: float
-    calls: int
-
-
 @dataclass(repr=False)
 class Report:
     """Prints as text, and shows as a page in a notebook."""
@@ -98,11 +90,12 @@ class Report:
     recomputed_bytes: int
     swapped_bytes: int
     flops: int
-    _run: Callable[[], list[Timing]] = field(compare=False)
+    # For each site that has run: its start, its seconds and its calls.
+    _run: Callable[[], dict[int, tuple[float, float, int]]] = field(compare=False)
 
     def profile(self) -> Report:
         """Runs the function on the arguments that `explain` got, and adds each kernel's time. Returns this report."""
-        timings = {timing.site: timing[2:] for timing in self._run()}
+        timings = self._run()
         for kernel in self.kernels:
             kernel.start, kernel.seconds, kernel.calls = timings.get(kernel.site, (None, 0.0, 0))
         return self

@@ -93,10 +93,8 @@ def _describe(compiled: Compiled, **more: Any) -> bytes:
     fields = {field.name: getattr(compiled, field.name) for field in dataclasses.fields(Compiled)[2:]}
     # What is provisional must come back optimised, or not at all.
     built, provisional = compiled.built, {code.name for code in compiled.built.provisional}
-    levels = [
-        OPTIMISED if name in provisional else home.level for name, home in zip(built.names, built.homes, strict=True)
-    ]
-    kernels = list(zip(built.names, levels, strict=True))
+    homes = zip(built.names, built.homes, strict=True)
+    kernels = [(name, OPTIMISED if name in provisional else home.level) for name, home in homes]
     return json.dumps({"fields": fields, "kernels": kernels, **more}).encode()
 
 
@@ -116,9 +114,7 @@ def store(key: str, compiled: Compiled) -> None:
 def find(key: str, serialized_product: Sequence[bytes], target: Target) -> Compiled | None:
     found = _adopt(key, serialized_product, target) or _fetch(key, target)
     # Whether a call is Keel's or the fallback's depends on which FFI targets this process has registered.
-    if found and all(map(handlers.is_at_hand, found.handlers)):
-        return found
-    return None
+    return found if found and all(map(handlers.is_available, found.handlers)) else None
 
 
 def _fetch(key: str, target: Target) -> Compiled | None:

@@ -102,7 +102,7 @@ class Builds:
         for batch in list(self._open.values()):
             if batch.codes:
                 self._close(batch)
-        self._hire(len(self._waiting) - 1)
+        self._start_workers(len(self._waiting) - 1)
         self._work()
         for worker in self._workers:
             worker.join()
@@ -130,14 +130,14 @@ class Builds:
         batch.characters += len(code.definition)
         if batch.characters >= _BATCH_CHARACTERS[level]:
             self._close(batch)
-            self._hire(len(self._waiting))
+            self._start_workers(len(self._waiting))
 
     def _close(self, batch: _Batch) -> None:
         self._open[batch.level] = _Batch(batch.level)
         self._closed.append(batch)
         self._waiting.append(batch)
 
-    def _hire(self, wanted: int) -> None:
+    def _start_workers(self, wanted: int) -> None:
         """A worker ends when nothing waits, so that none is left over at a fork or at exit."""
         if wanted > 0:
             self._workers = [worker for worker in self._workers if worker.is_alive()]
@@ -177,17 +177,7 @@ def _negligible_names(codes: Sequence[Code], seconds: Mapping[str, float]) -> se
 
 def with_callees(codes: Iterable[Code]) -> list[Code]:
     """Each function once, after those that it calls."""
-    found: dict[str, Code] = {}
-
-    def visit(code: Code) -> None:
-        if code.name not in found:
-            for callee in code.callees:
-                visit(callee)
-            found[code.name] = code
-
-    for code in codes:
-        visit(code)
-    return list(found.values())
+    return list({each.name: each for code in codes for each in (*with_callees(code.callees), code)}.values())
 
 
 def object_code(codes: Iterable[Code], target: Target) -> bytes:

@@ -27,7 +27,7 @@ def is_known(target: str) -> bool:
     return target.startswith("keel_") or _find(target) is not None
 
 
-def is_at_hand(handler: Handler) -> bool:
+def is_available(handler: Handler) -> bool:
     """Whether a stored program can use it. Which ops fall back depends on the FFI targets that a process has."""
     return handler.kind == "callback" or (handler.kind == "ffi" and is_known(handler.name))
 
@@ -52,12 +52,8 @@ def _find(name: str) -> Any:
 
 
 def _own(name: str) -> Any:
-    if name.startswith("keel_"):
-        try:
-            return _native.handler(name)
-        except (LookupError, RuntimeError, ValueError):
-            pass
-    return None
+    with contextlib.suppress(LookupError, RuntimeError, ValueError):
+        return _native.handler(name) if name.startswith("keel_") else None
 
 
 def _callback(index: int, request: Request) -> HostCall:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from jax_keel import _native
@@ -68,10 +69,6 @@ def load(product: Compiled, origin: Origin) -> Executable:
             optimiser.wait()
         return serialized.pack(code, artifacts.export(key, kept) if key and kept else ())
 
-    def stablehlo() -> str:
-        return plain_text(code)
-
     cost: dict[str, float] = {"flops": product.flops, "bytes accessed": product.bytes_accessed}
-    return Executable(
-        program, origin.name, serialize, cost, product.built.code_bytes, stablehlo, key or str(program.key)
-    )
+    text, fingerprint = partial(plain_text, code), key or str(program.key)
+    return Executable(program, origin.name, serialize, cost, product.built.code_bytes, text, fingerprint)

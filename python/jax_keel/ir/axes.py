@@ -42,18 +42,13 @@ class AxisMap:
     # Along these, elements interact or depend on their position in a way that `reads` does not show.
     mixed: Container[int] = ()
 
-    @property
-    def kept(self) -> list[int]:
-        """The point's axis for each axis of the result."""
-        return [axis for axis in range(len(self.shape)) if axis not in self.folded]
-
     def sources(self, result_axis: int) -> list[int | None] | None:
         """The axis of each operand that runs in step with an axis of the result, or None for an operand without one.
 
         The op then does the same independent work at each position, so it can be cut or batched along that axis.
         Gives None if it cannot.
         """
-        axis = self.kept[result_axis] if self.folded else result_axis
+        axis = [k for k in range(len(self.shape)) if k not in self.folded][result_axis] if self.folded else result_axis
         if axis in self.mixed:
             return None
         found: list[int | None] = []
@@ -65,6 +60,16 @@ class AxisMap:
                 elif any(term[0] == axis for term in index.terms):
                     return None
         return found
+
+    def follow(self, slot: int, own: int) -> list[int | None] | None:
+        """The `sources` that include this axis of an operand, and after them the axis of the result that they are for.
+
+        The slots after the operands' stand for the results.
+        """
+        for axis in range(len(self.shape) - len(self.folded)):
+            if (sources := self.sources(axis)) is not None and [*sources, axis][min(slot, len(sources))] == own:
+                return [*sources, axis]
+        return None
 
     def locate(self, slot: int, point: Sequence[Any], zero: Any) -> tuple[Any, ...]:
         """Where operand `slot` is read at a point. Indices may be symbols or NumPy arrays: they only add and scale."""

@@ -103,10 +103,6 @@ class LoopEditor:
         self.carries.append(Carry(first, tested, current, current, final))
         return self.carries[-1]
 
-    def add_invariant(self, value: Value) -> Input:
-        self.invariants.append(Input(value, Value(*value.type), Value(*value.type)))
-        return self.invariants[-1]
-
     def apply(self) -> None:
         """Changes the loop in place."""
         loop, inputs = self.loop, [*self.carries, *self.invariants]

@@ -52,12 +52,7 @@ _IN_REGISTERS = (*_IN_LOOP_NESTS, ops.While, ops.Case, ops.Barrier, ops.LinearAl
 _INVARIANTS: list[tuple[Level, Any, str, Callable[[Any], object]]] = [
     (CANONICAL, ops.CustomCall, "take row-major buffers", lambda op: op.operand_layouts is None),
     (NATIVE, ops.CustomCall, "be of the typed FFI", lambda op: op.api_version is None),
-    (
-        NATIVE,
-        (ops.Combining, ops.Sort),
-        "have a region of maps",
-        lambda op: all(map(regions.is_elementwise, op.regions)),
-    ),
+    (NATIVE, ops.STRUCTURED, "have a region of maps", lambda op: all(map(regions.is_elementwise, op.regions))),
     (SELECTED, (ops.Fold, ops.Cumulative), "have an accumulator", lambda op: op.accumulator),
     (SELECTED, ops.Contraction, "have a family", lambda op: op.family),
     (SCHEDULED, ops.Fusion, "have a kernel", lambda op: op.scheduled),

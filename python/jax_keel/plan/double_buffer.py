@@ -6,8 +6,6 @@ the second writes where the first read, and nothing is copied.
 
 from __future__ import annotations
 
-from typing import TypeGuard
-
 from jax_keel.ir import ops
 from jax_keel.ir.graph import PARAMETER, Graph, Op, Value
 
@@ -19,21 +17,18 @@ MAX_BODY = 32
 def double_buffer(graph: Graph) -> Graph:
     """For a scheduled graph: kernels say which results may take an operand's memory."""
     for body in reversed(graph.bodies()):
-        if any(map(_needs_two_buffers, body.ops)):
-            listed, body.ops = body.ops, []
-            for op in listed:
-                if _needs_two_buffers(op):
-                    _take_two_steps(op, body.ops)
-                body.ops.append(op)
+        listed, body.ops = body.ops, []
+        for op in listed:
+            if isinstance(op, ops.While) and _needs_two_buffers(op):
+                _take_two_steps(op, body.ops)
+            body.ops.append(op)
     return graph
 
 
-def _needs_two_buffers(op: Op) -> TypeGuard[ops.While]:
+def _needs_two_buffers(loop: ops.While) -> bool:
     """Only a loop with a trip count may take two steps at once: its condition is never run. The rest is cost."""
-    if not isinstance(op, ops.While) or op.trips_or(0) < 4:
-        return False
-    body = op.regions[1]
-    if len(body.ops) > MAX_BODY or any(isinstance(inner, ops.Control) for inner in body.ops):
+    body = loop.body
+    if loop.trips_or(0) < 4 or len(body.ops) > MAX_BODY or any(isinstance(op, ops.Control) for op in body.ops):
         return False
     pairs = zip(body.parameters, body.results, strict=False)
     return any(result.nbytes >= LEAST_BYTES and _is_copied(carry, result) for carry, result in pairs)

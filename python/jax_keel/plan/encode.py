@@ -48,12 +48,8 @@ def encode(program: Program) -> bytes:
         head += (DTYPE_CODES[port.dtype.name], len(port.shape), *port.shape)
     head.append(len(program.results))
     for port in program.results:
-        head += (
-            DTYPE_CODES[port.dtype.name],
-            len(port.shape),
-            *port.shape,
-            0 if port.donor is None else port.donor + 1,
-        )
+        donor = 0 if port.donor is None else port.donor + 1
+        head += (DTYPE_CODES[port.dtype.name], len(port.shape), *port.shape, donor)
     head.append(len(program.constants))
 
     # A constant may be huge, so its bytes are copied only by the final join.

@@ -15,7 +15,7 @@ from jax_keel.ir.editing import remove_dead
 from jax_keel.ir.graph import Graph, Op, Value
 from jax_keel.plan.residency import Policy, Residency, is_repeatable
 from jax_keel.plan.swap import SwapFile, transfer_seconds
-from jax_keel.plan.usage import Usage, trips
+from jax_keel.plan.usage import Usage
 
 # Reading starts this many times its estimated duration before the value is needed...
 _PREFETCH_LEAD = 2
@@ -124,7 +124,7 @@ class _Player:
                 inner = evict(usage, room, self.policy, self.file)
             regions.append(inner.graph)
             self.peak = max(self.peak, self.target - room + inner.peak)
-            self.extra_seconds += trips(op) * inner.extra_seconds
+            self.extra_seconds += self.usage.trips[op] * inner.extra_seconds
         return regions
 
     def make_room(self, size: int, op: Op | None = None, not_before: float = -1) -> bool:

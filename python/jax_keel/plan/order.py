@@ -54,7 +54,7 @@ def _empty_barriers(graph: Graph) -> None:
 
 
 def _best_order(graph: Dependencies) -> list[Op]:
-    cost, best = _schedule(graph, _sunk(graph))
+    cost, best = _schedule(graph, _delayed(graph))
     if cost > _SMALL_PEAK_BYTES:
         for priorities in (_on_demand(graph), range(len(graph.ops))):
             other_cost, other = _schedule(graph, priorities)
@@ -63,7 +63,7 @@ def _best_order(graph: Dependencies) -> list[Op]:
     return graph.with_views(best)
 
 
-def _sunk(graph: Dependencies) -> list[int]:
+def _delayed(graph: Dependencies) -> list[int]:
     """The user's order, but an op waits for its first user if its results outweigh the operands that this keeps."""
     count = len(graph.ops)
     anchors = list(range(count))
@@ -118,10 +118,10 @@ def _schedule(graph: Dependencies, priorities: Sequence[int]) -> tuple[int, list
     deferred: list[tuple[int, int, int]] = []
     # What needs a call in the background comes last, so that the call has work to overlap with.
     background = [node for node, op in enumerate(graph.ops) if is_background(op)]
-    patient = {successor for node in background for successor in graph.successors[node]}
+    after_background = {successor for node in background for successor in graph.successors[node]}
 
     def offer(node: int) -> None:
-        if blocked[node] or node in patient:
+        if blocked[node] or node in after_background:
             copied = sum([graph.full_sizes[value] for value in graph.claims[node] if other_readers[value]])
             heapq.heappush(deferred, (copied, priorities[node], node))
         elif freed[node] >= allocated[node] and (freed[node] or graph.predecessors[node]):

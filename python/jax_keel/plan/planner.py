@@ -55,18 +55,18 @@ def place(layout: Layout) -> None:
         largest = max(layout.buffers, key=lambda buffer: buffer.size)
         raise KeelError(f"RESOURCE_EXHAUSTED: {largest.op} needs {largest.size} bytes. Use smaller arrays.")
     grouped = {buffer for group in layout.groups for buffer in group.members}
-    tenants = [[buffer] for buffer in layout.buffers if buffer not in grouped]
-    blocks = [_block(buffer) for (buffer,) in tenants]
+    units = [[buffer] for buffer in layout.buffers if buffer not in grouped]
+    blocks = [_block(buffer) for (buffer,) in units]
     for group in layout.groups:
         _, offsets, size, _ = _native.plan_memory(list(map(_block, group.members)), [], 0.0)
         for buffer, offset in zip(group.members, offsets, strict=True):
             buffer.offset = offset
-        tenants.append(group.members)
+        units.append(group.members)
         blocks.append((group.first, group.last + 1, size))
     usable = [vacancy for vacancy in layout.vacancies if vacancy.buffer.size >= ALIGNMENT]
     vacancies = [(vacancy.first, vacancy.last + 1, vacancy.buffer.size) for vacancy in usable]
     homes, offsets, layout.arena_bytes, layout.live_bytes = _native.plan_memory(blocks, vacancies, 0.0)
-    for members, home, offset in zip(tenants, homes, offsets, strict=True):
+    for members, home, offset in zip(units, homes, offsets, strict=True):
         for buffer in members:
             buffer.offset += offset
             if home >= 0:

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from jax_keel.ir import ops
-from jax_keel.ir.axes import Shape
-from jax_keel.ir.dtypes import TOKEN, DType
-from jax_keel.ir.graph import Op, Source, Value
+from jax_keel.ir.dtypes import TOKEN
+from jax_keel.ir.graph import Op, Source, Type, Value
 
 # Each way, as measured on a virtual solid-state disk. Every write waits until the disk has it.
 _LATENCY_SECONDS = 2e-4
@@ -34,7 +31,8 @@ class SwapFile:
         self.size += -(-value.nbytes // _PAGE_BYTES) * _PAGE_BYTES
         source = value.producer.source
         start = _transfer("keel_swap_out", value, _TOKEN, source, offset, value.nbytes)
-        return start, _call("keel_swap_done", [start.result, value], _TOKEN, source, seconds=0.0)
+        done = ops.CustomCall([start.result, value], [_TOKEN], [], source, call_target_name="keel_swap_done", seconds=0)
+        return start, done
 
     def swap_in(self, done: Op) -> Op:
         token, value = done.operands
@@ -43,10 +41,7 @@ class SwapFile:
         return _transfer("keel_swap_in", done.result, value.type, done.source, offset, value.nbytes)
 
 
-def _transfer(name: str, operand: Value, type: tuple[DType, Shape], source: Source | None, at: int, size: int) -> Op:
-    config = {"offset": np.int64(at)}
-    return _call(name, [operand], type, source, backend_config=config, background=True, seconds=transfer_seconds(size))
-
-
-def _call(name: str, operands: list[Value], type: tuple[DType, Shape], source: Source | None, **attributes: Any) -> Op:
-    return ops.CustomCall(operands, [type], [], source, call_target_name=name, **attributes)
+def _transfer(name: str, operand: Value, type: Type, source: Source | None, at: int, size: int) -> Op:
+    call = ops.CustomCall([operand], [type], [], source, call_target_name=name, backend_config={"offset": np.int64(at)})
+    call.background, call.seconds = True, transfer_seconds(size)
+    return call

@@ -23,6 +23,8 @@ class Usage:
         self.regions: dict[Op, list[Usage]] = {
             op: [Usage(region, lineage) for region in op.regions] for op in self.ops if isinstance(op, ops.Control)
         }
+        # How often each one's regions run, taking one for what is not known.
+        self.trips = {op: op.trip_count or 1 if isinstance(op, ops.While) else 1 for op in self.regions}
         # Only temporaries have a size. Parameters, constants and results are not scratch.
         self.sizes = {result: aligned(result.nbytes) for op in self.ops for result in op.results if result.size}
         for result in graph.results:
@@ -56,7 +58,7 @@ class Usage:
 
     def _seconds(self, op: Op) -> float:
         if op in self.regions:
-            return trips(op) * max(region.elapsed[-1] for region in self.regions[op])
+            return self.trips[op] * max(region.elapsed[-1] for region in self.regions[op])
         return min(op_seconds(op), 1e9)
 
     def _peak(self) -> int:
@@ -68,8 +70,3 @@ class Usage:
                 if value in self.sizes and self.next_read(value, position + 1) == math.inf:
                     live -= self.sizes[value]
         return peak
-
-
-def trips(op: Op) -> int:
-    """How often the regions of a `while` or `case` run, taking one for what is not known."""
-    return op.trip_count or 1 if isinstance(op, ops.While) else 1

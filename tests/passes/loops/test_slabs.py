@@ -73,3 +73,18 @@ def test_a_chain_reads_a_view_that_an_earlier_chain_has_made():
         return other, jnp.tanh(jnp.einsum("bqhd,bkhd->bqk", heads, heads)).sum(-1)
 
     assert names(cut(function, *[(4, 32, 4)] * 3))["while"] == 2
+
+
+PICKS = np.arange(64).reshape(4, 16, 1) * 7 % 32
+READERS = {
+    "gather": lambda p: jnp.take_along_axis(p, PICKS, -1, mode="clip"),
+    "scatter": lambda p: jax.vmap(jax.vmap(lambda x, i: x.at[jnp.concatenate([i, i // 2])].add(9)))(p, PICKS).max(-1),
+    "pad": lambda p: jax.lax.pad(p, 7.0, [(0, 0, 0), (0, 0, 0), (1, -3, 1)])[..., ::3].sum(-1),
+    "concatenate": lambda p: jnp.concatenate([p[..., 5:], -p[..., ::-1]], -1).max(-1),
+    "reversed batch": lambda p: (p + p[::-1]).sum(-1),
+}
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_any_reader_is_cut_along_an_axis_that_it_leaves_alone(reader):
+    assert largest_product(cut(lambda x, y: READERS[reader](x @ y), (4, 16, 4), (4, 4, 64))) < 4 * 16 * 64 * 4

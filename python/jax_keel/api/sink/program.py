@@ -66,13 +66,10 @@ def compile_loop(step: Step, state: State, batch: Signature) -> SunkProgram:
             emitted = [unwrap(jnp.asarray(x)) for x in jax.tree.leaves(output)]
             outputs.append(Signature(jax.tree.structure(output), tuple(leaf for _, leaf in emitted)))
             # On several devices, passing round this 1 keeps all from writing their state before any could fail.
-            one = call(
-                "keel_emit", Leaf(np.dtype(np.int32), ()).struct(), *[_placed(x, replicated) for x, _ in emitted]
-            )
+            one = call("keel_emit", jax.ShapeDtypeStruct((), np.int32), *[_placed(x, replicated) for x, _ in emitted])
             control = control._replace(cur_loop=control.cur_loop + one)
-            return control, list(
-                map(_placed, [unwrap(jnp.asarray(x))[0] for x in jax.tree.leaves(after)], state.shardings)
-            )
+            arrays = [unwrap(jnp.asarray(x))[0] for x in jax.tree.leaves(after)]
+            return control, list(map(_placed, arrays, state.shardings))
 
         return jax.lax.while_loop(has_batch, body, (control, arrays))
 

@@ -5,29 +5,19 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
 from jax_keel.bridge.exceptions import raise_in_caller
 from jax_keel.bridge.request import Request
-from jax_keel.debug.probes import wiring
-from jax_keel.debug.probes.nan_replay import (
-    ELSEWHERE,
-    Compiler,
-    Log,
-    Replay,
-    checked_values,
-    is_emission,
-    unrepeatable_ops,
-)
+from jax_keel.debug.probes import nan_replay, wiring
+from jax_keel.debug.probes.nan_replay import ELSEWHERE, Arrays, Compiler, Log, Replay, is_emission
 from jax_keel.debug.probes.provenance import is_nan
 from jax_keel.ir import ops
 from jax_keel.ir.dtypes import I32, I64
 from jax_keel.ir.editing import add_input
 from jax_keel.ir.graph import Graph, Op, Value
-
-Arrays = Sequence[np.ndarray]
 
 # A launch that fails for another reason leaves its log behind, until this many later ones have begun.
 _KEPT_LOGS = 64
@@ -55,15 +45,13 @@ class _Logs:
 
 def add_nan_check(graph: Graph, request: Request, compile_graph: Compiler, devices: int) -> None:
     """The loop of `sink` is checked step by step, before a step's output leaves and its state is written."""
-    sunk = next(
-        (op for op in graph.ops if isinstance(op, ops.While) and any(map(is_emission, op.regions[1].ops))), None
-    )
+    sunk = next((op for op in graph.ops if isinstance(op, ops.While) and any(map(is_emission, op.body.ops))), None)
     unit = sunk.regions[1] if sunk else graph
-    checked = dict.fromkeys(x for _, x in checked_values(unit))
+    checked = dict.fromkeys(x for _, x in nan_replay.checked_values(unit))
     if not checked:
         return
     replay = Replay(unit.copy(), request, compile_graph, is_step=sunk is not None)
-    sites = dict(enumerate(unrepeatable_ops(unit)))
+    sites = dict(enumerate(nan_replay.unrepeatable_ops(unit)))
     outermost, late = set(unit.ops), _from_emission_on(unit)
     direct = {site: op for site, op in sites.items() if op in outermost and op not in late}
     nested = {op: site for site, op in sites.items() if op not in outermost and any(x.size for x in op.results)}
@@ -122,10 +110,8 @@ def _raise_if(
         findings.append(explain(inputs))
 
     def fail(inputs: Arrays, outputs: Arrays) -> None:
-        message = (
-            explain(inputs) if devices == 1 else min(list(findings)[-int(inputs[0]) :], key=lambda x: ELSEWHERE in x)
-        )
-        throw(FloatingPointError(message))
+        messages = [explain(inputs)] if devices == 1 else list(findings)[-int(inputs[0]) :]
+        throw(FloatingPointError(min(messages, key=lambda message: ELSEWHERE in message)))
 
     if devices == 1:
         return [wiring.host_call_if(hit, request.add_probe(fail), given)]
@@ -133,10 +119,8 @@ def _raise_if(
     for number, branch in enumerate(noted.regions):
         branch.results.append(ops.index(number))
     hits = ops.AllReduce([wiring.add_result(noted, ops.index(0))], [(I32, ())], [ops.combiner_region("add", I32)])
-    return [
-        noted,
-        wiring.host_call_if(ops.compare("GT", hits.result, ops.index(0)), request.add_probe(fail), hits.results),
-    ]
+    is_hit = ops.compare("GT", hits.result, ops.index(0))
+    return [noted, wiring.host_call_if(is_hit, request.add_probe(fail), hits.results)]
 
 
 def _record(graph: Graph, launch: Value, sites: dict[Op, int], logs: _Logs, request: Request) -> None:

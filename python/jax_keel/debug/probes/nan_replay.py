@@ -49,8 +49,7 @@ def unrepeatable_ops(graph: Graph) -> list[Op]:
         op
         for body in graph.bodies()
         for op in body.ops
-        if isinstance(op, ops.Collective)
-        or isinstance(op, ops.Rng)
+        if isinstance(op, (ops.Collective, ops.Rng))
         or (isinstance(op, ops.CustomCall) and (op.has_effect or "_python_" in op.call_target_name))
     ]
 
@@ -152,14 +151,10 @@ def _note(finding: _Finding, loops: list[Source], inputs: Arrays, outputs: Array
 
 def _infinite_cause(finding: _Finding, stamp: int) -> int | None:
     """The stamp of the first infinity among the elements from which the op made its NaNs."""
-    earliest = NONE
+    earliest, result = NONE, finding.result_shadow
     for shadow in finding.shadows:
-        if (
-            issubclass(finding.kind, ops.Map)
-            and finding.result_shadow is not None
-            and shadow.shape == finding.result_shadow.shape
-        ):
-            shadow = shadow[finding.result_shadow == stamp]
+        if issubclass(finding.kind, ops.Map) and result is not None and shadow.shape == result.shape:
+            shadow = shadow[result == stamp]
         earliest = min(earliest, int(shadow[shadow >= INFINITE].min(initial=NONE)))
     return None if earliest == NONE else earliest - INFINITE
 

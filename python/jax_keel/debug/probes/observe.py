@@ -62,21 +62,21 @@ def listening(listener: Listener) -> Iterator[None]:
         _listeners.remove(listener)
 
 
-def _audience() -> list[Listener]:
+def _current_listeners() -> list[Listener]:
     """A launch that another thread runs for its caller cannot tell who that is, and speaks to all."""
     everyone = list(_listeners)
     return [listener for listener in everyone if listener.thread == threading.get_ident()] or everyone
 
 
 def _begin_run(inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
-    for listener in _audience():
+    for listener in _current_listeners():
         listener.runs += 1
 
 
 def _tell(name: str, source: Source, depth: int, count: int, arrays: Sequence[np.ndarray], _: object) -> None:
     """`arrays` are `depth` counters, `count` results, and perhaps the operands."""
     iteration = tuple([int(counter) for counter in arrays[:depth]])
-    for listener in _audience():
+    for listener in _current_listeners():
         if listener.wants(name, source.scope):
             inputs = tuple([np.array(x) for x in arrays[depth + count :]]) if listener.wants_inputs else None
             # What a listener itself computes with JAX is not observed.

@@ -35,14 +35,18 @@ class Windowed(Foreign):
         return dict.fromkeys(ones, (1,) * rank) | {"padding": ((0, 0),) * rank} | attributes
 
 
-class ReduceWindow(Windowed, name="reduce_window"):
+class Pooling(Windowed):
     window_dimensions: Axes
+
+    @property
+    def windowed_axes(self) -> list[int]:
+        steps = zip(self.window_dimensions, self.window_strides, self.padding, strict=True)
+        return [axis for axis, step in enumerate(steps) if step != (1, 1, (0, 0))]
+
+
+class ReduceWindow(Pooling, name="reduce_window"):
     base_dilations: Axes
     window_dilations: Axes
-
-
-class SelectAndScatter(Windowed, name="select_and_scatter"):
-    window_dimensions: Axes
 
 
 class Convolution(Windowed, name="convolution"):
@@ -112,6 +116,7 @@ class DynamicBroadcastInDim(Foreign, name="dynamic_broadcast_in_dim"):
 
 
 # fmt: off
+class SelectAndScatter(Pooling, name="select_and_scatter"): ...
 class PlainDot(Foreign, name="dot"): ...
 class DynamicReshape(Foreign, name="dynamic_reshape"): ...
 class DynamicPad(Foreign, name="dynamic_pad"): ...

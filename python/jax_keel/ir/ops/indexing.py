@@ -125,10 +125,8 @@ class Scatter(Combining, name="scatter"):
         batch = dict(zip(self.scatter_indices_batching_dims, self.input_batching_dims, strict=True))
         pairs = zip(_others(updates.rank, self.update_window_dims), _others(indices.rank, [self.index_vector_dim]))
         axes = self.offsets | {own: batch[index_axis] for own, index_axis in pairs if index_axis in batch}
-        reads = (
-            [following(range(rank))] * count + [_picking(indices.rank, batch)] + [_picking(updates.rank, axes)] * count
-        )
-        return self._axis_map(*reads, mixed=self.inserted_window_dims)
+        arrays, parts = [following(range(rank))] * count, [_picking(updates.rank, axes)] * count
+        return self._axis_map(*arrays, _picking(indices.rank, batch), *parts, mixed=self.inserted_window_dims)
 
 
 def dynamic_slice(x: Value, starts: Sequence[Value], sizes: Sequence[int]) -> Value:

@@ -98,9 +98,7 @@ class Dot(Product, name="dot_general"):
     @classmethod
     def read(cls, attributes: dict[str, Any], rank: int) -> dict[str, Any]:
         for side in ("lhs", "rhs"):
-            attributes[side] = Side(
-                *[attributes.pop(f"{side}_{role}_dimensions") for role in ("batching", "contracting")]
-            )
+            attributes[side] = Side(*[attributes.pop(f"{side}_{x}_dimensions") for x in ("batching", "contracting")])
         return attributes
 
 
@@ -128,6 +126,5 @@ def dot_general(
 ) -> Value:
     left, right = (Side(tuple(batch), tuple(summed)) for batch, summed in zip(batching, contracting, strict=True))
     shape = [lhs.shape[axis] for axis in (*left.batch, *left.free(lhs))] + [rhs.shape[axis] for axis in right.free(rhs)]
-    return Dot(
-        [lhs, rhs], [(dtype or lhs.dtype, tuple(shape))], lhs=left, rhs=right, allows_winograd=allows_winograd
-    ).result
+    types = [(dtype or lhs.dtype, tuple(shape))]
+    return Dot([lhs, rhs], types, lhs=left, rhs=right, allows_winograd=allows_winograd).result

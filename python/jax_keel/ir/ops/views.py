@@ -236,10 +236,8 @@ def windows(
     shape = list(x.shape)
     for axis, size, stride, dilation in zip(dimensions, sizes, strides, dilations, strict=True):
         shape[axis] = max((shape[axis] - (size - 1) * dilation - 1) // stride + 1, 0)
-    axes, steps, gaps = tuple(dimensions), tuple(strides), tuple(dilations)
-    return Windows(
-        [x], [(x.dtype, (*shape, *sizes))], dimensions=axes, window_strides=steps, window_dilations=gaps
-    ).result
+    axes, steps, gaps, types = tuple(dimensions), tuple(strides), tuple(dilations), [(x.dtype, (*shape, *sizes))]
+    return Windows([x], types, dimensions=axes, window_strides=steps, window_dilations=gaps).result
 
 
 def pad(x: Value, fill: Value, low: Sequence[int], high: Sequence[int], interior: Sequence[int] | None = None) -> Value:

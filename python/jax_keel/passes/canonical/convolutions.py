@@ -173,8 +173,6 @@ def put_channels_last(op: ops.Convolution) -> None:
 @rule(ops.Convolution)
 def convolution_to_dots(op: ops.Convolution) -> Value:
     """convolution(x, kernel) = dot_general(windows(pad(x)), kernel), once for each run of phases."""
-    if not all(value.size for value in (*op.operands, op.result)):
-        return ops.splat_like(0, op.result)
     phases = [_split_into_phases(op, spatial) for spatial in range(op.result.rank - 2)]
     padded, lows = _pad_input(op, phases)
     roles: dict[int, Hashable] = {op.input_batch_dimension: "batch", op.input_feature_dimension: "input"}

@@ -32,12 +32,10 @@ def recognise_lapack(op: ops.CustomCall) -> Replacement:
             unit_diagonal=flags["diag"] == "U",
             transpose_a=ops.TRANSPOSITIONS[flags["trans_x"]],
         )
+    elif match[1] == "potrf":
+        typed = ops.FactorCholesky(op.operands, lower=flags["uplo"] == "L")
     else:
-        typed = (
-            ops.FactorLU(op.operands)
-            if match[1] == "getrf"
-            else ops.FactorCholesky(op.operands, lower=flags["uplo"] == "L")
-        )
+        typed = ops.FactorLU(op.operands)
     return typed.results if types_of(typed.results) == types_of(op.results) and typed.is_valid() else None
 
 

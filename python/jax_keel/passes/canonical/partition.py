@@ -9,7 +9,7 @@ from jax_keel.config import Options
 from jax_keel.errors import FallbackWarning, KeelError
 from jax_keel.ir import ops, regions
 from jax_keel.ir.dtypes import TOKEN
-from jax_keel.ir.editing import needed_for, rebind, receive, remove_dead, take_over
+from jax_keel.ir.editing import needed_for, rebind, receive, remove_dead, set_results, take_over
 from jax_keel.ir.graph import Graph, Op, Source, Value
 from jax_keel.ir.stablehlo.writer import write
 
@@ -87,29 +87,22 @@ def _make_segments(graph: Graph, foreign: dict[Op, str]) -> None:
         if op.has_effect:
             last_effect = turn
     escaping = {x for op in graph.ops for x in op.operands if turns.get(x.producer) != turns[op]} | {*graph.results}
-    replaced: dict[Value, Value] = {}
     graph.ops = []
     for turn, members in sorted(by_turn.items()):
-        for op in members:
-            op.operands = [replaced.get(x, x) for x in op.operands]
-        if turn % 2:
-            results = [x for op in members for x in op.results if x in escaping]
-            members = [_segment(members, results, foreign)]
-            replaced.update(zip(results, members[0].results, strict=True))
-        graph.ops += members
-    graph.results = [replaced.get(x, x) for x in graph.results]
+        results = [x for op in members for x in op.results if x in escaping]
+        graph.ops += [_segment(members, results, foreign)] if turn % 2 else members
     remove_dead(graph)
 
 
 def _segment(members: list[Op], results: list[Value], foreign: dict[Op, str]) -> Op:
-    """The segment returns no tokens; the call has empty results in their place."""
+    """The call takes over `results`. The segment returns no tokens, and the call has empty results in their place."""
     inside = set(members)
     inputs = list(dict.fromkeys(x for op in members for x in op.operands if x.producer not in inside))
     parameters, stand_ins = receive([Value(*x.type) for x in inputs], inputs)
     replaced = dict(zip(inputs, stand_ins.values(), strict=True))
     segment = rebind(Graph(ops=members), parameters, replaced, [x for x in results if x.dtype is not TOKEN])
     reasons = tuple((op.label, op.source, foreign[op]) for op in members)
-    text, types = write(segment, "fallback"), [x.type for x in results]
-    return ops.Fallback(
-        needed_for(inputs), types, [], members[0].source, segment.has_effect, text=text, reasons=reasons
-    )
+    text, source = write(segment, "fallback"), members[0].source
+    call = ops.Fallback(needed_for(inputs), (), [], source, segment.has_effect, text=text, reasons=reasons)
+    set_results(call, results)
+    return call

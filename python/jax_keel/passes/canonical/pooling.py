@@ -22,12 +22,7 @@ def expand_select_and_scatter(op: ops.SelectAndScatter) -> Value | None:
     (x, source, initial), (_, combine) = op.operands, op.regions
     if not all(map(regions.is_elementwise, op.regions)):
         return None
-    windowed = [
-        axis
-        for axis in range(x.rank)
-        if (op.window_dimensions[axis], op.window_strides[axis], op.padding[axis]) != (1, 1, (0, 0))
-    ]
-    dtype = op.result.dtype
+    windowed, dtype = op.windowed_axes, op.result.dtype
     source, result = ops.convert(source, dtype), ops.broadcast_in_dim(ops.convert(initial, dtype), x.shape, ())
     overlaps = [-(-size // stride) for size, stride in zip(op.window_dimensions, op.window_strides, strict=True)]
     if math.prod(overlaps) > _UNROLLED:
@@ -80,9 +75,7 @@ def _picked_positions(op: ops.SelectAndScatter, axes: list[int], positions: Valu
         return ops.reduce_with(views, fills, range(x.rank, x.rank + len(axes)), region).results[1]
     best: list[Value] = []
     for starts in itertools.product(*map(range, op.window_dimensions)):
-        limits = [
-            start + (n - 1) * stride + 1 for start, n, stride in zip(starts, shape, op.window_strides, strict=True)
-        ]
+        limits = [at + (n - 1) * stride + 1 for at, n, stride in zip(starts, shape, op.window_strides, strict=True)]
         value, position = (ops.slice(array, starts, limits, op.window_strides) for array in padded)
         best = pick(best[0], best[1], value, position, padded[0] is not x) if best else [value, position]
     return best[1]

@@ -116,9 +116,8 @@ def _philox(key: Value, counter: Sequence[Value], shape: Shape, wide: bool) -> t
     for _ in range(_PHILOX_ROUNDS):
         mixed = []
         for pair, round_key in enumerate(keys):
-            low, high = _halves(
-                _with(ops.Multiply, ops.convert(words[2 - 2 * pair], U64), _PHILOX_MULTIPLIERS[1 - pair])
-            )
+            word = ops.convert(words[2 - 2 * pair], U64)
+            low, high = _halves(_with(ops.Multiply, word, _PHILOX_MULTIPLIERS[1 - pair]))
             keyed = ops.Xor.of(words[2 * pair + 1], ops.broadcast_in_dim(round_key, (count,), ()))
             mixed += [ops.Xor.of(high, keyed), low]
         words, keys = mixed, [_with(ops.Add, *pair) for pair in zip(keys, _PHILOX_KEY_STEPS, strict=True)]

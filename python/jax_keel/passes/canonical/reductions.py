@@ -48,16 +48,11 @@ def name_scatter_combiner(op: ops.Scatter) -> Replacement:
         return op.operands[:count]
     if count > 1:
         return None
-    if region.results == region.parameters[1:]:
-        op.combiner = "assign"
-    elif (
-        isinstance(region.results[0].producer, ops.Subtract)
-        and region.results[0].producer.operands == region.parameters
-    ):
+    last = region.results[0].producer
+    if isinstance(last, ops.Subtract) and last.operands == region.parameters:
         x, indices, updates = op.operands
         return ops.scatter(x, indices, ops.Negate.of(updates), "add", **vars(op))
-    else:
-        op.combiner = regions.combiner(region)
+    op.combiner = "assign" if region.results == region.parameters[1:] else regions.combiner(region)
     return None
 
 
@@ -68,7 +63,7 @@ def recognise_cumulative(op: ops.ReduceWindow) -> Value | None:
     The initial value is applied once, on the left, however much of the window is padding.
     """
     x, initial, region = op.operands[0], op.operands[-1], op.regions[0]
-    axes = _windowed_axes(op)
+    axes = op.windowed_axes
     if len(op.results) > 1 or len(axes) != 1 or {*op.window_strides, *op.window_dilations, *op.base_dilations} != {1}:
         return None
     axis = axes[0]
@@ -83,9 +78,8 @@ def recognise_cumulative(op: ops.ReduceWindow) -> Value | None:
     if is_identity and combiner == "add" and not is_exactly(start, ops.neutral(combiner, x.dtype)):
         # All that a +0 does is to turn a sum of -0 into +0. Done to the terms, that takes no pass of its own.
         x = ops.Add.of(x, ops.broadcast_in_dim(initial, x.shape, ()))
-    scanned = ops.Cumulative(
-        [x], None, [region], dimension=axis, reverse=op.padding[axis][0] == 0, combiner=combiner
-    ).result
+    reverse = op.padding[axis][0] == 0
+    scanned = ops.Cumulative([x], None, [region], dimension=axis, reverse=reverse, combiner=combiner).result
     if is_identity:
         return scanned
     return regions.lift(region, (ops.broadcast_in_dim(initial, x.shape, ()), scanned))[0]
@@ -94,7 +88,7 @@ def recognise_cumulative(op: ops.ReduceWindow) -> Value | None:
 @rule(ops.ReduceWindow)
 def reduce_over_windows(op: ops.ReduceWindow) -> Replacement:
     """reduce_window(x) = reduce(windows(pad(x)))"""
-    count, rank, axes = len(op.results), op.result.rank, _windowed_axes(op)
+    count, rank, axes = len(op.results), op.result.rank, op.windowed_axes
     inputs, initials = op.operands[:count], op.operands[count:]
     low, high = ([pair[side] for pair in op.padding] for side in (0, 1))
     gaps = [dilation - 1 for dilation in op.base_dilations]
@@ -109,14 +103,6 @@ def reduce_over_windows(op: ops.ReduceWindow) -> Replacement:
     folded = ops.reduce_with(views, initials, range(rank, rank + len(axes)), region, regions.combiner(region))
     folded.in_order = math.prod(sizes) <= _ORDERED_WINDOW
     return folded.results
-
-
-def _windowed_axes(op: ops.ReduceWindow) -> list[int]:
-    return [
-        axis
-        for axis in range(op.result.rank)
-        if (op.window_dimensions[axis], op.window_strides[axis], op.padding[axis]) != (1, 1, (0, 0))
-    ]
 
 
 @rule(ops.Reduce)

@@ -10,8 +10,8 @@ from __future__ import annotations
 import numpy as np
 
 from jax_keel.ir import ops
-from jax_keel.ir.editing import remove_dead, take_over
-from jax_keel.ir.graph import Graph, Op, Value, clone, types_of
+from jax_keel.ir.editing import remove_dead, set_results, take_over
+from jax_keel.ir.graph import Graph, Op, Value, clone
 from jax_keel.passes.fusion.groups import Group, form_groups
 from jax_keel.passes.fusion.roots import Roots, is_literal, updated_operands, whole_operands
 
@@ -37,10 +37,8 @@ def _unshare(graph: Graph) -> None:
 
     def own(value: Value) -> Value:
         op = value.producer
-        is_fill = isinstance(op, ops.Iota) or (
-            isinstance(op, ops.BroadcastInDim) and is_literal(op.operands[0].producer)
-        )
-        if not is_fill and not isinstance(op, ops.Reshape):
+        is_splat = isinstance(op, ops.BroadcastInDim) and is_literal(op.operand.producer)
+        if not is_splat and not isinstance(op, (ops.Iota, ops.Reshape)):
             return value
         ordered.append(clone(op, op.operands))
         return ordered[-1].result
@@ -62,20 +60,17 @@ def _fuse_body(graph: Graph, generic: bool) -> None:
     wanted = set(graph.results)
     for group in groups:
         wanted.update(group.reads)
-    replaced: dict[Value, Value] = {}
     lowered: list[Op] = []
     for group in groups:
-        op = _write_fusion(group, roots, wanted, replaced, generic) if group.family else group.members[0]
+        op = _write_fusion(group, roots, wanted, generic) if group.family else group.members[0]
         if (offset := roots.kernels[group.lead].offset) is not None:
             op = take_over(op, ops.Alias(op.operands, (), offset=offset))
-        op.operands = [replaced.get(operand, operand) for operand in op.operands]
         lowered.append(op)
-    graph.results = [replaced.get(result, result) for result in graph.results]
     used = {value.producer for op in lowered for value in op.operands} | {value.producer for value in graph.results}
     graph.ops = [op for op in graph.ops if op in used and is_literal(op)] + lowered
 
 
-def _write_fusion(group: Group, roots: Roots, wanted: set[Value], replaced: dict[Value, Value], generic: bool) -> Op:
+def _write_fusion(group: Group, roots: Roots, wanted: set[Value], generic: bool) -> Op:
     position = roots.position.__getitem__
     members = sorted(group.members, key=position)
     region = Graph()
@@ -113,9 +108,7 @@ def _write_fusion(group: Group, roots: Roots, wanted: set[Value], replaced: dict
     region.results = [inner[output] for output in outputs]
     order = [group.lead, *(member for member in members if member is not group.lead)]
     assert group.family
-    places_of_roots = tuple([places[member] for member in order])
-    fusion = ops.Fusion(
-        operands, types_of(outputs), [region], group.lead.source, family=group.family, roots=places_of_roots
-    )
-    replaced.update(zip(outputs, fusion.results, strict=True))
+    positions = tuple([places[member] for member in order])
+    fusion = ops.Fusion(operands, (), [region], group.lead.source, family=group.family, roots=positions)
+    set_results(fusion, outputs)
     return fusion

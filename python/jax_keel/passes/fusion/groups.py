@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable
 
 from jax_keel.ir import ops
+from jax_keel.ir.decisions import Declined
 from jax_keel.ir.graph import Op, Value
 from jax_keel.passes.fusion.relation import SAME, Relation, Runs, runs
 from jax_keel.passes.fusion.roots import MAX_OPS, Root, Roots, updated_operands
@@ -104,7 +105,7 @@ class _Grouping:
         if not _fits(host, guest) or not self._lines_up(host, guest, host) or not self._lines_up(guest, host, host):
             return
         if len(host.reads.keys() | guest.reads.keys()) + len(host.members) + len(guest.members) > MAX_ARRAYS:
-            return
+            return Declined("fusion with its neighbour", "the kernel would walk too many arrays").note(guest.lead)
         if self._make_adjacent(*sorted((one, other), key=lambda group: group.position)):
             self._absorb(host, guest)
 

@@ -115,9 +115,8 @@ class Roots:
         self._costs: dict[Op, _RecomputeCost] = {}
         self._leaves: dict[Op, frozenset[Value]] = {}
         # How many dots come before each op.
-        self._products = dict(
-            zip(graph.ops, accumulate([isinstance(op, ops.Product) for op in graph.ops]), strict=True)
-        )
+        counts = accumulate([isinstance(op, ops.Product) for op in graph.ops])
+        self._products = dict(zip(graph.ops, counts, strict=True))
         self._reads: dict[Value, _Reads] = {}
         self._users = graph.uses()
         for op in graph.ops:
@@ -192,7 +191,7 @@ class Roots:
             self._costs[op] = _RecomputeCost(count, cycles, self._leaves[op])
 
     def _cost_of(self, value: Value, spread: int) -> _RecomputeCost:
-        """A heavy value that is shared, or spread over more elements, will most likely be a root: mere memory."""
+        """A costly value that is shared or broadcast will most likely be stored, and so counts as a load."""
         cost = self._costs.get(value.producer)
         if cost is None:
             return _NOTHING if is_literal(value.producer) else _RecomputeCost(0, 0.0, frozenset((value,)))
@@ -241,8 +240,8 @@ class Roots:
         offset *= operand.dtype.size
         return offset if offset % ALIGNMENT == 0 else None
 
-    def _ends_chain(self, view: Op) -> bool:
-        """Whether it is the only reader of work that it transposes. Then that is best stored as it is read."""
+    def _transposes_a_fold(self, view: Op) -> bool:
+        """Whether it transposes a short fold that nothing else reads, which is then best stored transposed."""
         if not isinstance(view, ops.Transpose):
             return False
         value = view.operands[0]
@@ -253,7 +252,7 @@ class Roots:
     def _should_inline(self, op: Op, reads: _Reads) -> bool:
         cost = self._costs[op]
         size = op.results[0].size
-        is_view = isinstance(op, (ops.StridedView, ops.Iota, ops.DynamicSlice)) and not self._ends_chain(op)
+        is_view = isinstance(op, (ops.StridedView, ops.Iota, ops.DynamicSlice)) and not self._transposes_a_fold(op)
         count = 0.0
         for (root, _), read in reads.items():
             if read.depth > MAX_DEPTH + 8 * is_view or (len(self.kernels[root].cone) > MAX_OPS and not is_view):
@@ -277,12 +276,12 @@ class Roots:
         if len(reads) == 1 and (count <= size or size == 1):
             return True
         nbytes = sum([result.nbytes for result in op.results])
-        if nbytes >= KEPT_BYTES and count <= len(reads) * size and self._spares_a_long_wait(op, cost, reads):
+        if nbytes >= KEPT_BYTES and count <= len(reads) * size and self._should_rematerialise(op, cost, reads):
             return True
         return len(reads) <= MAX_READS and self._is_worth_repeating(cost, size, nbytes, len(reads), count)
 
-    def _spares_a_long_wait(self, op: Op, cost: _RecomputeCost, reads: _Reads) -> bool:
-        """An activation's gradient reads its input anyway, so it can redo the activation and keep nothing else."""
+    def _should_rematerialise(self, op: Op, cost: _RecomputeCost, reads: _Reads) -> bool:
+        """Whether a reader far ahead loads the op's inputs anyway, as an activation's gradient does."""
         last = max([root for root, _ in reads], key=self.position.__getitem__)
         if len(reads) > 3 or cost.cycles > REDONE_CYCLES or self._products[last] - self._products[op] < 2:
             return False

@@ -13,8 +13,8 @@ from jax_keel.analysis.independence import MIN_BATCH, SMALL, Batch, follow, grow
 from jax_keel.analysis.registers import STATIC_VIEWS, Survey, is_written_out
 from jax_keel.ir import ops
 from jax_keel.ir.decisions import Declined
-from jax_keel.ir.editing import remove_dead, substitute
-from jax_keel.ir.graph import PARAMETER, Graph, Op, Value, types_of
+from jax_keel.ir.editing import remove_dead, set_results
+from jax_keel.ir.graph import PARAMETER, Graph, Op, Value
 
 # LLVM's time grows faster than a function's size. Loops are worth more of it, since they run many times.
 MAX_LOOP_INSTRUCTIONS = 4000
@@ -65,9 +65,8 @@ class _Fuser:
     def run(self) -> None:
         plain = Batch()
         for op in self.graph.ops:
-            if isinstance(op, (ops.Constant, ops.Iota)) or (
-                isinstance(op, STATIC_VIEWS) and all(x.producer in self.free for x in op.operands)
-            ):
+            is_free_view = isinstance(op, STATIC_VIEWS) and all(x.producer in self.free for x in op.operands)
+            if is_free_view or isinstance(op, ops.SOURCES):
                 if op.result.size <= SMALL:
                     self.free.add(op)
             elif isinstance(op, ops.Control) and self._admits(op, plain):
@@ -79,17 +78,11 @@ class _Fuser:
                 if self._admits(op, medium := Batch(limit=MEDIUM)):
                     self.colours[op] = medium
                 else:
-                    reason = (
-                        "it has an effect" if op.has_effect else "its arrays or its code are too large for registers"
-                    )
+                    reason = "it has an effect" if op.has_effect else "its arrays or its code do not fit in registers"
                     Declined("one kernel for the loop", reason).note(op)
         for op in self.graph.ops:
-            if (
-                not isinstance(op, ops.Control)
-                and op not in self.colours
-                and op not in self.free
-                and self._is_tiny(op, plain)
-            ):
+            is_left = not isinstance(op, ops.Control) and op not in self.colours and op not in self.free
+            if is_left and self._is_tiny(op, plain):
                 self.colours[op] = plain
         if runs := [run for run in self._runs() if self._is_worthwhile(run)]:
             self._replace(runs)
@@ -113,12 +106,12 @@ class _Fuser:
         most = MAX_MEDIUM_INSTRUCTIONS if batch.limit > SMALL else MAX_LOOP_INSTRUCTIONS
         if weight is None or weight.instructions > (most if isinstance(op, ops.Control) else MAX_RUN_INSTRUCTIONS):
             return False
-        if not isinstance(op, ops.Control) and not all(map(self._is_settled, filter(survey.is_large, op.operands))):
+        if not isinstance(op, ops.Control) and not all(map(self._is_in_memory, filter(survey.is_large, op.operands))):
             return False
         self.weights[op] = weight.instructions
         return True
 
-    def _is_settled(self, array: Value) -> bool:
+    def _is_in_memory(self, array: Value) -> bool:
         """Whether a large array is in memory anyway, and nothing waits to overwrite it."""
         if not isinstance(array.producer, _IN_MEMORY):
             return False
@@ -144,6 +137,9 @@ class _Fuser:
             if members := grow(seed, batch, self.users, self._admits):
                 self.colours.update(dict.fromkeys(members, batch))
                 return
+        if not isinstance(seed, ops.Case) and value.size > SMALL:
+            reason = "one member's work does not fit in registers" if axes else "no axis is long and independent"
+            Declined("lanes along a batch", reason).note(seed)
 
     def _stages(self) -> dict[Op, int]:
         stages: dict[Op, int] = {PARAMETER: 0}
@@ -154,10 +150,8 @@ class _Fuser:
                 source = operand.producer
                 if source is not PARAMETER and (source not in self.free or source in self.colours):
                     # A large array passes from op to op through memory, which takes the end of a kernel.
-                    is_apart = colour is not None and (
-                        self.colours.get(source) is not colour or colour.is_large(operand)
-                    )
-                    stage = max(stage, stages[source] + is_apart)
+                    is_apart = colour and (self.colours.get(source) is not colour or colour.is_large(operand))
+                    stage = max(stage, stages[source] + bool(is_apart))
             if op.has_effect:
                 stage, effect = max(stage, stages[effect]), op
             stages[op] = stage
@@ -188,17 +182,15 @@ class _Fuser:
 
     def _loads(self, view: Op, homes: dict[Op, _Run], run: _Run | None) -> int:
         """A view takes no instructions, but for fetching what its run does not have in registers."""
-        fetched = [
-            x for x in view.operands if (not run or homes.get(x.producer) is not run) and x.producer not in self.free
-        ]
-        return sum([min(x.size, view.results[0].size, SMALL) for x in fetched])
+        outside = [x for x in view.operands if not run or homes.get(x.producer) is not run]
+        return sum([min(x.size, view.results[0].size, SMALL) for x in outside if x.producer not in self.free])
 
     def _is_worthwhile(self, run: _Run) -> bool:
         if any(map(_is_seed, run.ops)):
             return True
         return not run.batch.axes and sum(not isinstance(op, STATIC_VIEWS) for op in run.ops) >= MIN_RUN_OPS
 
-    def _fusion(self, run: _Run, results: set[Value]) -> tuple[Op, list[Value]]:
+    def _fusion(self, run: _Run) -> tuple[Op, list[Value]]:
         """With the values that its results stand for."""
         region, operands, batch = Graph(), [], run.batch
         inner: dict[Value, Value] = {}
@@ -235,39 +227,24 @@ class _Fuser:
 
         for op in run.ops:
             copy(op)
-        members = set(run.ops)
-        outputs = [
-            x
-            for op in run.ops
-            for x in op.results
-            if x in results or batch.is_large(x) or not members.issuperset(self.users[x])
-        ]
+        members, users = set(run.ops), self.users
+        made = [x for op in run.ops for x in op.results]
+        outputs = [x for x in made if users.is_returned(x) or batch.is_large(x) or not members.issuperset(users[x])]
         region.results = [inner[x] for x in outputs]
-        listed = [tuple([axes.get(originals[x]) for x in top_values(region)]) for axes in batch.dimensions]
+        axes = tuple([tuple([own.get(originals[x]) for x in top_values(region)]) for own in batch.dimensions])
         source = next(filter(_is_seed, run.ops), run.ops[-1]).source
         return ops.RegisterFusion(
-            operands,
-            types_of(outputs),
-            [region],
-            source,
-            family="registers",
-            limit=batch.limit,
-            batch_axes=tuple(listed),
-            in_loop=self.in_loop,
+            operands, (), [region], source, family="registers", limit=batch.limit, batch_axes=axes, in_loop=self.in_loop
         ), outputs
 
     def _replace(self, runs: list[_Run]) -> None:
-        graph, results = self.graph, set(self.graph.results)
         homes: dict[Op, Op] = {}
-        replaced: dict[Value, Value] = {}
-        for run in runs:
-            fusion, outputs = self._fusion(run, results)
+        # All are written before any takes over its values, since `_fusion` looks at their producers.
+        for run, (fusion, outputs) in [(run, self._fusion(run)) for run in runs]:
             homes.update(dict.fromkeys(run.ops, fusion))
-            replaced.update(zip(outputs, fusion.results, strict=True))
-        graph.ops = list(dict.fromkeys([homes.get(op, op) for op in graph.ops]))
-        substitute(graph, replaced)
-        graph.ops = _in_order(graph.ops)
-        remove_dead(graph)
+            set_results(fusion, outputs)
+        self.graph.ops = _in_order(list(dict.fromkeys([homes.get(op, op) for op in self.graph.ops])))
+        remove_dead(self.graph)
 
 
 def _in_order(listed: list[Op]) -> list[Op]:

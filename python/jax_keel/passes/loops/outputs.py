@@ -34,11 +34,7 @@ def _overwritten_carries(loop: ops.While) -> list[int]:
     users, found = body.uses(), []
     for slot in slots:
         carry, update = body.parameters[slot], body.results[slot].producer
-        if (
-            not isinstance(update, ops.DynamicUpdateSlice)
-            or users[carry] != [update]
-            or update.operands[0] is not carry
-        ):
+        if not isinstance(update, ops.DynamicUpdateSlice) or users[carry] != [update] or update.operand is not carry:
             continue
         partial = [axis for axis, extent in enumerate(update.operands[1].shape) if extent != carry.shape[axis]]
         if users[update.result] or carry in body.results or body.results.count(update.result) > 1 or len(partial) != 1:

@@ -1,4 +1,5 @@
-"""A loop that only adds products to a carry leaves them to one dot after it, as in the weight gradient of a scan:
+"""When a loop only adds small matrix products to a carried sum, as an RNN's weight gradient does, this stacks the
+operands and multiplies them once after the loop:
 
     for t: total += x[t].T @ y[t]        ->        total += x.reshape(-1, m).T @ y.reshape(-1, n)
 
@@ -103,7 +104,7 @@ def _defer(loop: ops.While, terms: list[_Term]) -> Replacement:
     counters = [x for x in body.parameters[:count] if progression(loop, x) == (0, 1)]
     row = next(iter([number for _, number in rows.values()] + counters), None)
     if row is None:
-        return None
+        return Declined("one dot after the loop", "no counter numbers its trips from 0")
     stacks = {
         operand: ops.reshape(stack, (trips, *operand.shape))
         for operand, (stack, number) in rows.items()

@@ -99,21 +99,24 @@ def _best_chain(order: list[Op], start: int, uses: Uses) -> tuple[_Chain, int] |
             if options[-1][1] >= wanted:
                 return options[-1]
     if not options:
-        Declined("slabs", "its readers mix the elements along every axis that could be cut").note(dot)
+        Declined("slabs", "no axis divides evenly and stays independent until the product has been reduced").note(dot)
     return max(options, key=lambda option: option[1], default=None)
 
 
 def _follow(order: list[Op], start: int, axis: int, uses: Uses) -> _Chain | None:
     chain = _Chain()
     limit = order[start].result.size // SHRINKAGE
-    awaited: set[Op] = {order[start]}
+    pending_readers: set[Op] = {order[start]}
     late: set[Value] = set()
     for position in range(start, min(start + MAX_SPAN, len(order))):
         op = order[position]
         if op.has_effect:
             return None
         inputs = [(slot, chain.axes[x]) for slot, x in enumerate(op.operands) if x in chain.axes]
-        cut, cuts = (axis, op.axis_map().sources(axis) or []) if position == start else _cut(op, inputs)
+        found = None
+        if position == start or (inputs and isinstance(op, ops.FUSABLE)):
+            found = op.axis_map().follow(*inputs[0] if inputs else (len(op.operands), axis))
+        *cuts, cut = found or [None]
         if cut is not None and late.isdisjoint(op.operands) and all(cuts[slot] == at for slot, at in inputs):
             chain.inside.append(op)
             chain.cuts[op] = cuts
@@ -122,27 +125,17 @@ def _follow(order: list[Op], start: int, axis: int, uses: Uses) -> _Chain | None
                 if result.size > limit:
                     if uses.is_returned(result):
                         return None
-                    awaited.update(uses[result])
-        elif op in awaited:
+                    pending_readers.update(uses[result])
+        elif op in pending_readers:
             return None
         elif inputs or not late.isdisjoint(op.operands):
             chain.after.append(op)
             late.update(op.results)
-        awaited.discard(op)
-        if not awaited:
+        pending_readers.discard(op)
+        if not pending_readers:
             chain.end = position + 1
             return chain
     return None
-
-
-def _cut(op: Op, inputs: list[tuple[int, int]]) -> tuple[int | None, list[int | None]]:
-    """The axis of the result that runs with the first of these (operand, axis) pairs, and that of each operand."""
-    if inputs and isinstance(op, ops.FUSABLE):
-        (slot, own), axis_map = inputs[0], op.axis_map()
-        for axis in range(op.result.rank):
-            if (sources := axis_map.sources(axis)) and sources[slot] == own:
-                return axis, sources
-    return None, []
 
 
 def _loop(chain: _Chain, count: int, outputs: list[Value]) -> list[Op]:
@@ -163,11 +156,8 @@ def _loop(chain: _Chain, count: int, outputs: list[Value]) -> list[Op]:
     def whole(value: Value, depth: int = 0) -> Value:
         """A view comes inside with its reader, or it would have to be stored."""
         op = value.producer
-        if depth < 8 and (
-            isinstance(op, ops.StridedView)
-            or isinstance(op, ops.Iota)
-            or (isinstance(op, ops.Constant) and value.size == 1)
-        ):
+        is_literal = isinstance(op, ops.Constant) and value.size == 1
+        if depth < 8 and (is_literal or isinstance(op, (ops.StridedView, ops.Iota))):
             return clone(op, [whole(operand, depth + 1) for operand in op.operands]).result
         return invariants.setdefault(value, Value(*value.type))
 

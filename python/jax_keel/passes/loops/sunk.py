@@ -32,12 +32,9 @@ def _mark(loop: ops.While, waiting: ops.CustomCall, key: Value) -> None:
         waiting.backend_config = {"commits": np.True_}
         # The queue's key is the program's last argument.
         operands = [body.parameters[loop.operands.index(key)], *[result for op in endless for result in op.results]]
-        body.ops.append(
-            ops.CustomCall(operands, [], [], loop.source, True, call_target_name="keel_commit", seconds=0.0)
-        )
+        commit = ops.CustomCall(operands, [], [], loop.source, True, call_target_name="keel_commit", seconds=0.0)
+        body.ops.append(commit)
 
 
 def _may_never_end(op: Op) -> bool:
-    if isinstance(op, ops.While) and op.trip_count is None:
-        return True
-    return any(_may_never_end(inner) for region in op.regions for inner in region.ops)
+    return any(isinstance(inner, ops.While) and inner.trip_count is None for inner in Graph(ops=[op]).walk())

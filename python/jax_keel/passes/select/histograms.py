@@ -21,12 +21,8 @@ def scatter_in_blocks(op: ops.Scatter) -> Value | None:
 
     The combiner must commute, and have an identity that leaves an element without updates exactly as it is.
     """
-    if (
-        op.combiner is None
-        or op.combiner == "assign"
-        or op.input_batching_dims
-        or 0 in (*op.update_window_dims, op.index_vector_dim)
-    ):
+    is_by_rows = not op.input_batching_dims and 0 not in (*op.update_window_dims, op.index_vector_dim)
+    if op.combiner is None or op.combiner == "assign" or not is_by_rows:
         return None
     x, indices, updates = op.operands
     # Complex products and extremes have no such identity, and some 8-bit floats lack a zero or an infinity.

@@ -1,4 +1,4 @@
-"""Lets ops read a value's stand-in, which is kept anyway, so that the value itself need not be.
+"""Where an op can read another value that stays in memory anyway, it does, so that its own operand can be freed.
 
 Between a forward pass and its backward pass, that spares an array for each layer.
 """
@@ -38,8 +38,5 @@ def read_stand_ins(graph: Graph) -> None:
 
 def _holds_a_kept_array(pad: ops.Pad) -> bool:
     is_whole = all(low >= 0 and high >= 0 and not gap for low, high, gap in pad.paddings)
-    return (
-        is_whole
-        and pad.result.nbytes >= KEPT_BYTES
-        and not isinstance(pad.operand.producer, (ops.Parameter, ops.Slice))
-    )
+    is_computed = not isinstance(pad.operand.producer, (ops.Parameter, ops.Slice))
+    return is_whole and is_computed and pad.result.nbytes >= KEPT_BYTES

@@ -1,4 +1,4 @@
-"""Branches: known ones are taken, and no value crosses into one twice, nor any that it can make for nothing."""
+"""Branches: takes one whose index is known, merges equal operands, and moves cheap operands into the branches."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from jax_keel.ir.rewrite import Replacement
 
 
 def pass_ranges(ranges: Ranges, op: Op, count: int) -> bool:
-    """Tells the regions the bounds of the op's last `count` operands. Says whether any is news."""
+    """Tells the regions the bounds of the op's last `count` operands. Says whether any is new."""
     news = False
     for position in range(-count, 0):
         if op.operands[position].dtype.is_integer:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -10,21 +11,12 @@ import numpy as np
 from jax_keel.ir import dtypes, ops
 from jax_keel.ir.dtypes import BF16, BOOL, F16, F32, F64, DType, Kind
 from jax_keel.ir.graph import Op, Value
-from jax_keel.ir.ops.views import rearranged
 from jax_keel.ir.rewrite import rule, rules_in
 
 # Enough for index vectors and the small matrices of a filter, and too little for folding to cost time or memory.
 LARGEST = 64
 
 _PLAIN = frozenset(d for d in dtypes.ALL.values() if d.is_integer and d.bits >= 8) | {BOOL, F16, BF16, F32, F64}
-_RELATIONS = {
-    "EQ": np.equal,
-    "NE": np.not_equal,
-    "LT": np.less,
-    "LE": np.less_equal,
-    "GT": np.greater,
-    "GE": np.greater_equal,
-}
 _EXACT: dict[type[Op], Callable[..., Any]] = {
     ops.Abs: np.abs,
     ops.Add: np.add,
@@ -54,17 +46,6 @@ _ELEMENTARY: dict[type[Op], Callable[..., Any]] = {
     ops.Tanh: np.tanh,
 }
 _SHIFTS: dict[type[Op], str] = {ops.ShiftLeft: "u", ops.ShiftRightLogical: "u", ops.ShiftRightArithmetic: "i"}
-_OTHERS = (
-    ops.BitcastConvert,
-    ops.Clamp,
-    ops.Compare,
-    ops.Convert,
-    ops.Divide,
-    ops.Maximum,
-    ops.Minimum,
-    ops.Remainder,
-    ops.Sign,
-)
 
 
 def known(x: Value) -> np.ndarray | None:
@@ -75,32 +56,19 @@ def known(x: Value) -> np.ndarray | None:
     if isinstance(op, ops.Constant):
         return op.value
     if isinstance(op, ops.Iota) and x.dtype in _PLAIN:
-        return _spread(np.arange(x.shape[op.iota_dimension]).astype(x.dtype.numpy), (op.iota_dimension,), x.shape)
+        return np.indices(x.shape)[op.iota_dimension].astype(x.dtype.numpy)
     if isinstance(op, ops.BroadcastInDim) and isinstance(op.operands[0].producer, (ops.Constant, ops.Iota)):
         inner = known(op.operands[0])
-        return None if inner is None else _spread(inner, op.broadcast_dimensions, x.shape)
+        return None if inner is None else np.array(ops.rearranged(op, inner, x.shape), order="C")
     return None
-
-
-def _spread(array: np.ndarray, axes: tuple[int, ...], shape: tuple[int, ...]) -> np.ndarray:
-    extents = [1] * len(shape)
-    for axis, extent in zip(axes, array.shape, strict=True):
-        extents[axis] = extent
-    spread = np.empty(shape, array.dtype)
-    spread[...] = array.transpose(sorted(range(len(axes)), key=axes.__getitem__)).reshape(extents)
-    return spread
 
 
 def _operands(op: Op) -> list[np.ndarray] | None:
     for x in op.operands:
         if not isinstance(x.producer, (ops.Constant, ops.Iota, ops.BroadcastInDim)):
             return None
-    arrays = []
-    for x in op.operands:
-        if (array := known(x)) is None:
-            return None
-        arrays.append(array)
-    return arrays
+    arrays = [array for array in map(known, op.operands) if array is not None]
+    return arrays if len(arrays) == len(op.operands) else None
 
 
 def _constant(array: Any, like: Value) -> Value:
@@ -117,18 +85,18 @@ def fold_view(op: ops.Op) -> Value | None:
     if op.result.size > LARGEST or (arrays := _operands(op)) is None:
         return None
     if isinstance(op, ops.Concatenate):
-        folded = np.concatenate(arrays, op.dimension)
-    else:
-        folded = rearranged(op, arrays[0], op.result.shape)
-    return _constant(folded, op.result)
+        return _constant(np.concatenate(arrays, op.dimension), op.result)
+    return _constant(ops.rearranged(op, arrays[0], op.result.shape), op.result)
 
 
-@rule(*_EXACT, *_ELEMENTARY, *_SHIFTS, *_OTHERS)
+@rule(ops.Map)
 def fold_map(op: Op) -> Value | None:
     """Denormals and NaNs are left to the kernels, which flush the former and choose the bits of the latter."""
     if (arrays := _operands(op)) is None:
         return None
     source, result = op.operands[0].dtype, op.result
+    if isinstance(op, ops.Select):
+        return _constant(np.where(*arrays), result)
     if source not in _PLAIN or result.dtype not in _PLAIN:
         return None
     with np.errstate(all="ignore"):
@@ -169,15 +137,15 @@ def _evaluate(op: Op, source: DType, arrays: list[np.ndarray]) -> Any:
         case ops.Convert():
             return x if _converts_like_numpy(x, source, op.result.dtype) else None
         case ops.Compare():
-            return None if op.compare_type else _RELATIONS[op.comparison_direction](x, y)
+            return None if op.compare_type else getattr(operator, op.comparison_direction.lower())(x, y)
         case ops.Maximum() | ops.Minimum():
             if source.is_float and ((x == y) & (np.signbit(x) != np.signbit(y))).any():
                 return None
             return np.maximum(x, y) if kind is ops.Maximum else np.minimum(x, y)
-    if source.is_float:
-        return x / y if kind is ops.Divide else None
-    if (x >= 0).all() and (y > 0).all():
-        return x // y if kind is ops.Divide else x % y
+        case ops.Divide() if source.is_float:
+            return x / y
+        case ops.Divide() | ops.Remainder() if not source.is_float and (x >= 0).all() and (y > 0).all():
+            return x // y if kind is ops.Divide else x % y
     return None
 
 
@@ -187,12 +155,6 @@ def _converts_like_numpy(x: np.ndarray, source: DType, target: DType) -> bool:
         return all(low <= value < low + 2.0**target.bits for value in x.astype(np.float64).ravel().tolist())
     # NumPy may round to float32 on the way.
     return target not in (F16, BF16) or bool((x.astype(np.float32).astype(x.dtype) == x).all())
-
-
-@rule(ops.Select)
-def fold_select(op: ops.Select) -> Value | None:
-    arrays = _operands(op)
-    return None if arrays is None else _constant(np.where(*arrays), op.result)
 
 
 RULES = rules_in(globals())

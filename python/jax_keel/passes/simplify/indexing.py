@@ -7,7 +7,7 @@ import math
 
 from jax_keel.ir import ops, regions
 from jax_keel.ir.dtypes import BOOL, I32, I64
-from jax_keel.ir.graph import Value
+from jax_keel.ir.graph import Op, Value
 from jax_keel.ir.rewrite import Replacement, rule, rules_in
 
 # Up to this extent, rewriting a whole row with a select costs less than finding one element of it.
@@ -77,11 +77,8 @@ def scatter_by_select(op: ops.Scatter) -> Value | None:
     if math.prod(x.shape[axis] for axis in axes) > (2**31 - 1 if ops.splat_value(x) is not None else _SHORT_ROW):
         return None
     # For each axis of an index component, and of the updates, the operand's axis; None where the extent is 1.
-    paired = dict(zip(op.scatter_indices_batching_dims, batch, strict=True))
-    index_axes = [paired.get(axis) for axis in range(indices.rank) if axis != op.index_vector_dim]
-    window_axes = (axis for axis in range(x.rank) if axis not in batch and axis not in op.inserted_window_dims)
-    others = iter(index_axes)
-    update_axes = [next(window_axes) if a in op.update_window_dims else next(others) for a in range(updates.rank)]
+    index_axes, update_axes = ([at.terms[0][0] if at.terms else None for at in own] for own in op.axis_map().reads[1:])
+    del index_axes[op.index_vector_dim : op.index_vector_dim + 1]
     hits = []
     for position, axis in enumerate(axes):
         index = _spread(_signed(ops.index_component(indices, op.index_vector_dim, position)), index_axes, x)
@@ -95,6 +92,10 @@ def _spread(x: Value, axes: list[int | None], like: Value) -> Value:
     return ops.broadcast_in_dim(kept, like.shape, [axis for axis in axes if axis is not None])
 
 
+def _updates_window(op: Op, starts: list[Value], sizes: tuple[int, ...]) -> bool:
+    return isinstance(op, ops.DynamicUpdateSlice) and op.operands[2:] == starts and op.operands[1].shape == sizes
+
+
 @rule(ops.DynamicSlice)
 def simplify_dynamic_slice(op: ops.DynamicSlice) -> Value | None:
     (x, *starts), sizes = op.operands, op.slice_sizes
@@ -105,7 +106,7 @@ def simplify_dynamic_slice(op: ops.DynamicSlice) -> Value | None:
     if None not in firsts:
         firsts = [min(max(first, 0), n - size) for first, size, n in zip(firsts, sizes, x.shape, strict=True)]
         return ops.slice(x, firsts, [first + size for first, size in zip(firsts, sizes, strict=True)])
-    if isinstance(inner, ops.DynamicUpdateSlice) and inner.operands[2:] == starts and inner.operands[1].shape == sizes:
+    if _updates_window(inner, starts, sizes):
         return inner.operands[1]
     if isinstance(inner, ops.BroadcastInDim):
         axes = inner.broadcast_dimensions
@@ -121,13 +122,8 @@ def drop_needless_update(op: ops.DynamicUpdateSlice) -> Value | None:
         return update
     if isinstance(update.producer, ops.DynamicSlice) and update.producer.operands == [x, *starts]:
         return x
-    inner = x.producer
-    if (
-        isinstance(inner, ops.DynamicUpdateSlice)
-        and inner.operands[2:] == starts
-        and inner.operands[1].shape == update.shape
-    ):
-        return ops.dynamic_update_slice(inner.operands[0], update, starts)
+    if _updates_window(x.producer, starts, update.shape):
+        return ops.dynamic_update_slice(x.producer.operand, update, starts)
     return None
 
 

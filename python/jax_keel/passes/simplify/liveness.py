@@ -45,13 +45,9 @@ def _find_live(graph: Graph, bodies: list[Graph]) -> tuple[set[Value], set[Op]]:
 def _always_read(op: Op) -> list[Value]:
     if isinstance(op, ops.Barrier):
         return []
-    return (
-        op.regions[0].results
-        if isinstance(op, ops.While)
-        else op.operands[:1]
-        if isinstance(op, ops.Case)
-        else op.operands
-    )
+    if isinstance(op, ops.While):
+        return op.condition.results
+    return op.operands[:1] if isinstance(op, ops.Case) else op.operands
 
 
 def _link(op: Op, implied: dict[Value, list[Value]]) -> None:

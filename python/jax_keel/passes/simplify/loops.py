@@ -20,12 +20,10 @@ _MIRRORED: dict[ops.Direction, ops.Direction] = {"LT": "GT", "LE": "GE", "GT": "
 
 
 def narrow_loop(ranges: Ranges, op: ops.While) -> Replacement:
-    """Leaves a loop only distinct carries that change, and distinct invariants that are not free."""
+    """Merges equal carries, turns constant ones into invariants, and moves cheap invariants into the loop."""
     editor, (fixed, twins) = LoopEditor(op), _classify_carries(op)
     carries = editor.carries
-    editor.carries = [
-        carry for position, carry in enumerate(carries) if position not in fixed and position not in twins
-    ]
+    editor.carries = [carry for n, carry in enumerate(carries) if n not in fixed and n not in twins]
     if not editor.carries:
         return None if op.has_effect else op.operands[: len(carries)]
     others = [*[carries[position] for position in sorted(fixed)], *editor.invariants]
@@ -64,7 +62,7 @@ def _same_splat(x: Value, y: Value) -> bool:
 
 
 def _bound_counters(ranges: Ranges, op: ops.While) -> bool:
-    """From each `counter < limit`, or the like, that the condition requires. Says whether a bound is news."""
+    """From each `counter < limit`, or the like, that the condition requires. Says whether a bound is new."""
     condition, body = op.regions
     positions = {parameter: position for position, parameter in enumerate(condition.parameters[: len(op.results)])}
     news = False
@@ -103,11 +101,8 @@ def unroll_short_loop(op: ops.While) -> Replacement:
     trips, body, count = op.trip_count, op.regions[1], len(op.results)
     if trips is None or (trips and op.has_effect):
         return None
-    if trips > 1 and (
-        trips > _UNROLLED_TRIPS
-        or trips * len(body.ops) > _UNROLLED_OPS
-        or any(not isinstance(inner, _UNROLLABLE) for inner in body.ops)
-    ):
+    is_short = trips <= _UNROLLED_TRIPS and trips * len(body.ops) <= _UNROLLED_OPS
+    if trips > 1 and not (is_short and all(isinstance(inner, _UNROLLABLE) for inner in body.ops)):
         return None
     carries = op.operands[:count]
     for _ in range(trips):

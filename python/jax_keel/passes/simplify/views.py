@@ -104,11 +104,7 @@ def merge_into_transpose(op: ops.Transpose) -> Value | None:
 @rule(ops.Reverse)
 def merge_reverses(op: ops.Reverse) -> Value | None:
     inner = op.operands[0].producer
-    return (
-        ops.reverse(inner.operands[0], [*{*op.dimensions} ^ {*inner.dimensions}])
-        if isinstance(inner, ops.Reverse)
-        else None
-    )
+    return ops.reverse(inner.operand, [*{*op.dimensions} ^ {*inner.dimensions}]) if type(inner) is ops.Reverse else None
 
 
 def _strided(x: Value, starts: Sequence[int], shape: Sequence[int], strides: Sequence[int]) -> Value:
