@@ -155,8 +155,8 @@ def in_a_comparator(inner, new):
     def key(position, row, offset, *arguments):
         chosen = zero = ops.constant(0, F32)
         for number, x in enumerate(inner.copy_into([], arguments)):
-            x = ops.Add.of(ops.Real.of(x), ops.Imag.of(x)) if x.dtype.is_complex else ops.convert(x, F32)
-            chosen = ops.select(ops.compare("EQ", row, ops.index(number)), x, chosen)
+            x = ops.Add.of(ops.Real.of(x), ops.Imag.of(x)) if x.dtype.is_complex else x
+            chosen = ops.select(ops.compare("EQ", row, ops.index(number)), ops.convert(x, F32), chosen)
         return ops.Add.of(ops.select(ops.IsFinite.of(chosen), chosen, zero), offset)
 
     types = [(x.dtype, ()) for x in operands for _ in range(2)]
