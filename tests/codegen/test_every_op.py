@@ -34,7 +34,8 @@ SHAPE = (2, 3, 11)
 
 
 @pytest.fixture(autouse=True)
-def kernels_of_any_length(monkeypatch):
+def fusion_at_any_cost(monkeypatch):
+    """What a kernel can hold then decides, and not what pays."""
     limits = {
         groups: ["MAX_ARRAYS", "MAX_OPS"],
         roots: ["MAX_OPS", "MAX_PARTS", "CUMULATED_CYCLES"],
@@ -43,6 +44,7 @@ def kernels_of_any_length(monkeypatch):
     for module, names in limits.items():
         for name in names:
             monkeypatch.setattr(module, name, 10**6)
+    monkeypatch.setattr(roots.Roots, "_is_worth_repeating", lambda *_: True)
 
 
 # Each of these takes a graph of the ops and gives one value for each of its results, which shows all of that result.
@@ -184,7 +186,7 @@ IN_REGISTERS = (*INLINED, ops.Reduce, ops.Dot, ops.Cumulative, ops.Scatter, ops.
 SETTINGS = {
     "nest": Setting("nest", in_a_nest, IN_NESTS),
     "generic_nest": Setting("nest", in_a_nest, IN_NESTS, generic=True),
-    "prologue": Setting("contraction", before_a_dot, (ops.StridedView, ops.DynamicSlice), (2, 27, 27)),
+    "prologue": Setting("contraction", before_a_dot, (ops.StridedView, ops.DynamicSlice, ops.Convert), (2, 27, 27)),
     "epilogue": Setting("contraction", after_a_dot, (*groups._EPILOGUE_OPS, ops.Contraction), (2, 27, 27)),
     "registers": Setting("registers", in_a_loop, IN_REGISTERS, (2, 2, 3), (2, 1, 4)),
     "batched_registers": Setting("registers", in_a_loop, IN_REGISTERS, (67, 2, 2), (67, 1, 1), is_batched=True),
