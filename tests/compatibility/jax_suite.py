@@ -104,7 +104,8 @@ def compare(file, results, every, retry):
     found = run(file, ours, on_keel=True, every=every)
     suspects = [name for name, (outcome, _) in found.items() if outcome != "passed"]
     stock = run(file, theirs, on_keel=False, only=() if WHOLE in suspects else suspects) if suspects else {}
-    lost = {name: found[name] for name in suspects if stock.get(name, ("",))[0] == "passed"}
+    # A test that stock never came to has no excuse.
+    lost = {name: found[name] for name in suspects if stock.get(name, ("passed",))[0] == "passed"}
     return len(found.keys() - {WHOLE, *suspects}), lost
 
 

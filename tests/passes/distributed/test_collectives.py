@@ -144,5 +144,7 @@ def test_asynchronous_collectives_give_what_the_plain_ones_do(size):
         plain = [getattr(lax, name)(x, "a", **more) for name, more in keywords.items()]
         return x + sum(abs(start.done() - y).sum() for start, y in zip(starts, plain))
 
-    (found,) = run(mesh_of(a=size), jax.shard_map(body, in_specs=P("a"), out_specs=P("a")), (X, P("a")))
-    np.testing.assert_array_equal(found, X)
+    function = jax.jit(jax.shard_map(body, mesh=mesh_of(a=size), in_specs=P("a"), out_specs=P("a")))
+    compiled = function.lower(X).compile()
+    np.testing.assert_array_equal(compiled(X), X)
+    assert "collective-permute(" in compiled.as_text()

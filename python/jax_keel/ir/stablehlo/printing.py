@@ -14,14 +14,17 @@ _DISGUISE = "keel.mhlo."
 
 
 def plain_text(code: bytes) -> str:
-    """The module must be one device's already, so that Shardy's ops have nothing left to do."""
+    """The module must be one device's already, so that Shardy's ops have nothing left to do.
+
+    Asynchronous collectives are shown as the plain ones that Keel runs.
+    """
     with mlir.opened(code) as module, module.context, ir.Location.unknown():
         for op in walk(module.operation):
             if "sdy.sharding" in op.attributes:
                 del op.attributes["sdy.sharding"]
             if op.name == "sdy.constant":
                 make_plain_constant(op)
-            elif op.name.startswith("sdy.") and op.name not in ("sdy.mesh", "sdy.return"):
+            elif op.name.startswith(("sdy.", "stablehlo.async_")) and op.name not in ("sdy.mesh", "sdy.return"):
                 _dissolve(op)
             elif op.name == "stablehlo.custom_call":
                 # jaxlib would take such a call for the op that it names, and miss that op's attributes.
