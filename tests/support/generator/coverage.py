@@ -15,17 +15,8 @@ from jax_keel.ir import rewrite
 FAMILIES = "blank contraction cumulative nest registers scatter sort".split()
 HANDLERS = "keel_argsort keel_concatenate keel_draw keel_fft".split()
 # These act only under a debug mode, on several devices, with layouts, HLO passes or the fallback, or in `sink`.
-IDLE_STAGES = {
-    "spmd",
-    "hlo_transformations",
-    "ports",
-    "read",
-    "instrument",
-    "collectives",
-    "buckets",
-    "partition",
-    "sunk_loops",
-}
+IDLE_STAGES = "spmd hlo_transformations ports read instrument collectives buckets partition sunk_loops".split()
+IDLE_RULES = {"rule call_the_runtime"}
 IDLE_MODULES = {"distributed"}
 
 
@@ -37,7 +28,7 @@ def wanted():
         for node in ast.walk(ast.parse(path.read_text())) if IDLE_MODULES.isdisjoint([*path.parts, path.stem]) else ():
             if any(ast.unparse(decorator).startswith("rule(") for decorator in getattr(node, "decorator_list", ())):
                 names.append(f"rule {node.name}")
-    return [*names, "budget met by another plan"]
+    return [*(name for name in names if name not in IDLE_RULES), "budget met by another plan"]
 
 
 def _outline(op):

@@ -110,8 +110,10 @@ def solve(w, x):
     a = square_matrices(w, x)
     b = w.like((*a.shape[:-1], w.choice(1, 3)), a.dtype)
     flags = ", ".join(f"{name}={w.chance(0.5)}" for name in ("lower", "transpose_a"))
+    narrow = ", ".join(f"{x}.real.astype(jnp.bfloat16)" for x in (a, b))
     return w.choice(
         lambda: w.let(f"lax.linalg.cholesky({a})", a),
         lambda: w.let(f"jnp.linalg.solve({a}, {b})", b),
         lambda: w.let(f"lax.linalg.triangular_solve({a}, {b}, left_side=True, {flags})", b),
+        lambda: w.let(f"lax.linalg.triangular_solve({narrow}, left_side=True, {flags})", b, dtype="bfloat16"),
     )()
