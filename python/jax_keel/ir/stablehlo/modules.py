@@ -14,6 +14,11 @@ def main_of(module: ir.Module) -> Any:
     return ir.SymbolTable(module.operation)["main"]
 
 
+def target_of(op: Any) -> str | None:
+    """None for an op that is no custom call."""
+    return op.attributes["call_target_name"].value if op.name == "stablehlo.custom_call" else None
+
+
 def bytecode(module: ir.Module) -> bytes:
     output = io.BytesIO()
     module.operation.write_bytecode(output)
@@ -52,7 +57,7 @@ def sharding_of(x: Any) -> Any:
     if op.name == "func.func":
         port = op.attributes["arg_attrs"][position] if "arg_attrs" in op.attributes else {}
         return port["sdy.sharding"] if "sdy.sharding" in port else None
-    if op.name == "stablehlo.custom_call" and "mhlo.sharding" in op.attributes and len(op.results) == 1:
+    if target_of(op) and "mhlo.sharding" in op.attributes and len(op.results) == 1:
         return op.attributes["mhlo.sharding"]
     for name in ("out_sharding", "sharding"):
         if op.name.startswith("sdy.") and name in op.attributes:

@@ -8,7 +8,7 @@ from jaxlib.mlir import ir
 
 from jax_keel.errors import KeelError
 from jax_keel.ir.stablehlo import mlir
-from jax_keel.ir.stablehlo.modules import bytecode, main_of, make_plain_constant, walk
+from jax_keel.ir.stablehlo.modules import bytecode, main_of, make_plain_constant, target_of, walk
 
 _DISGUISE = "keel.mhlo."
 
@@ -26,7 +26,7 @@ def plain_text(code: bytes) -> str:
                 make_plain_constant(op)
             elif op.name.startswith(("sdy.", "stablehlo.async_")) and op.name not in ("sdy.mesh", "sdy.return"):
                 _dissolve(op)
-            elif op.name == "stablehlo.custom_call":
+            elif target_of(op):
                 # jaxlib would take such a call for the op that it names, and miss that op's attributes.
                 _rename_target(op, "mhlo.", _DISGUISE)
         return str(module.operation.get_asm(enable_debug_info=True, assume_verified=True))
@@ -44,7 +44,7 @@ def through_hlo(code: bytes, transform: Callable[[str], bytes | None]) -> bytes:
             for name in old.attributes:
                 new.attributes[name] = old.attributes[name]
         for op in walk(after.operation):
-            if op.name == "stablehlo.custom_call":
+            if target_of(op):
                 _rename_target(op, _DISGUISE, "mhlo.")
         return bytecode(after)
 

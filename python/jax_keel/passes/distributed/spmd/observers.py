@@ -11,7 +11,7 @@ from jaxlib.mlir.dialects import sdy
 from jax_keel.bridge import inspection, partitioners
 from jax_keel.errors import KeelError
 from jax_keel.ir.stablehlo import mlir
-from jax_keel.ir.stablehlo.modules import ops_in_shard_maps, sharding_of, walk
+from jax_keel.ir.stablehlo.modules import ops_in_shard_maps, sharding_of, target_of, walk
 from jax_keel.passes.distributed.spmd.tiling import Meshes
 
 _INSPECTION, _PARTITIONER = "InspectSharding", "CustomSPMDPartitioning"
@@ -20,8 +20,7 @@ _TARGETS = (_INSPECTION, _PARTITIONER, _PER_SHARD_CALLBACK)
 
 
 def serve_observers(module: ir.Module, meshes: Meshes) -> None:
-    calls = [op for op in walk(module.operation) if op.name == "stablehlo.custom_call"]
-    calls = [op for op in calls if op.attributes["call_target_name"].value in _TARGETS]
+    calls = [op for op in walk(module.operation) if target_of(op) in _TARGETS]
     manual = ops_in_shard_maps(module) if calls else set()
     for op in calls:
         if (target := op.attributes["call_target_name"].value) == _INSPECTION:

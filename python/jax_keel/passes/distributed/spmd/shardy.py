@@ -9,7 +9,7 @@ import jaxlib.version
 from jaxlib.mlir import ir, passmanager
 from jaxlib.mlir.dialects import sdy
 
-from jax_keel.ir.stablehlo.modules import bytecode, replace, walk
+from jax_keel.ir.stablehlo.modules import bytecode, replace, target_of, walk
 from jax_keel.passes.distributed.spmd.builder import Builder
 from jax_keel.passes.distributed.spmd.check import can_run_on_shards
 from jax_keel.passes.distributed.spmd.rules import batch_dimensions, factors
@@ -57,7 +57,7 @@ def split(module: ir.Module, meshes: Meshes) -> ir.Module | None:
                 _drop_uneven_axes(op, meshes)
             if device is not None or op.name in _GENERATORS or _regroups(op):
                 _keep_whole(op, meshes, {})
-            elif op.name == "stablehlo.custom_call":
+            elif target_of(op):
                 _keep_whole(op, meshes, _batch_shardings(op))
             elif "sdy.sharding_rule" in op.attributes:
                 _forbid_halos(op)

@@ -12,7 +12,7 @@ from typing import Any
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import sdy, stablehlo
 
-from jax_keel.ir.stablehlo.modules import main_of, redirection, sharding_of, walk
+from jax_keel.ir.stablehlo.modules import main_of, redirection, sharding_of, target_of, walk
 from jax_keel.passes.distributed.spmd.builder import Builder
 from jax_keel.passes.distributed.spmd.rules import Rule, rule_of
 from jax_keel.passes.distributed.spmd.tiling import SUM, Cut, Meshes, Tiling
@@ -129,7 +129,7 @@ class _Splitter:
             self.place(argument, tiling)
         *body, end = [op.operation for op in block.operations]
         for op in body:
-            target = op.attributes["call_target_name"].value if op.name == "stablehlo.custom_call" else None
+            target = target_of(op)
             if op.name in _ANNOTATIONS or target == "Sharding":
                 self.annotation(op, is_manual)
             elif target in ("SPMDFullToShardShape", "SPMDShardToFullShape"):

@@ -14,6 +14,8 @@ from jaxlib import xla_client
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import sdy
 
+from jax_keel.ir.stablehlo.modules import target_of
+
 SUM = "stablehlo.add"
 # By the value of Shardy's ReductionOp, which jax 0.10.2 does not have.
 _COMBINERS = (SUM, "stablehlo.maximum", "stablehlo.minimum")
@@ -184,11 +186,11 @@ class Meshes:
 
     def sole_device(self, op: Any) -> int | None:
         """The device that alone must run this op, such as a callback."""
-        if op.name == "stablehlo.custom_call" and op.attributes["call_target_name"].value in _QUEUE_CALLS:
+        if target_of(op) in _QUEUE_CALLS:
             return 0
         if "mhlo.sharding" in op.attributes:
             device = re.search(r"maximal device=(\d+)", op.attributes["mhlo.sharding"].value)
-            return int(device[1]) if device and op.name == "stablehlo.custom_call" else None
+            return int(device[1]) if device and target_of(op) else None
         if "sdy.sharding" not in op.attributes or op.name.startswith(("sdy.", "func.")):
             return None
         for sharding in sdy.TensorShardingPerValueAttr(op.attributes["sdy.sharding"]).shardings:
