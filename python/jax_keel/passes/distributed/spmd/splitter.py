@@ -143,7 +143,9 @@ class _Splitter:
 
     def annotation(self, op: Any, is_manual: bool) -> None:
         x = op.operands[0]
-        if sharding_of(op.result) is not None:
+        # Shardy may reduce a function's result that its caller wants unreduced. A caller that does not will reduce it.
+        is_returned = op.name == "sdy.all_reduce" and all(use.owner.name == "func.return" for use in op.result.uses)
+        if sharding_of(op.result) is not None and not is_returned:
             x = self.move(x, self.declared(op.result, is_manual))
         op.result.replace_all_uses_with(x)
         op.erase()
