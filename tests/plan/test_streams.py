@@ -126,3 +126,21 @@ def test_an_atomic_loop_writes_its_state_only_when_calls_in_the_background_have_
     layout = lay_out(build([64, 64], lambda *carries: loop(carries, body, trip_count=5, atomic=atomic)), {})
     ((read, write, *_),) = [step.regions[1] for step in layout.steps if step.regions]
     assert (read.stream, write.op.kernel.updates, write.waits) == (1, ((0, 0),), (0,) if atomic else ())
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_streams_meet_at_a_barrier_before_they_part_again(count):
+    def side_by_side(xs):
+        return [chain(x, seconds=1e-5) for x in xs]
+
+    def function(*xs):
+        return side_by_side(ops.Barrier(side_by_side(xs), [x.type for x in xs]).results)
+
+    tasks = plan(build([64] * count, function), threads=count).tasks
+    half, finished, newest = len(tasks) // 2, [], {}
+    for position, task in enumerate(tasks):
+        earlier = [*task.waits, *newest.get(task.stream, ())]
+        finished.append(set(earlier).union(*[finished[x] for x in earlier]))
+        newest[task.stream] = [position]
+    assert len(streams_of(tasks[:half])) == len(streams_of(tasks[half:])) == count
+    assert all(before >= set(range(half)) for before in finished[half:])

@@ -207,9 +207,10 @@ def _share_memory(layout: Layout, steps: Sequence[Step], streams: Sequence[int])
 
 def _fork_and_join(steps: Sequence[Step], start: int, streams: Sequence[int], after: list[set[int]]) -> None:
     stop = start + len(streams)
+    # Where a barrier parts two stretches, the first step here is the one at which the earlier streams meet.
+    entry = after[start] | {start - 1} if start else set()
     for position, stream in enumerate(streams, start):
         steps[position].stream = stream
-        if start:
-            after[position].add(start - 1)
+        after[position] |= entry
     if stop < len(steps):
         after[stop].update(range(start, stop))
