@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 from jax import lax
 
+from jax_keel.analysis import numerics
+from jax_keel.passes import select
 from support.interpreter import WIDE, fused, interpret
 from support.stock import assert_same_bits, on_keel
 
@@ -113,3 +115,11 @@ def test_bits_do_not_depend_on_the_thread_count(tmp_path):
     alone = run("1")
     assert len(alone) == 7
     assert run("5") == alone
+
+
+def test_a_long_float64_sum_inside_another_kernel_is_settled(monkeypatch):
+    monkeypatch.setattr(numerics, "MANY_TERMS", 8)
+    monkeypatch.setattr(select, "SMALL_OPS", 0)
+    x = np.arange(32.0).reshape(1, 32)
+    with jax.enable_x64():
+        assert on_keel(lambda x, y: jnp.einsum("bk,bk->b", x, y) + 0.5, x, x) == (x * x).sum() + 0.5

@@ -42,7 +42,7 @@ def assemble(types: Sequence[DType], parts: Sequence[Reg]) -> list[Element]:
 
 def settled(fold: Fold, held: list[Element]) -> list[Element]:
     """A fold's results, from its accumulators."""
-    return [accumulators.settle(fold.dtypes[0], held)] if fold.held.is_compensated else held[: len(fold.inputs)]
+    return [accumulators.settle(fold.dtypes[0], held[:2])] if fold.held.is_compensated else held[: len(fold.inputs)]
 
 
 class Point:

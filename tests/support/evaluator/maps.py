@@ -95,7 +95,7 @@ _APPROXIMATED = {
     "cosine": np.cos,
     "digamma": scipy.special.digamma,
     "erf": scipy.special.erf,
-    "erf_inv": scipy.special.erfinv,
+    "erf_inv": lambda x: np.copysign(scipy.special.erfinv(x), x),
     "exp2": np.exp2,
     "exponential": np.exp,
     "exponential_minus_one": np.expm1,
