@@ -9,7 +9,8 @@ int join_session() {
                 "Keel's compiler is written in Python, but this process runs no Python interpreter. Load the plugin "
                 "from Python, or start an interpreter that can import jax_keel before creating the client.");
   }
-  const int devices = call_python([] { return py::module_::import("jax_keel.api.device").attr("connect")().cast<int>(); });
+  const int devices =
+      call_python([] { return py::module_::import("jax_keel.api.device").attr("connect")().cast<int>(); });
   if (!host().compile) {
     throw Error(Code::kFailedPrecondition,
                 "This library is not the one of the installed jax_keel package. Load the one whose path "
