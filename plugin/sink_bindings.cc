@@ -140,8 +140,7 @@ bool wait_without_gil(FedQueue& queue, double seconds) {
 }
 
 void load_in_python(std::string_view stablehlo) {
-  call_python(
-      [&] { invoke(py::module_::import("jax_keel.api.jit").attr("load_on_demand"), py::bytes(stablehlo)); });
+  call_python([&] { invoke(py::module_::import("jax_keel.api.jit").attr("load_on_demand"), py::bytes(stablehlo)); });
 }
 
 }  // namespace
