@@ -87,7 +87,7 @@ def report(records):
         counts.update(record.get("counts", {}))
     for name, count in sorted(counts.items()):
         print(f"{count:10.0f}  {name}")
-    return [name for name, count in sorted(counts.items()) if not count]
+    return [name for name, count in sorted(counts.items()) if not count and name not in coverage.IDLE_RULES]
 
 
 def sweep(options, directory):

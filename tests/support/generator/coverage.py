@@ -28,7 +28,7 @@ def wanted():
         for node in ast.walk(ast.parse(path.read_text())) if IDLE_MODULES.isdisjoint([*path.parts, path.stem]) else ():
             if any(ast.unparse(decorator).startswith("rule(") for decorator in getattr(node, "decorator_list", ())):
                 names.append(f"rule {node.name}")
-    return [*(name for name in names if name not in IDLE_RULES), "budget met by another plan"]
+    return [*names, "budget met by another plan"]
 
 
 def _outline(op):
