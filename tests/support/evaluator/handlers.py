@@ -1,5 +1,6 @@
 """Fourier transforms, linear algebra, random bits and custom calls, Keel's own handlers among them."""
 
+import itertools
 import math
 
 import jax
@@ -7,10 +8,12 @@ import numpy as np
 import scipy.linalg
 
 from jax_keel.bridge import ffi_targets
+from jax_keel.ir import ops
+from jax_keel.ir.graph import Value
 from support.evaluator.bounded import Bounded, are_exact, limits, moved, rounded_within, unsettled
 from support.evaluator.folds import top_k
 from support.evaluator.maps import arithmetic, threefry
-from support.evaluator.table import meaning
+from support.evaluator.table import MEANINGS, meaning
 
 # The rounding errors of a transform or a factorisation, in units in the last place of its norm, for each level or row.
 GROWTH = 8
@@ -64,6 +67,16 @@ def _keel_concatenate(op, *pieces):
     result = op.results[0]
     rows = result.nbytes // int(op.backend_config["ends"][-1])
     return moved(lambda *arrays: np.hstack([x.reshape(rows, -1) for x in arrays]), *pieces).reshape(result.shape)
+
+
+def _csr_product(op, values, starts, columns, dense):
+    """Each row is the dot of its entries with the rows that they name."""
+    rows = []
+    for first, stop in itertools.pairwise(starts.value):
+        pair = values[first:stop], moved(lambda array: array[columns.value[first:stop]], dense)
+        dot = ops.dot_general(*[Value(op.operand.dtype, x.shape) for x in pair], ((0,), (0,))).producer
+        rows.append(MEANINGS[dot.name](dot, *pair) if stop > first else Bounded(np.zeros_like(dense.value[0])))
+    return moved(lambda *arrays: np.stack(arrays), *rows)
 
 
 def _each_matrix(function, operands, results):
@@ -202,12 +215,14 @@ _TARGETS = {
     "ApproxTopK": _approximate_top_k,
     "LayoutConstraint": lambda op, x: x,
     "Sharding": lambda op, x: x,
+    "cpu_csr_sparse_dense_ffi": _csr_product,
     "cpu_digamma_ffi": lambda op, x: arithmetic("digamma", x),
     "cpu_lgamma_ffi": lambda op, x: arithmetic("lgamma", x),
     "keel.erf_inv": lambda op, x: arithmetic("erf_inv", x),
     "keel.threefry2x32": threefry,
     "keel_argsort": _keel_argsort,
     "keel_concatenate": _keel_concatenate,
+    "keel_csr_product": _csr_product,
     "keel_draw": _draw,
     "keel_fft": _keel_fft,
     "mhlo.erf": lambda op, x: arithmetic("erf", x),

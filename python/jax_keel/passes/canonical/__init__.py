@@ -18,6 +18,7 @@ from jax_keel.passes.canonical import (
     random_bits,
     reductions,
     sorts,
+    sparse,
     synonyms,
     trees,
 )
@@ -37,6 +38,7 @@ RULES = (
     + fourier.RULES
     + linear_algebra.RULES
     + random_bits.RULES
+    + sparse.RULES
     + custom_calls.RULES
     # Last, so that the rules above see a custom call's arrays in their logical order.
     + custom_calls.LAYOUT_RULES
