@@ -41,7 +41,7 @@ _LIFETIMES: list[tuple[Any, Level, Level]] = [
     (ops.Contraction, SELECTED, SELECTED),
     (ops.FUSABLE, READ, SELECTED),
     (ops.Fusion, ROUNDED, ORDERED),
-    (ops.Alias, FUSED, ORDERED),
+    (ops.Alias, SELECTED, ORDERED),
     ((ops.Callback, ops.Fallback), NATIVE, ORDERED),
     ((ops.Constant, ops.While, ops.Case, ops.Barrier, ops.CustomCall, ops.Probe), READ, ORDERED),
 ]

@@ -15,6 +15,7 @@ from jax_keel.ir.graph import Graph, Value
 from jax_keel.ir.rewrite import Replacement, rewrite, rule
 from jax_keel.machine.splitting import DOT_BLOCKS
 from jax_keel.machine.target import Target
+from jax_keel.passes.select.complex_dots import as_real_dot
 
 # The size of a block of results at which packing costs little.
 BLOCK_ROWS, BLOCK_COLUMNS = 192, 128
@@ -35,7 +36,7 @@ def arrange_dots(graph: Graph, target: Target) -> Graph:
         if op.family:
             return None
         _order_depth(op)
-        if product := _by_parts(op, target) if op.result.dtype.is_complex else _widened(op, target):
+        if product := as_real_dot(op) if op.result.dtype.is_complex else _widened(op, target):
             return product
         if declined := decline_tiles(op, target):
             op.family = "nest"
@@ -72,16 +73,6 @@ def _order_depth(dot: ops.Contraction) -> None:
             *sorted(zip(dot.lhs.contracting, dot.rhs.contracting, strict=True), key=lambda pair: pair[side])
         )
         dot.lhs, dot.rhs = dot.lhs._replace(contracting=left), dot.rhs._replace(contracting=right)
-
-
-def _by_parts(dot: ops.Contraction, target: Target) -> Value | None:
-    """(a + bi)(c + di) = (ac - bd) + (ad + bc)i, where tiles take the real dots."""
-    (a, b), (c, d) = ((ops.Real.of(x), ops.Imag.of(x)) for x in dot.operands)
-    types = [(dtypes.component(dot.result.dtype), dot.result.shape)]
-    ac, bd, ad, bc = (dot.like(pair, types) for pair in ((a, c), (b, d), (a, d), (b, c)))
-    if decline_tiles(ac, target):
-        return None
-    return ops.Complex.of(ops.Subtract.of(ac.result, bd.result), ops.Add.of(ad.result, bc.result))
 
 
 def _widened(dot: ops.Contraction, target: Target) -> Value | None:
