@@ -107,6 +107,14 @@ def _pointers(b: KernelBuilder, base: Reg, type_: Type, address: Index, parts: S
     return b.offset(_advance(b, base, type_, parts.uniform), type_, evaluate(b, address - parts.uniform))
 
 
+def _each_lane(b: KernelBuilder, index: Index) -> list[Reg]:
+    vector = evaluate(b, index)
+    if vector.type is I64 or vector.lanes % 2 or index.low < 0:
+        return [b.extract(vector, lane).to(I64) for lane in range(vector.lanes)]
+    pairs = [b.extract(vector.bitcast(U64), pair) for pair in range(vector.lanes // 2)]
+    return [half.bitcast(I64) for pair in pairs for half in (pair & 0xFFFFFFFF, pair >> 32)]
+
+
 def _is_dense(parts: Spread) -> bool:
     return not parts.varying.terms and parts.pattern == list(range(len(parts.pattern)))
 
@@ -147,6 +155,10 @@ def _load(b: KernelBuilder, type_: Type, base: Reg, size: int, address: Index, m
     if mask is None and not parts.varying.terms and not b.target.cheap_masks and not b.generic:
         first_lane = _advance(b, base, type_, parts.uniform)
         return b.pack([b.load(type_, b.offset(first_lane, type_, offset), fixed=fixed) for offset in parts.pattern])
+    if mask is None and not b.target.cheap_masks and not b.generic:
+        # LLVM would take a vector of whole addresses apart, and do so again for each array that an index serves.
+        first_lane, offsets = _advance(b, base, type_, parts.uniform), _each_lane(b, address - parts.uniform)
+        return b.pack([b.load(type_, b.offset(first_lane, type_, offset), fixed=fixed) for offset in offsets])
     return b.load(type_, _pointers(b, base, type_, address, parts), mask=mask, fixed=fixed)
 
 

@@ -85,6 +85,16 @@ def histogram(w, x):
     return w.let(f"{bins}.at[{_wide_indices(w, x.shape[:1], bins.shape[0])}].{method}({x})", bins)
 
 
+@step(0.5, least_rank=1)
+def shared_lookup(w, x):
+    """What vmap makes of a lookup in a table, and of its gradient."""
+    x = w.real(x)
+    table = w.fit(x, (w.choice(2, 3, 4, 9), w.extent(17)), x.dtype)
+    at = _wide_indices(w, (w.extent(130),), table.shape[1])
+    found = w.let(f"{table}.at[:, {at}].get(mode='clip')", x, shape=(table.shape[0], at.size))
+    return found if w.chance(0.4) else w.let(f"{table}.at[:, {at}].add({found})", table)
+
+
 @step(0.5, least_rank=2)
 def update_each_row(w, x):
     x = w.real(x)

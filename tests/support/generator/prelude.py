@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax._src.interpreters import mlir
+from jax.experimental.sparse import BCSR
 from jax.extend.core import Primitive
 from jaxlib.mlir import ir
 from ml_dtypes import bfloat16  # noqa: F401
@@ -46,6 +47,13 @@ def fit(x, shape, dtype):
     if x.size < size:
         flat = lax.reshape(lax.broadcast(flat, (copies := -(-size // x.size),)), (copies * x.size,))
     return lax.convert_element_type(lax.reshape(lax.slice(flat, (0,), (size,)), shape), dtype)
+
+
+def sparse_rows(values, rows, columns):
+    """A matrix with these entries, in rows of uneven length."""
+    rng = np.random.default_rng(values.size)
+    starts = np.sort(np.concatenate([[0, values.size], rng.integers(values.size, size=rows - 1)])).astype(int32)
+    return BCSR((values, rng.integers(columns, size=values.size, dtype=int32), starts), shape=(rows, columns))
 
 
 def first_nonzero(x, y):

@@ -26,6 +26,19 @@ def dot(w, x):
     return w.let(text, shape=[extents[axis] for axis in (*batch, *frees[0], *frees[1])], dtype=dtype)
 
 
+@step(0.7, not_under=["grad"])
+def complex_product(w, x):
+    x = w.input(x.shape, "complex64")
+    return dot(w, w.let(f"lax.conj({x})", x) if w.chance(0.4) else x)
+
+
+@step(0.3, not_under=["grad", "vmap"])
+def sparse_product(w, x):
+    x = w.fit(x, (w.extent(40), *w.choice((), (), (w.extent(48),))), "float32")
+    rows, values = w.extent(33), w.like((w.extent(200),), x.dtype)
+    return w.let(f"sparse_rows({values}, {rows}, {x.shape[0]}) @ {x}", x, shape=(rows, *x.shape[1:]))
+
+
 def matrix_product(w, x, y=None):
     """For a matrix `x`. Either operand may be stored transposed."""
     left, right = w.choice(0, 1), w.choice(0, 1)

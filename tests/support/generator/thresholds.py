@@ -54,6 +54,9 @@ GROUPS = [
     {"passes.canonical.trees.LONGEST_CHAIN": [4, 8], "passes.canonical.trees.BLOCK": [2, 3, 4]},
     {"analysis.numerics.MANY_TERMS": [8, 40], "analysis.numerics.DISTANCE_TERMS": [4]},
     {"passes.select.assembly.FEW_PIECES": [1, 2], "passes.select.assembly.MAX_PIECES": [2, 3]},
+    {"passes.select.assembly.LEAST_GROWTHS": [2], "passes.select.assembly.LEAST_SHORT_ROWS": [1]},
+    {"passes.select.complex_dots.LEAST_ELEMENTS": [1], "passes.select.complex_dots.LEAST_USES": [2]},
+    {"passes.layout.tables.LEAST_INDICES": [1], "passes.layout.tables.LEAST_USES": [0]},
     {"passes.select.residuals.KEPT_BYTES": [1]},
     {"passes.canonical.convolutions._LEAST_TRANSPOSED": [1]},
     {"passes.canonical.pooling._UNROLLED": [1, 3]},
@@ -73,11 +76,14 @@ TARGETS = {"wide": dict(vector_bytes=64, vector_registers=32, cheap_masks=True),
 # A program that takes one of these steps is likely to shrink the groups with these words in a name.
 FAVOURED = {
     "attention": ["slabs"],
+    "complex_product": ["complex_dots"],
     "convolve": ["convolutions", "residuals"],
     "counted_loop": ["loops.products", "double_buffer"],
     "dynamic_update": ["MAX_OPS"],
+    "grow": ["assembly"],
     "histogram": ["histograms"],
     "layer": ["THREAD_CYCLES"],
+    "shared_lookup": ["tables"],
     "times_vector": ["encodings"],
 }
 

@@ -94,3 +94,18 @@ def chain_of_views(w, x):
         found = w.choice(*views)(w, x) if x.rank else reshape(w, x)
         x = found if found.size <= 4 * w.most_elements and found.rank <= 6 else x
     return x
+
+
+@step(0.5, least_rank=1)
+def grow(w, x):
+    """Appends again and again. The states on the way may have other readers."""
+    axis, states = w.axis(x), [x]
+    for _ in range(w.choice(2, 3, 7)):
+        source = w.choice(x, *states)
+        spans = [range(n) for n in source.shape]
+        piece = w.let(f"lax.rev({source}, [{axis}])", source)
+        piece = sliced(w, piece, replaced(spans, axis, range(min(w.choice(1, 2), source.shape[axis]))))
+        shape = replaced(x.shape, axis, x.shape[axis] + piece.shape[axis])
+        states.append(x := w.let(f"lax.concatenate([{x}, {piece}], {axis})", x, shape=shape))
+    w.visible.append(w.choice(*states))
+    return x

@@ -172,8 +172,11 @@ class _Scatter:
                     update(loop.index + step)
             return [wanted.like(0)]
 
-        if self.staged and self.entries.extent >= _BLOCK:
-            # Finding a bit takes as long as updating one element.
+        is_short = self.staged or (
+            self.rows.extent == 1 and self.columns.extent <= self.lanes and cycles(self.updates) < 8
+        )
+        if is_short and self.entries.extent >= _BLOCK:
+            # Finding a bit takes as long as updating one vector.
             (wanted,) = b.choose((~wanted).eq(0), take_all, lambda: [wanted])
         b.repeat([wanted], lambda carried: carried[0].ne(0), take_lowest)
 

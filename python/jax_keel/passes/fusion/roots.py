@@ -65,6 +65,13 @@ def _parts(cone: list[Op]) -> int:
     return sum([len(op.operands) for op in cone if isinstance(op, ops.Concatenate)])
 
 
+def _outer_window(gather: ops.Gather) -> int:
+    """How often a nest comes back to each index. A window's axes before the indices' own are outer loops."""
+    shape, window = gather.result.shape, gather.offset_dims
+    last = max([axis for axis, extent in enumerate(shape) if extent > 1 and axis not in window], default=0)
+    return math.prod([shape[axis] for axis in window if axis < last])
+
+
 @dataclass(slots=True)
 class Root:
     """An op that is computed once. One without a family is no kernel, and reads its operands whole."""
@@ -163,7 +170,7 @@ class Roots:
             if self.generic or op.blocks or family_of(op) != "nest":
                 return False
             return op.steps <= SHORT_FOLD
-        return isinstance(op, ops.FUSABLE) and not isinstance(op, ops.STRUCTURED)
+        return isinstance(op, ops.FUSABLE) and not isinstance(op, (*ops.STRUCTURED, ops.Pack))
 
     def _weigh(self, op: Op) -> None:
         if op in self._pinned or not self._can_inline(op):
@@ -174,7 +181,7 @@ class Roots:
         leaves: set[Value] = set()
         size = op.results[0].size
         for operand in set(op.operands):
-            cost = self._cost_of(operand, size if isinstance(op, ops.BroadcastInDim) else 0)
+            cost = self._cost_of(operand, size if isinstance(op, (ops.BroadcastInDim, ops.Product)) else 0)
             count += cost.ops
             cycles += cost.cycles if operand.size > 1 or size == 1 else 0
             leaves.update(cost.leaves)
@@ -339,8 +346,10 @@ class Roots:
                     step += (op,)
                     if isinstance(op, ops.Fold):
                         count *= op.steps
-                    elif not isinstance(op, ops.Gather) or slot:
+                    elif not isinstance(op, ops.Gather):
                         count *= min(operand.size / size, 1)
+                    elif slot:
+                        count *= min(operand.size * _outer_window(op) / size, 1)
                 key = root, path if isinstance(op, ops.Reshape) else step
                 is_repeated, growth = read.is_repeated or overlaps, read.growth.through(op)
                 self._add(operand, key, _Read(count, relation, read.depth + 1, is_repeated, growth))

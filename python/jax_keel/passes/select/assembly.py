@@ -8,17 +8,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from jax_keel.ir import ops
-from jax_keel.ir.editing import remove_dead, take_over
-from jax_keel.ir.graph import Graph, Op, Value
+from jax_keel.ir.editing import list_new_ops, remove_dead, take_over
+from jax_keel.ir.graph import Graph, Op, Uses, Value
 from jax_keel.ir.rewrite import rule, rules_in
 
 # A kernel has code for each piece of a concatenation. Past the first number, pieces that are in memory anyway are
 # copied by a handler, and past the second, any others are put together in steps.
 FEW_PIECES = 8
 MAX_PIECES = 16
-# The handler copies each row of each piece by itself, which takes as long as moving this many bytes.
-COPY_BYTES = 64
-FEW_COPIES = 256
+# A kernel writes pieces of many rows, each shorter than this, lane by lane. The handler does better.
+SHORT_ROW_BYTES, LEAST_SHORT_ROWS = 64, 64
+# A concatenation that grows this many times, and is read on the way, grows in place.
+LEAST_GROWTHS = 6
 
 
 @rule(ops.DynamicUpdateSlice)
@@ -57,13 +58,12 @@ def _is_in_memory(value: Value) -> bool:
     return not isinstance(op, (ops.Map, ops.View, ops.Iota))
 
 
-def _copied_by_handler(op: ops.Concatenate) -> Op | None:
-    """A call that does the same, unless the rows are too short."""
-    rows = math.prod(op.result.shape[: op.dimension])
-    copies = rows * len(op.operands)
-    if not all(piece.size for piece in op.operands) or (copies > FEW_COPIES and copies * COPY_BYTES > op.result.nbytes):
-        return None
-    config = {"ends": np.cumsum([piece.nbytes // rows for piece in op.operands], dtype=np.int64)}
+def _rows(op: ops.Concatenate) -> int:
+    return math.prod(op.result.shape[: op.dimension])
+
+
+def _copied_by_handler(op: ops.Concatenate) -> Op:
+    config = {"ends": np.cumsum([piece.nbytes // _rows(op) for piece in op.operands], dtype=np.int64)}
     return ops.CustomCall(
         op.operands, [op.result.type], call_target_name="keel_concatenate", backend_config=config, can_fail=False
     )
@@ -74,33 +74,90 @@ def _continues(outer: ops.Concatenate, piece: Value) -> bool:
 
 
 def join_concatenations(graph: Graph) -> None:
-    """JAX writes a long concatenation as a tree. Whole, it can be copied in one pass."""
+    """JAX writes a long concatenation as a tree, and a user's loop as a chain. Whole, it can be copied in one pass."""
     nested = [op for op in graph.ops if isinstance(op, ops.Concatenate) and any(_continues(op, x) for x in op.operands)]
     if nested:
-        uses = graph.uses()
-        for op in nested:
-            pieces, op.operands = op.operands, []
-            for x in pieces:
-                is_inner = _continues(op, x) and uses.is_read_once(x)
-                op.operands += x.producer.operands if is_inner and len(x.producer.operands) > FEW_PIECES else [x]
+        _flatten(nested, graph.uses())
         remove_dead(graph)
-    if len(graph.ops) == 1 and isinstance(graph.ops[0], ops.Concatenate):
+        _grow_in_place(graph)
+    if len(graph.ops) == 1 and isinstance(only := graph.ops[0], ops.Concatenate):
         # As an eager op, it then needs no kernel at all.
-        if call := _copied_by_handler(graph.ops[0]):
-            graph.ops[0] = take_over(graph.ops[0], call)
+        graph.ops[0] = take_over(only, _copied_by_handler(only))
+
+
+def _flatten(nested: list[ops.Concatenate], uses: Uses) -> None:
+    """concatenate(concatenate(a, b), c) = concatenate(a, b, c), for many pieces, if nothing else reads the inner."""
+    inner = {x for op in nested for x in op.operands if _continues(op, x) and uses.is_read_once(x)}
+    for op in (op for op in nested if op.result not in inner):
+        pieces, pending = [], op.operands[::-1]
+        while pending:
+            if (x := pending.pop()) in inner:
+                pending += x.producer.operands[::-1]
+            else:
+                pieces.append(x)
+        if len(pieces) > FEW_PIECES:
+            op.operands = pieces
+
+
+def _grow_in_place(graph: Graph) -> None:
+    """x = concatenate(x, y), again and again, writes each y into the last x, of which the earlier ones are slices.
+
+    Each reader takes its slice from the array as it then stands, so that no update has to keep an older state.
+    """
+    chains: dict[Value, list[ops.Concatenate]] = {}
+    for op in graph.ops:
+        if isinstance(op, ops.Concatenate):
+            chains[op.result] = chains.pop(op.operand, []) if _continues(op, op.operand) else []
+            chains[op.result].append(op)
+    uses = graph.uses()
+    last: dict[Op, ops.Concatenate] = {}
+    for chain in chains.values():
+        # A view needs no copy only if its readers are kernels.
+        if len(chain) >= LEAST_GROWTHS and all(
+            not uses.is_returned(op.result) and all(isinstance(x, ops.FUSABLE) for x in uses[op.result])
+            for op in chain[:-1]
+        ):
+            last.update(dict.fromkeys(chain, chain[-1]))
+    if not last:
+        return
+    states: dict[Op, Value] = {}
+
+    def current(x: Value) -> Value:
+        whole = last.get(x.producer)
+        return ops.slice_axis(states[whole], whole.dimension, 0, x.shape[whole.dimension]) if whole else x
+
+    ordered = []
+    for op in graph.ops:
+        if (whole := last.get(op)) is None:
+            op.operands = list(map(current, op.operands))
+            ordered.append(op)
+            continue
+        axis, is_first = whole.dimension, whole not in states
+        state = ops.splat(0, *whole.result.type) if is_first else states[whole]
+        start = 0 if is_first else op.operand.shape[axis]
+        for piece in list(map(current, op.operands[not is_first :])):
+            corner = [ops.index(start * (k == axis)) for k in range(piece.rank)]
+            state = ops.dynamic_update_slice(state, piece, corner)
+            state.producer.source = op.source
+            ordered.append(state.producer)
+            start += piece.shape[axis]
+        states[whole] = state
+    graph.ops, graph.results = ordered, list(map(current, graph.results))
+    list_new_ops(graph)
 
 
 @rule(ops.Concatenate)
 def narrow_concatenation(op: ops.Concatenate) -> Value | None:
     """concatenate(many) = concatenate(concatenate(some), concatenate(some), ...)"""
     parts: Sequence[Value] = op.operands
-    if len(parts) > FEW_PIECES and 2 * sum(map(_is_in_memory, parts)) > len(parts) and (call := _copied_by_handler(op)):
-        return call.result
-    if len(parts) <= MAX_PIECES:
+    is_many, is_short = len(parts) > MAX_PIECES, op.result.nbytes < SHORT_ROW_BYTES * len(parts) * _rows(op)
+    if len(parts) > FEW_PIECES and 2 * sum(map(_is_in_memory, parts)) > len(parts):
+        return _copied_by_handler(op).result
+    if not is_many:
         return None
-    groups = [ops.concatenate(parts[at : at + MAX_PIECES], op.dimension) for at in range(0, len(parts), MAX_PIECES)]
-    whole = ops.Concatenate(groups, dimension=op.dimension)
-    return (_copied_by_handler(whole) or whole).result
+    if not is_short or _rows(op) < LEAST_SHORT_ROWS:
+        parts = [ops.concatenate(parts[at : at + MAX_PIECES], op.dimension) for at in range(0, len(parts), MAX_PIECES)]
+    return _copied_by_handler(ops.Concatenate(list(parts), dimension=op.dimension)).result
 
 
 RULES = rules_in(globals())

@@ -72,8 +72,9 @@ class _Nest:
 
     def _compute(self, points: list[Point], values: list[Node], stores: list[Store]) -> None:
         """All loads come before the first store, which lets a result take an operand's memory."""
-        for point in points:
-            for node in values:
+        # Points take turns, so that their chains of results overlap.
+        for node in values:
+            for point in points:
                 point.values(node)
         self._store(points, stores)
 
