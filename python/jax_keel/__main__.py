@@ -48,6 +48,10 @@ def _way() -> str:
 
 
 def _cache() -> str:
+    if disk_cache.folder() == os.devnull:
+        return "turned off"
+    if fault := disk_cache.fault():
+        return f"{disk_cache.folder()} is of no use, since {fault}. Set JAX_KEEL_CACHE_DIR to another folder"
     return f"{disk_cache.folder()} ({disk_cache.used_bytes() >> 20} of {disk_cache.CAPACITY_BYTES >> 20} MiB)"
 
 

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from jax_keel import __main__
 from jax_keel.driver import disk_cache
 
 
@@ -23,6 +24,26 @@ def test_the_default_folder_is_in_the_users_cache(tmp_path, monkeypatch):
     monkeypatch.delenv("JAX_KEEL_CACHE_DIR", raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert disk_cache.folder() == str(tmp_path / "jax-keel")
+
+
+def test_a_relative_xdg_cache_home_is_ignored(monkeypatch):
+    monkeypatch.delenv("JAX_KEEL_CACHE_DIR", raising=False)
+    monkeypatch.setenv("XDG_CACHE_HOME", "relative/cache")
+    assert disk_cache.folder() == os.path.expanduser("~/.cache/jax-keel")
+
+
+def test_a_folder_that_cannot_be_read_back_is_reported(folder, monkeypatch):
+    assert "MiB" in __main__._cache() and not list(folder.iterdir())
+    with monkeypatch.context() as patch:
+        # As on a mount that gives all files to one user.
+        patch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+        assert "is of no use, since a file written there has owner" in __main__._cache()
+    assert not list(folder.iterdir())
+    folder.rmdir()
+    folder.touch()
+    assert "nothing can be written there" in __main__._cache()
+    monkeypatch.setenv("JAX_KEEL_CACHE_DIR", os.devnull)
+    assert __main__._cache() == "turned off"
 
 
 def test_entries_are_private(folder):

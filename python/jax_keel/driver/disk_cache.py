@@ -42,7 +42,9 @@ def digest(*parts: str | bytes | memoryview) -> str:
 
 @functools.lru_cache(maxsize=1)
 def _folder(*variables: str | None) -> str:
-    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    # The XDG specification says that a relative path is invalid, and to be ignored.
+    if not os.path.isabs(base := os.environ.get("XDG_CACHE_HOME", "")):
+        base = os.path.expanduser("~/.cache")
     return config.settings().cache_dir or os.path.join(base, "jax-keel")
 
 
@@ -79,9 +81,7 @@ def write(keys: Sequence[str], payload: bytes) -> None:
     """Stores one payload under several keys."""
     if len(payload) > LARGEST_ENTRY_BYTES:
         return
-    place, names = folder(), " ".join(keys).encode()
-    checksum = zlib.crc32(payload, zlib.crc32(names))
-    data = _HEADER.pack(_MAGIC, checksum, len(names)) + names + payload
+    place, data = folder(), _entry(keys, payload)
     draft = f"{place}/draft-{os.urandom(8).hex()}{_SUFFIX}"
     try:
         _create(draft, data)
@@ -93,11 +93,16 @@ def write(keys: Sequence[str], payload: bytes) -> None:
             os.unlink(draft)
         return
     # The checksum serves as a die, so that processes need share no count of what they have written.
-    if checksum % (CAPACITY_BYTES // _TRIMS_PER_CAPACITY) < len(data) + _BLOCK_BYTES:
+    if _HEADER.unpack_from(data)[1] % (CAPACITY_BYTES // _TRIMS_PER_CAPACITY) < len(data) + _BLOCK_BYTES:
         trimming = threading.Thread(target=trim, args=(place,), name="keel-cache")
         # No thread can start while the interpreter shuts down.
         with contextlib.suppress(RuntimeError):
             trimming.start()
+
+
+def _entry(keys: Sequence[str], payload: bytes) -> bytes:
+    names = " ".join(keys).encode()
+    return _HEADER.pack(_MAGIC, zlib.crc32(payload, zlib.crc32(names)), len(names)) + names + payload
 
 
 def _create(path: str, data: bytes) -> None:
@@ -135,6 +140,26 @@ def _entries(place: str) -> list[tuple[float, int, list[str]]]:
                     size = -(-status.st_size // _BLOCK_BYTES) * _BLOCK_BYTES
                     found.setdefault(status.st_ino, (status.st_mtime, size, []))[2].append(file.path)
     return list(found.values())
+
+
+def fault() -> str | None:
+    """Why an entry that is written cannot be read back, found by trying. None if it can."""
+    key = f"probe-{os.urandom(8).hex()}"
+    path = f"{folder()}/{key}{_SUFFIX}"
+    try:
+        _create(path, _entry([key], b""))
+        if read(key) is not None:
+            return None
+        status = os.stat(path)
+        return (
+            f"a file written there has owner {status.st_uid} and mode {stat.S_IMODE(status.st_mode):o}, "
+            f"and Keel reads only those that user {os.geteuid()} alone can write"
+        )
+    except OSError as error:
+        return f"nothing can be written there: {error.strerror or error}"
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(path)
 
 
 def used_bytes() -> int:
