@@ -19,8 +19,11 @@ from jax_keel.driver import artifacts, loading, session
 from jax_keel.errors import KeelError
 from jax_keel.ir import decisions, ops
 from jax_keel.ir.graph import Graph, Op, Source
-from jax_keel.ir.stablehlo.reader import read
+from jax_keel.ir.stablehlo import mlir
+from jax_keel.ir.stablehlo.modules import main_of
+from jax_keel.ir.stablehlo.reader import module_attributes, read
 from jax_keel.machine.target import host_target
+from jax_keel.passes.layout.ports import port_layouts
 from jax_keel.plan.layout import Layout, Step
 from jax_keel.plan.program import Space
 
@@ -42,9 +45,10 @@ def explain(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
         )
     code, lowered = tracing.lower(f, *args, **kwargs)
     stopwatch = _Stopwatch()
-    module = read(code)
-    if (partitions := module.attributes.get("mhlo.num_partitions", 1)) > 1:
-        module = read(session.localise(session.Bytecode(code, partitions)).code)
+    with mlir.opened(code) as parsed:
+        partitions = module_attributes(parsed).get("mhlo.num_partitions", 1)
+        arguments, results = port_layouts(main_of(parsed))
+    module = read(session.localise(session.Bytecode(code, partitions, arguments + results)).code)
     asked = request(module.attributes)
     # A fallback is something to report here, not to refuse; and probes are no part of the user's program.
     options = dataclasses.replace(asked.options, fallback="allow", check_nans=False)
