@@ -1,3 +1,4 @@
+import dataclasses
 import gc
 import weakref
 
@@ -116,13 +117,28 @@ def test_only_code_that_does_little_work_is_built_cheaply(generated):
     assert len(generated) == 3
 
 
+@pytest.mark.parametrize("cores", [1, 2])
+def test_a_first_launch_waits_for_optimised_code_only_where_its_time_goes(generated, monkeypatch, cores):
+    monkeypatch.setattr(builds, "_cores", lambda: cores)
+    # The seconds of a call, and how many calls a launch surely makes.
+    loads = {"negligible": (1e-8, 1), "light": (20e-6, 1), "warm": (20e-6, 3), "hot": (20e-6, 100)}
+    batches, codes = builds.Builds(host_target()), {}
+    for n, (name, (seconds, runs)) in enumerate(loads.items()):
+        kernel = dataclasses.replace(elementwise(lambda b, x, n=n: x * (30 + n + 10 * cores)), seconds=seconds)
+        batches.start(kernel, runs)
+        codes[name] = kernel.code
+    built = batches.finish([*codes.values()], {codes[name].name: a * b for name, (a, b) in loads.items()})
+    assert [home.level for home in built.homes] == ([0, 0, 0, 2] if cores > 1 else [0, 2, 2, 2])
+    assert built.provisional == ([codes["warm"], codes["light"]] if cores > 1 else [])
+
+
 def test_batches_on_several_threads_link_with_each_other(generated, monkeypatch):
     monkeypatch.setattr(builds, "_cores", lambda: 4)
     monkeypatch.setitem(builds._BATCH_CHARACTERS, libraries.OPTIMISED, 2000)
     kernels = [elementwise(lambda b, x, n=n: b.evaluate(scaling(100 + n // 7), [x], F32) + n) for n in range(40)]
     batches = builds.Builds(host_target())
     for kernel in kernels:
-        batches.start(kernel)
+        batches.start(dataclasses.replace(kernel, seconds=1))
     built = batches.finish([kernel.code for kernel in kernels])
     x = np.arange(5, dtype=np.float32)
     for n, kernel in enumerate(kernels):

@@ -27,10 +27,15 @@ def frozen(value: Any) -> Hashable:
 
 def operation(op: Op) -> Any:
     """What an op does, whatever its operands and its shapes."""
-    if not op.fields and not op.regions:
-        return type(op)
-    is_plain = not isinstance(op, (ops.Constant, ops.HandlerCall))
-    return type(op), frozenset(vars(op).items()) if is_plain else frozen(vars(op)), *map(structure, op.regions)
+    kind = type(op)
+    if not kind.fields:
+        attributes: Hashable = None
+    elif type(op) is ops.Constant:
+        value = op.value
+        attributes = (value.dtype, value.shape, value.tobytes()) if value.nbytes <= _COMPARED_BYTES else id(value)
+    else:
+        attributes = frozen(vars(op)) if isinstance(op, ops.HandlerCall) else kind.get_fields(op)
+    return (kind, attributes, *map(structure, op.regions)) if op.regions else (kind, attributes)
 
 
 def structure(graph: Graph) -> Hashable:
@@ -38,7 +43,7 @@ def structure(graph: Graph) -> Hashable:
     numbers = {parameter: number for number, parameter in enumerate(graph.parameters)}
     rows = []
     for op in graph.ops:
-        rows.append((operation(op), *[numbers[x] for x in op.operands], *[x.type for x in op.results]))
+        rows.append((operation(op), *[numbers[x] for x in op.operands], *[(x.dtype, x.shape) for x in op.results]))
         for result in op.results:
             numbers[result] = len(numbers)
     return tuple([value.type for value in graph.parameters]), tuple(rows), tuple([numbers[x] for x in graph.results])
@@ -62,7 +67,9 @@ def number_values(
 def find_twin(op: Op, seen: dict[Hashable, Op]) -> Op:
     """An earlier op that computes the same, or else `op`, which is then remembered. Kernels stay apart."""
     results = op.results
-    if not results or op.has_effect or isinstance(op, (Control, ops.Barrier, ops.Fusion)):
+    stays_apart = isinstance(op, (Control, ops.Fusion)) if op.regions else type(op) is ops.Barrier
+    if stays_apart or not results or op.has_effect:
         return op
-    key = operation(op), results[0].dtype, results[0].shape, *op.operands
+    first = results[0]
+    key = operation(op), first.dtype, first.shape, *op.operands
     return seen.setdefault(key if len(results) == 1 else (key, *[x.type for x in results]), op)

@@ -54,6 +54,9 @@ def follow(op: Op, axes: Axes) -> Axes | None:
 def _cross(op: Op, value: Value, found: dict[Value, int]) -> list[Value] | None:
     """Carries the axis of one of an op's values over to the others, and lists those that have one."""
     values = [*op.operands, *op.results]
+    if isinstance(op, ops.Map):
+        own = found[value]
+        return values if all([found.setdefault(x, own) == own for x in values]) else None
     if not op.results or (factor := op.axis_map().follow(values.index(value), found[value])) is None:
         return None
     factor += factor[-1:] * (len(op.results) - 1)
@@ -93,15 +96,17 @@ def _flood(control: Op, found: dict[Value, int]) -> bool:
             for value in () if passes_on or op in exits else (*op.operands, *op.results):
                 touching.setdefault(value, []).append(op)
     pending, seen = list(found), set(found)
+    crossings: dict[Op, list[Value]] = {}
     for value in pending:
         reached = list(same.get(value, ()))
-        if any(found.setdefault(x, found[value]) != found[value] for x in reached):
+        if reached and any(found.setdefault(x, found[value]) != found[value] for x in reached):
             return False
         for op in touching.get(value, ()):
-            crossed = _cross(op, value, found)
-            if crossed is None:
-                return False
-            reached += crossed
+            if value not in crossings.get(op, ()):
+                if (crossed := _cross(op, value, found)) is None:
+                    return False
+                crossings[op] = crossed
+                reached += crossed
         pending += [x for x in dict.fromkeys(reached) if x not in seen]
         seen.update(reached)
     return True

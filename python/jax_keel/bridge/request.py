@@ -47,9 +47,13 @@ class Request:
     probes: list[Callable[..., object]] = dataclasses.field(default_factory=list)
 
     @property
+    def has_probes(self) -> bool:
+        return bool(self.options.check_nans or self.modes)
+
+    @property
     def needs_session(self) -> bool:
         """Whether no cache may stand in for the passes: they write files, or make probes that hold source lines."""
-        return bool(self.options.check_nans or self.options.save_graphs or self.modes)
+        return self.has_probes or bool(self.options.save_graphs)
 
     def add_probe(self, function: Callable[..., object]) -> int:
         """The number by which an op reaches `function(inputs, outputs)`."""

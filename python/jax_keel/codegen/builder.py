@@ -15,7 +15,8 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from jax_keel.codegen.llvm.instructions import Block, Instructions, Reg, digest, spell
+from jax_keel.codegen.llvm.instructions import Block, Instructions, Reg
+from jax_keel.codegen.llvm.spelling import digest, spell
 from jax_keel.codegen.types import I8, I64, POINTER, Type
 from jax_keel.ir.kernel import Code, Kernel
 from jax_keel.machine.splitting import round_up
@@ -207,6 +208,9 @@ class Builder(Instructions):
         # some blends.
         text = f"({parameters}) nounwind {{\nentry:\n{body}\nret {returns if result is None else result}\n}}"
         name = f"keel_{digest(text)}"
+        # Each register refers to its builder. Without these the registers go at once, and need no cycle collector.
+        for table in (self._numbered, self._constants, self._splats):
+            table.clear()
         definition = f"define {returns} @{name}{text}"
         return Code(name, definition, frozenset(self.declarations), tuple(self._callees.values()))
 
@@ -223,14 +227,16 @@ class KernelBuilder(Builder):
         self._buffers, self._extent_table, self.begin, self.end, self._scratch, self._cancel = self.parameters
         self.generic = generic
         self._extents: dict[int, int] = {}
+        self._arguments: dict[tuple[Reg, int], Reg] = {}
         self._scratch_bytes = 0
 
     def _argument(self, table: Reg, type_: Type, position: int) -> Reg:
-        floors = self.floor, self.load_floor
-        self.floor = self.load_floor = self.entry
-        value = self.load(type_, self.offset(table, type_, position), fixed=True)
-        self.floor, self.load_floor = floors
-        return value
+        if (table, position) not in self._arguments:
+            floors = self.floor, self.load_floor
+            self.floor = self.load_floor = self.entry
+            self._arguments[table, position] = self.load(type_, self.offset(table, type_, position), fixed=True)
+            self.floor, self.load_floor = floors
+        return self._arguments[table, position]
 
     def buffer(self, position: int) -> Reg:
         return self._argument(self._buffers, POINTER, position)

@@ -15,10 +15,10 @@ from jax_keel.machine.target import Target
 
 
 def schedule(
-    graph: Graph, target: Target, *, generic: bool = False, started: Callable[[Kernel], None] | None = None
+    graph: Graph, target: Target, *, generic: bool = False, started: Callable[[Kernel, float], None] | None = None
 ) -> Graph:
-    """Equal fusions share one kernel. `started` is told of each new one, so that building can begin."""
-    runs = _runs(graph)
+    """Equal fusions share one kernel. `started` is told of each new one and its least runs, so building can begin."""
+    runs, least_runs = _runs(graph, UNKNOWN_TRIPS), _runs(graph, 1)
     twins: dict[Hashable, list[ops.Fusion]] = {}
     for fusion in runs:
         twins.setdefault(operation(fusion) if len(runs) > 1 else None, []).append(fusion)
@@ -30,13 +30,13 @@ def schedule(
             family = importlib.import_module(f"jax_keel.codegen.families.{first.family}")
             kernel = family.schedule(first, target, **({"generic": generic} if first.family == "cumulative" else {}))
         if started:
-            started(kernel)
+            started(kernel, sum([least_runs[x] for x in (first, *others)]))
         for fusion in (first, *others):
             fusion.scheduled = kernel
     return graph
 
 
-def _runs(graph: Graph) -> dict[ops.Fusion, float]:
+def _runs(graph: Graph, unknown_trips: float) -> dict[ops.Fusion, float]:
     """How often each fusion runs in one launch."""
     runs: dict[ops.Fusion, float] = {}
     pending = [(graph, 1.0)]
@@ -46,6 +46,6 @@ def _runs(graph: Graph) -> dict[ops.Fusion, float]:
                 runs[op] = count
             elif isinstance(op, ops.Control):
                 # A sunk step counts once, so that it gets the kernels, and the bits, that it would get by itself.
-                trips = op.trips_or(UNKNOWN_TRIPS) if isinstance(op, ops.While) and not op.atomic else 1
+                trips = op.trips_or(unknown_trips) if isinstance(op, ops.While) and not op.atomic else 1
                 pending += [(region, min(count * trips, 1e15)) for region in op.regions]
     return runs

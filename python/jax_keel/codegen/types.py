@@ -1,5 +1,6 @@
 """The types that registers have in the loop IR."""
 
+import functools
 import struct
 from dataclasses import dataclass
 
@@ -20,7 +21,7 @@ class Type:
     def __repr__(self) -> str:
         return self.suffix if self.is_signed or self.is_float else f"u{self.bits}"
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         return (self.bits + 7) // 8
 

@@ -1,8 +1,13 @@
-"""Kernels to addresses. What no cache holds is built in batches, on other threads while the session goes on."""
+"""Kernels to addresses. What no cache holds is built in batches, on other threads while the session goes on.
+
+Most of a program's code takes little of its time. A first launch waits for optimised code only where that time is
+spent. The rest starts on cheap code, which `optimiser` replaces unless it is negligible.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import math
 import threading
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,19 +20,20 @@ from jax_keel.driver.libraries import CHEAP, OPTIMISED, Library
 from jax_keel.ir.kernel import Code, Kernel
 from jax_keel.machine.target import Target
 
-# A batch is closed at this many characters of text: about 15 ms of LLVM's time, against 1 ms for each batch.
-_BATCH_CHARACTERS = {OPTIMISED: 12_000, CHEAP: 60_000}
+# A batch has at most about this many characters of text: some 40 ms of LLVM's time, against 1 ms for each batch.
+# A thread is started for a part of one.
+_BATCH_CHARACTERS = {OPTIMISED: 24_000, CHEAP: 64_000}
+_LEAST_PART = 1 / 8
 _MOST_THREADS = 8
-# Cheap code builds about twice as fast and runs up to six times slower. Together, a program's cheap kernels
-# may stand for this share of its estimated time, or for this time, which a launch's own cost hides.
+# Cheap code builds in a third of the time and runs up to six times slower. Together, the kernels that stay cheap may
+# stand for this share of a program's estimated time, or for this time, which a launch's own cost hides.
 _CHEAP_SHARE = 0.004
 _CHEAP_SECONDS = 0.2e-6
-# A kernel that takes this long is optimised whatever else the program does, so its build can start at once.
-_HEAVY_SECONDS = 10e-6
-# A program within both starts on cheap code, which costs a launch less than it saves the build, and is replaced within
-# about 50 ms.
-_PROVISIONAL_SECONDS = 300e-6
-_PROVISIONAL_CHARACTERS = 32_000
+_MOST_CHEAP_SECONDS = 10e-6
+# A kernel is optimised from the start if a launch spends this long in it for each character. Cheap code would lose
+# within some ten launches what it had saved. A function costs LLVM as much as these many characters besides.
+_HOT_SECONDS = 25e-9
+_FUNCTION_CHARACTERS = 6000
 
 
 @dataclass
@@ -37,8 +43,9 @@ class Built:
     names: list[str]
     # The library that holds each of them.
     homes: list[Library]
-    # The functions whose cheap code only bridges the wait for `optimiser`, and what it has replaced.
+    # The functions whose cheap code only bridges the wait for `optimiser`, the most urgent first.
     provisional: list[Code] = field(default_factory=list)
+    # A launch may still be inside these.
     replaced: list[Library] = field(default_factory=list)
 
     @property
@@ -57,8 +64,7 @@ class Built:
 @dataclass
 class _Batch:
     level: int
-    codes: list[Code] = field(default_factory=list)
-    characters: int = 0
+    codes: list[Code]
     outcome: bytes | Exception | None = None
 
 
@@ -67,54 +73,62 @@ class Builds:
 
     def __init__(self, target: Target) -> None:
         self.target = target
-        # Generic kernels will serve larger shapes too, so none of them is negligible.
-        self.is_generic = False
-        self._seconds, self._characters = 0.0, 0
-        self._heavy: deque[Code] = deque()
+        # With one core, optimising later would only take the time from the program.
+        self._may_defer = _cores() > 1
+        # The least time that a launch spends in each function.
+        self._seconds: dict[str, float] = {}
+        # These will serve larger shapes too, so none of them is negligible.
+        self._generic: set[str] = set()
         self._levels: dict[str, int] = {}
         self._homes: dict[str, Library] = {}
-        self._open = {level: _Batch(level) for level in (OPTIMISED, CHEAP)}
-        self._closed: list[_Batch] = []
-        self._waiting: deque[_Batch] = deque()
         self._workers: list[threading.Thread] = []
+        self._lock = threading.Lock()
+        self._waiting: dict[int, deque[Code]] = {OPTIMISED: deque(), CHEAP: deque()}
+        self._batches: list[_Batch] = []
+        # The batches' worth of text that waits, and the most that a thread takes of it.
+        self._backlog, self._portion = 0.0, 1.0
 
-    def start(self, kernel: Kernel) -> None:
-        self._seconds += kernel.seconds
-        self._characters += sum(len(code.definition) for code in with_callees([kernel.code]))
-        if kernel.seconds >= _HEAVY_SECONDS:
-            self._heavy.append(kernel.code)
-        while self._heavy and not self._may_be_provisional(self._seconds):
-            self._request(self._heavy.popleft(), OPTIMISED)
+    def start(self, kernel: Kernel, runs: float = 1) -> None:
+        """A launch runs it at least `runs` times."""
+        code = kernel.code
+        self._seconds[code.name] = self._seconds.get(code.name, 0.0) + kernel.seconds * runs
+        if kernel.extents:
+            self._generic.add(code.name)
+        if self._may_defer:
+            self._request(code, OPTIMISED if self._heat(code) >= _HOT_SECONDS else CHEAP)
+            self._start_workers(int(self._backlog / _LEAST_PART))
 
-    def _may_be_provisional(self, seconds: float) -> bool:
-        # With one core, optimising later would only take the time from the next op.
-        return seconds < _PROVISIONAL_SECONDS and self._characters < _PROVISIONAL_CHARACTERS and _cores() > 1
+    def _heat(self, code: Code) -> float:
+        return self._seconds.get(code.name, math.inf) / (len(code.definition) + _FUNCTION_CHARACTERS)
 
     def finish(self, codes: Sequence[Code], seconds: Mapping[str, float] | None = None) -> Built:
-        """`seconds` is the time that a launch spends in each function, by name. Without it all are optimised."""
-        is_provisional, cheap = False, set()
-        if seconds and (is_provisional := self._may_be_provisional(sum(seconds.values()))):
-            cheap = set(seconds)
-        elif seconds and not self.is_generic:
-            cheap = _negligible_names(codes, seconds)
-        for code in sorted(codes, key=lambda code: code.name in cheap):
-            self._request(code, CHEAP if code.name in cheap else OPTIMISED)
-        for batch in list(self._open.values()):
-            if batch.codes:
-                self._close(batch)
-        self._start_workers(len(self._waiting) - 1)
+        """`seconds` is the most time that a launch spends in each function, by name. Without it all are optimised."""
+        negligible = _negligible_names(codes, seconds) - self._generic if seconds else set()
+        for code in sorted(codes, key=lambda code: code.name in negligible):
+            if not (seconds and code.name in self._levels):
+                self._request(code, CHEAP if code.name in negligible else OPTIMISED)
+        # Small portions let all threads end together.
+        self._portion = min(max(self._backlog / (2 * _cores()), _LEAST_PART), 1)
+        self._start_workers(int(self._backlog / self._portion) - 1)
         self._work()
         for worker in self._workers:
             worker.join()
+        self._link({code.name for code in with_callees([code for code in codes if code.name in negligible])})
+        provisional = [x for x in codes if self._homes[x.name].level == CHEAP and x.name not in negligible]
+        provisional.sort(key=self._heat, reverse=True)
+        return Built([code.name for code in codes], [self._homes[code.name] for code in codes], provisional)
+
+    def _link(self, lasting: set[str]) -> None:
+        """`lasting` are the functions whose cheap code a later process may want."""
         # A function comes after those that it calls, and an optimised one never calls a cheap one.
-        for batch in sorted(self._closed, key=lambda batch: -batch.level):
+        for batch in sorted(self._batches, key=lambda batch: -batch.level):
             if not isinstance(batch.outcome, bytes):
                 raise batch.outcome or AssertionError("a batch was never built")
-            is_final = batch.level == OPTIMISED or not is_provisional
+            is_final = batch.level == OPTIMISED or any(code.name in lasting for code in batch.codes)
             library = libraries.add(batch.outcome, self.target, batch.level, self._homes.__getitem__, store=is_final)
-            self._homes.update(dict.fromkeys(library.addresses, library))
-        provisional = [code for code in codes if is_provisional and self._homes[code.name].level == CHEAP]
-        return Built([code.name for code in codes], [self._homes[code.name] for code in codes], provisional)
+            for name in library.addresses:
+                if name not in self._homes or self._homes[name].level < library.level:
+                    self._homes[name] = library
 
     def _request(self, code: Code, level: int) -> None:
         if self._levels.get(code.name, -1) >= level:
@@ -125,17 +139,9 @@ class Builds:
             return
         for callee in code.callees:
             self._request(callee, level)
-        batch = self._open[level]
-        batch.codes.append(code)
-        batch.characters += len(code.definition)
-        if batch.characters >= _BATCH_CHARACTERS[level]:
-            self._close(batch)
-            self._start_workers(len(self._waiting))
-
-    def _close(self, batch: _Batch) -> None:
-        self._open[batch.level] = _Batch(batch.level)
-        self._closed.append(batch)
-        self._waiting.append(batch)
+        with self._lock:
+            self._waiting[level].append(code)
+            self._backlog += len(code.definition) / _BATCH_CHARACTERS[level]
 
     def _start_workers(self, wanted: int) -> None:
         """A worker ends when nothing waits, so that none is left over at a fork or at exit."""
@@ -148,12 +154,21 @@ class Builds:
                     worker.start()
                     self._workers.append(worker)
 
+    def _take_batch(self) -> _Batch | None:
+        with self._lock:
+            for level, waiting in self._waiting.items():
+                batch, size = _Batch(level, []), 0.0
+                while waiting and size < self._portion:
+                    batch.codes.append(waiting.popleft())
+                    size += len(batch.codes[-1].definition) / _BATCH_CHARACTERS[level]
+                if batch.codes:
+                    self._backlog -= size
+                    self._batches.append(batch)
+                    return batch
+        return None
+
     def _work(self) -> None:
-        while True:
-            try:
-                batch = self._waiting.popleft()
-            except IndexError:
-                return
+        while batch := self._take_batch():
             try:
                 batch.outcome = native.object_code(batch.codes, self.target, batch.level)
             except Exception as error:
@@ -166,10 +181,10 @@ def _cores() -> int:
 
 def _negligible_names(codes: Sequence[Code], seconds: Mapping[str, float]) -> set[str]:
     """The functions with the most text for the least running time, as far as the allowance goes."""
-    allowance = max(_CHEAP_SECONDS, _CHEAP_SHARE * sum(x for x in seconds.values() if x < float("inf")))
+    allowance = max(_CHEAP_SECONDS, _CHEAP_SHARE * sum(x for x in seconds.values() if x < math.inf))
     cheap = set()
     for code in sorted(codes, key=lambda code: seconds[code.name] / len(code.definition)):
-        if seconds[code.name] <= min(allowance, _HEAVY_SECONDS):
+        if seconds[code.name] <= min(allowance, _MOST_CHEAP_SECONDS):
             allowance -= seconds[code.name]
             cheap.add(code.name)
     return cheap

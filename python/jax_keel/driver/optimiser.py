@@ -1,6 +1,6 @@
 """Replaces a loaded program's provisional code with optimised code, on a thread that lives while it has work.
 
-So a new eager op waits only for a cheap build, and neither its later calls nor its other shapes pay for that.
+So a first call waits mostly for a cheap build, and neither later calls nor an eager op's other shapes pay for that.
 """
 
 from __future__ import annotations
@@ -13,9 +13,12 @@ import time
 from jax_keel import _native
 from jax_keel.driver import forks
 from jax_keel.driver.builds import Builds, Built
+from jax_keel.ir.kernel import Code
 
 # It waits this long, so that the caller gets its result first and a run of eager ops makes one batch.
 _GATHER_SECONDS = 0.02
+# It swaps in what it has after about this much text, or 0.1 s, so that the hottest kernels do not wait for the others.
+_ROUND_CHARACTERS = 48_000
 
 _lock = threading.Lock()
 _waiting: list[tuple[Built, int]] = []
@@ -57,14 +60,23 @@ def _work() -> None:
 
 
 def _replace(jobs: list[tuple[Built, int]]) -> None:
-    better = Builds(jobs[0][0].homes[0].target).finish([code for built, _ in jobs for code in built.provisional])
-    homes = dict(zip(better.names, better.homes, strict=True))
-    for built, program_key in jobs:
-        # A launch may be inside the old code.
-        built.replaced = built.homes
-        built.homes = [homes.get(name, home) for name, home in zip(built.names, built.homes, strict=True)]
-        _native.replace_kernels(program_key, built.addresses)
-        built.provisional = []
+    for codes in _rounds([code for built, _ in jobs for code in built.provisional]):
+        better = Builds(jobs[0][0].homes[0].target).finish(codes)
+        homes = dict(zip(better.names, better.homes, strict=True))
+        for built, program_key in jobs:
+            built.replaced += [home for name, home in zip(built.names, built.homes, strict=True) if name in homes]
+            built.homes = [homes.get(name, home) for name, home in zip(built.names, built.homes, strict=True)]
+            _native.replace_kernels(program_key, built.addresses)
+            built.provisional = [code for code in built.provisional if code.name not in homes]
+
+
+def _rounds(codes: list[Code]) -> list[list[Code]]:
+    rounds: dict[int, list[Code]] = {}
+    characters = 0
+    for code in codes:
+        rounds.setdefault(characters // _ROUND_CHARACTERS, []).append(code)
+        characters += len(code.definition)
+    return list(rounds.values())
 
 
 def _forget_parent() -> None:

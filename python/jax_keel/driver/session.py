@@ -128,13 +128,13 @@ def _store_ports(module: Bytecode) -> Bytecode:
     return replace(module, code=store_ports(module.code, module.layouts)) if any(module.layouts) else module
 
 
-def _select(graph: Graph, session: Session) -> Graph:
-    session.is_small = session.builds.is_generic = is_small(graph)
-    return select(graph, session.target)
+def _fuse_tiny(graph: Graph, session: Session) -> Graph:
+    session.is_small = is_small(graph)
+    return graph if session.is_small else fuse_tiny(graph)
 
 
 def _instrument(graph: Graph, session: Session) -> Graph:
-    if not (session.request.options.check_nans or session.request.modes):
+    if not session.request.has_probes:
         return graph
     from jax_keel.debug.probes import instrument
 
@@ -147,7 +147,7 @@ STAGES: list[ModuleStage | Stage] = [
     ModuleStage("hlo_transformations", LOCAL, LOCAL, _transform),
     ModuleStage("ports", LOCAL, LOCAL, _store_ports),
     Stage("read", LOCAL, READ, lambda graph, s: graph),
-    Stage("inline", READ, INLINED, lambda graph, s: inline(graph)),
+    Stage("inline", READ, INLINED, lambda graph, s: inline(graph, merge=not s.request.has_probes)),
     Stage("instrument", INLINED, INLINED, _instrument),
     # One form for each idea.
     Stage("collectives", INLINED, INLINED, lambda graph, s: lower_collectives(graph, s.module.devices)),
@@ -162,10 +162,10 @@ STAGES: list[ModuleStage | Stage] = [
     Stage("slabs", NATIVE, NATIVE, lambda graph, s: slabs(graph)),
     Stage("multiply_adds", NATIVE, ROUNDED, lambda graph, s: join_multiply_adds(graph, s.target)),
     Stage("scan_outputs", ROUNDED, ROUNDED, lambda graph, s: blank_scan_outputs(graph)),
-    Stage("fuse_tiny", ROUNDED, ROUNDED, lambda graph, s: graph if is_small(graph) else fuse_tiny(graph)),
+    Stage("fuse_tiny", ROUNDED, ROUNDED, _fuse_tiny),
     Stage("encode", ROUNDED, ENCODED, lambda graph, s: encode(graph, s.target)),
     # Kernels.
-    Stage("select", ENCODED, SELECTED, _select),
+    Stage("select", ENCODED, SELECTED, lambda graph, s: select(graph, s.target)),
     Stage("fuse", SELECTED, FUSED, lambda graph, s: fuse(graph, generic=s.is_small)),
     Stage(
         "schedule",

@@ -55,9 +55,11 @@ class AxisMap:
         for shape, indices in zip(self.operand_shapes, self.reads, strict=True):
             found.append(None)
             for own, index in enumerate(indices):
+                if index is FIXED:
+                    continue
                 if index == _FOLLOWING[axis] and shape[own] == self.shape[axis] and found[-1] is None:
                     found[-1] = own
-                elif any(term[0] == axis for term in index.terms):
+                elif axis in [term[0] for term in index.terms]:
                     return None
         return found
 

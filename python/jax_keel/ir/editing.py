@@ -36,9 +36,11 @@ def list_new_ops(graph: Graph) -> None:
     for op in graph.ops:
         # An earlier op may already have needed it.
         if op not in known:
-            for created in new_ops(op.operands, known):
-                created.source = created.source or op.source
-                ordered.append(created)
+            for operand in op.operands:
+                if operand.producer not in known:
+                    for created in new_ops([operand], known):
+                        created.source = created.source or op.source
+                        ordered.append(created)
             known.add(op)
             ordered.append(op)
     graph.ops = ordered + new_ops(graph.results, known)

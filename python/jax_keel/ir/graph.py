@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Iterable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import InitVar, dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
 
@@ -12,6 +13,8 @@ from jax_keel.ir.axes import FIXED, Along, Axes, AxisMap, Shape
 from jax_keel.ir.dtypes import DType
 
 Type = tuple[DType, Shape]
+
+_HAS_EFFECT = operator.attrgetter("has_effect")
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,8 @@ class _Declared:
     named: ClassVar[dict[str, Any]] = {}
     fields: ClassVar[tuple[str, ...]] = ()
     defaults: ClassVar[dict[str, Any]] = {}
+    # Gives the values of an op's fields, if it has any.
+    get_fields: ClassVar[Callable[[Any], Any]]
 
     def __init_subclass__(cls, name: str = "", kw_only: bool = True) -> None:
         if name:
@@ -78,6 +83,8 @@ class _Declared:
         own = [key for key, text in inspect.get_annotations(cls).items() if not text.startswith("ClassVar")]
         cls.fields = (*cls.fields, *own)
         cls.defaults = {key: getattr(cls, key) for key in cls.fields if hasattr(cls, key)}
+        if cls.fields:
+            cls.get_fields = operator.attrgetter(*cls.fields)
 
 
 class Op(_Declared, kw_only=False):
@@ -168,9 +175,17 @@ class Op(_Declared, kw_only=False):
 
     def like(self, operands: Sequence[Value], types: Iterable[Type] | None = None, **changes: Any) -> Self:
         """The same op on other operands, by default with the same types. It shares this one's regions."""
-        types = [(x.dtype, x.shape) for x in self.results] if types is None else types
-        attributes = vars(self) | changes if self.fields else changes
-        return type(self)(operands, types, self.regions, self.source, self.has_effect, **attributes)  # type: ignore[arg-type]
+        # Most ops are made here, and the constructor's keywords would double the cost.
+        twin = object.__new__(type(self))
+        if self.fields:
+            twin.__dict__ = self.__dict__ | changes  # type: ignore[misc]
+        twin.operands, twin.regions, twin.source = list(operands), self.regions.copy(), self.source
+        twin.has_effect = self.has_effect or (bool(self.regions) and any([x.has_effect for x in self.regions]))
+        if types is None:
+            twin.results = [Value(x.dtype, x.shape, twin, index) for index, x in enumerate(self.results)]
+        else:
+            twin.results = [Value(dtype, shape, twin, index) for index, (dtype, shape) in enumerate(types)]
+        return twin
 
     def __repr__(self) -> str:
         return f"{self.label} at {self.source or Source()}"
@@ -201,7 +216,7 @@ class Graph:
 
     @property
     def has_effect(self) -> bool:
-        return any(op.has_effect for op in self.ops)
+        return any(map(_HAS_EFFECT, self.ops))
 
     def uses(self) -> Uses:
         return Uses(self)
@@ -212,13 +227,13 @@ class Graph:
         while pending:
             for op in pending.pop().ops:
                 yield op
-                pending.extend(op.regions)
+                pending += op.regions
 
     def bodies(self) -> list[Graph]:
         """This graph and the regions of all control flow in it, outer before inner."""
         found = [self]
         for graph in found:
-            found.extend(region for op in graph.ops if isinstance(op, Control) for region in op.regions)
+            found += [region for op in graph.ops if op.regions and isinstance(op, Control) for region in op.regions]
         return found
 
     def copy_into(self, ops: list[Op], arguments: Sequence[Value]) -> list[Value]:
@@ -239,7 +254,7 @@ class Uses(dict[Value, list[Op]]):
     """A graph's use lists: the ops that read each value, once for each operand slot. `replace` keeps them right."""
 
     def __init__(self, graph: Graph) -> None:
-        super().__init__((value, []) for value in graph.parameters)
+        super().__init__({value: [] for value in graph.parameters})
         self.graph, self._returned = graph, set(graph.results)
         for op in graph.ops:
             for operand in op.operands:
@@ -271,7 +286,8 @@ def types_of(values: Iterable[Value]) -> list[Type]:
 def clone(op: Op, operands: Sequence[Value]) -> Op:
     """The same op on other operands, with regions of its own."""
     twin = op.like(operands)
-    twin.regions = [region.copy() for region in op.regions]
+    if op.regions:
+        twin.regions = [region.copy() for region in op.regions]
     return twin
 
 
@@ -291,5 +307,5 @@ def new_ops(values: Iterable[Value], known: set[Op]) -> list[Op]:
         elif op not in known:
             known.add(op)
             stack.append((op, True))
-            stack.extend((operand.producer, False) for operand in reversed(op.operands))
+            stack += [(x.producer, False) for x in reversed(op.operands) if x.producer not in known]
     return ordered

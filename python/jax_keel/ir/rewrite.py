@@ -54,18 +54,25 @@ def rules_in(namespace: Mapping[str, Any]) -> Rules:
     return sum((value for value in namespace.values() if isinstance(value, Rules)), Rules())
 
 
-def rewrite(graph: Graph, *rules: Rules, merge: TwinFinder | None = None, scalar_regions: bool = False) -> Graph:
+def rewrite(
+    graph: Graph,
+    *rules: Rules,
+    merge: TwinFinder | None = None,
+    scalar_regions: bool = False,
+    on_entry: Rules | None = None,
+) -> Graph:
     """Applies the rules in place, to the ops that they create too, and drops dead ops.
 
     It enters the regions of control flow and, with `scalar_regions`, all others. With `merge`, equal ops become one.
+    Rules `on_entry` see an op before its regions are rewritten. What they hand in then costs no second sweep of those.
     """
-    _Sweep(rules, merge, scalar_regions).run(graph, None)
+    _Sweep(rules, merge, scalar_regions, on_entry or Rules()).run(graph, None)
     return graph
 
 
 class _Sweep:
-    def __init__(self, rules: Sequence[Rules], merge: TwinFinder | None, scalar_regions: bool) -> None:
-        self.rules, self.merge, self.scalar_regions = rules, merge, scalar_regions
+    def __init__(self, rules: Sequence[Rules], merge: TwinFinder | None, scalar_regions: bool, on_entry: Rules) -> None:
+        self.rules, self.merge, self.scalar_regions, self.on_entry = rules, merge, scalar_regions, on_entry
         self.functions: dict[type[Op], list[RuleFunction]] = {}
         # A rule that wants a region swept again hands over a new Graph object.
         self.swept: set[Graph] = set()
@@ -89,38 +96,49 @@ class _Sweep:
             known.add(op)
             if op.source is None:
                 op.source = source
-            op.operands = [replaced.get(operand, operand) for operand in op.operands]
-            if op.regions and (self.scalar_regions or isinstance(op, Control)):
-                for region in op.regions:
-                    if region not in self.swept:
-                        self.run(region, op.source)
-                        # A rule may have made the first effect in it.
-                        op.has_effect = op.has_effect or region.has_effect
-            if merge and (twin := merge(op, seen)) is not op:
-                pending.append((op, twin.results))
-                continue
-            if kind not in functions:
-                functions[kind] = [function for rules in self.rules for function in rules.applying_to(kind)]
-            for function in functions[kind]:
-                replacement = function(op)
-                if replacement is None:
+            if replaced:
+                op.operands = [replaced.get(operand, operand) for operand in op.operands]
+            replacement: Any = self._enter(op) if op.regions else None
+            if replacement is None:
+                if merge and (twin := merge(op, seen)) is not op:
+                    for old, new in zip(op.results, twin.results, strict=False):
+                        replaced[old] = replaced.get(new, new)
                     continue
-                if isinstance(replacement, Declined):
-                    replacement.note(op)
-                    continue
-                if isinstance(replacement, Op):
-                    values: Sequence[Value] = replacement.results
-                    made = [*new_ops(replacement.operands, known), replacement]
+                if kind not in functions:
+                    functions[kind] = [function for rules in self.rules for function in rules.applying_to(kind)]
+                for function in functions[kind]:
+                    if (replacement := function(op)) is not None:
+                        if not isinstance(replacement, Declined):
+                            break
+                        replacement.note(op)
                 else:
-                    values = (replacement,) if isinstance(replacement, Value) else replacement
-                    made = [] if all(value.producer in known for value in values) else new_ops(values, known)
-                pending.append((op, values))
-                for created in reversed(made):
-                    created.source = created.source or op.source
-                    pending.append(created)
-                break
+                    kept.append(op)
+                    continue
+            if isinstance(replacement, Value):
+                values: Sequence[Value] = (replacement,)
+                made = [] if replacement.producer in known else new_ops(values, known)
+            elif isinstance(replacement, Op):
+                values, made = replacement.results, [*new_ops(replacement.operands, known), replacement]
             else:
-                kept.append(op)
+                values, made = replacement, new_ops(replacement, known)
+            pending.append((op, values))
+            for created in reversed(made):
+                created.source = created.source or op.source
+                pending.append(created)
         graph.ops = kept
         graph.results = [replaced.get(result, result) for result in graph.results]
         remove_dead(graph)
+
+    def _enter(self, op: Op) -> Value | Sequence[Value] | Op | None:
+        """Rewrites the op's regions, unless a rule replaces the op first."""
+        if not (self.scalar_regions or isinstance(op, Control)) or self.swept.issuperset(op.regions):
+            return None
+        for function in self.on_entry.applying_to(type(op)):
+            if (replacement := function(op)) is not None and not isinstance(replacement, Declined):
+                return replacement
+        for region in op.regions:
+            if region not in self.swept:
+                self.run(region, op.source)
+                # A rule may have made the first effect in it.
+                op.has_effect = op.has_effect or region.has_effect
+        return None

@@ -11,6 +11,7 @@ import jax_keel
 from jax_keel.analysis.hashing import frozen
 from jax_keel.driver import session
 from jax_keel.ir import rewrite
+from jax_keel.ir.decisions import Declined
 
 FAMILIES = "blank contraction cumulative nest registers scatter sort".split()
 HANDLERS = "keel_argsort keel_concatenate keel_csr_product keel_draw keel_fft".split()
@@ -49,14 +50,16 @@ def counting():
 
         def try_rule(op):
             before, replacement = state(op), function(op)
-            counts[name] += replacement is not None or state(op) != before
+            counts[name] += not isinstance(replacement, Declined | None) or state(op) != before
             return replacement
 
         return try_rule
 
-    def start_counted_sweep(sweep, rules, *arguments, **keywords):
-        wrapped = [rewrite.Rules(tuple((kinds, counted(function)) for kinds, function in x.entries)) for x in rules]
-        start_sweep(sweep, wrapped, *arguments, **keywords)
+    def wrap(rules):
+        return rewrite.Rules(tuple((kinds, counted(function)) for kinds, function in rules.entries))
+
+    def start_counted_sweep(sweep, rules, merge, scalar_regions, on_entry):
+        start_sweep(sweep, [*map(wrap, rules)], merge, scalar_regions, wrap(on_entry))
 
     def observe(stage, graph, _):
         stage, outline = stage.name, [_outline(op) for body in graph.bodies() for op in body.ops]

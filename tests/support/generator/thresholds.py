@@ -65,7 +65,7 @@ GROUPS = [
     {"codegen.families.nest.transposing.LEAST_ELEMENTS": [16]},
     {"machine.splitting.THREAD_CYCLES": [30]},
     {"codegen.families.cumulative._STRIP_BYTES": [256], "codegen.families.scatter._STRIP_BYTES": [64]},
-    {"driver.builds._PROVISIONAL_SECONDS": [0], "driver.builds._HEAVY_SECONDS": [0, 10e-6]},
+    {"driver.builds._HOT_SECONDS": [0], "driver.builds._MOST_CHEAP_SECONDS": [0, 10e-6]},
     {"machine.splitting.PARALLEL_CYCLES": [3], "machine.splitting.GRAIN_CYCLES": [3]},
     {"plan.streams.LEAST_GAIN_SECONDS": [0], "plan.streams.LEAST_SPEEDUP": [0], "machine.costs.EVENT_CYCLES": [0]},
     {"plan.order._SMALL_PEAK_BYTES": [0]},

@@ -7,14 +7,14 @@ what is the same in all lanes is computed once. LLVM's own IR passes are never r
 
 from __future__ import annotations
 
-import functools
-import hashlib
 import struct
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from jax_keel.codegen.llvm import spelling
+from jax_keel.codegen.llvm.spelling import digest, spell
 from jax_keel.codegen.types import BOOL, I32, I64, POINTER, Type
 from jax_keel.machine.target import ALIGNMENT, Target
 
@@ -54,7 +54,7 @@ class Reg:
         self.block = block
         # The value of every lane, if it is known.
         self.constant = constant
-        self.llvm = spell(type_, lanes)
+        self.llvm = type_.llvm if lanes == 1 else spell(type_, lanes)
 
     def __repr__(self) -> str:
         return f"{self.llvm} {self.name}"
@@ -165,34 +165,8 @@ _FOLDS = {"+": int.__add__, "-": int.__sub__, "*": int.__mul__, "&": int.__and__
 _RIGHT_IDENTITIES = {"+": 0, "-": 0, "*": 1, "/": 1, "|": 0, "^": 0, "<<": 0, ">>": 0}
 
 
-def spell(type_: Type, lanes: int) -> str:
-    return type_.llvm if lanes == 1 else f"<{lanes} x {type_.llvm}>"
-
-
-def _suffix(type_: Type, lanes: int) -> str:
-    return type_.suffix if lanes == 1 else f"v{lanes}{type_.suffix}"
-
-
-@functools.lru_cache(maxsize=4096)
-def _literal(type_: Type, spelling: str, value: float) -> tuple[float, str]:
-    """The value in that type, and LLVM's text for it. The spelling keeps the two zeros apart in the cache."""
-    value = type_.wrap(value)
-    return value, type_.literal(value)
-
-
-@functools.lru_cache(maxsize=1024)
-def _vector_literal(type_: Type, spelling: str, values: tuple[float, ...]) -> str | None:
-    """None if all lanes are alike."""
-    literals = [type_.literal(type_.wrap(value)) for value in values]
-    return f"<{', '.join(f'{type_.llvm} {x}' for x in literals)}>" if len(set(literals)) > 1 else None
-
-
 def _are_constants(left: Reg, right: Operand) -> bool:
     return left.constant is not None and (not isinstance(right, Reg) or right.constant is not None)
-
-
-def digest(text: str | bytes) -> str:
-    return hashlib.blake2b(text.encode() if isinstance(text, str) else text, digest_size=12).hexdigest()
 
 
 class Instructions:
@@ -206,22 +180,24 @@ class Instructions:
         self.declarations: set[str] = set()
         self.count = 0
         self._numbered: dict[tuple[str, Type], Reg] = {}
-        self._constants: dict[tuple[Type, str], Reg] = {}
+        self._constants: dict[tuple[Type, float | str], Reg] = {}
+        self._splats: dict[tuple[Reg, int], Reg] = {}
 
     def fresh(self, type_: Type, lanes: int, block: Block) -> Reg:
         self.count += 1
         return Reg(self, f"%v{self.count}", type_, lanes, block)
 
     def pure(self, text: str, type_: Type, lanes: int, operands: Sequence[Reg], floor: Block | None = None) -> Reg:
-        known = self._numbered.get((text, type_))
+        known = self._numbered.get(key := (text, type_))
         if known is not None and known.block.is_open:
             return known
         block = floor or self.floor
         for operand in operands:
             if operand.block.depth > block.depth:
                 block = operand.block
-        result = self._numbered[text, type_] = self.fresh(type_, lanes, block)
-        block.lines.append(f"{result.name} = {text}")
+        self.count += 1
+        result = self._numbered[key] = Reg(self, name := f"%v{self.count}", type_, lanes, block)
+        block.lines.append(f"{name} = {text}")
         return result
 
     def ordered(self, text: str, type_: Type, lanes: int = 1) -> Reg:
@@ -231,35 +207,46 @@ class Instructions:
         return result
 
     def constant(self, type_: Type, value: float) -> Reg:
-        key = type_, repr(value)
-        if key not in self._constants:
-            value, literal = _literal(*key, value)
-            self._constants[key] = Reg(self, literal, type_, 1, self.entry, value)
-        return self._constants[key]
+        # The two zeros are equal, but for their spelling.
+        known = self._constants.get(key := (type_, value or repr(value)))
+        if known is None:
+            value, literal = spelling.literal(type_, repr(value), value)
+            known = self._constants[key] = Reg(self, literal, type_, 1, self.entry, value)
+        return known
 
     def vector(self, type_: Type, values: Sequence[float]) -> Reg:
         """A constant with a value for each lane."""
-        if (literal := _vector_literal(type_, repr(listed := tuple(values)), listed)) is None:
+        if (literal := spelling.vector_literal(type_, repr(listed := tuple(values)), listed)) is None:
             return self.splat(self.constant(type_, values[0]), len(values))
         return Reg(self, literal, type_, len(values), self.entry)
 
     def splat(self, value: Reg, lanes: int) -> Reg:
         if value.lanes == lanes:
             return value
+        known = self._splats.get((value, lanes))
+        if known is not None and known.block.is_open:
+            return known
         assert value.lanes == 1, f"{value} meets a vector of {lanes} lanes"
         if value.constant is not None:
-            return Reg(self, f"splat ({value})", value.type, lanes, self.entry, value.constant)
-        single = f"<1 x {value.type.llvm}>"
-        seed = self.pure(f"insertelement {single} poison, {value}, i64 0", value.type, 1, (value,))
-        text = f"shufflevector {single} {seed.name}, {single} poison, <{lanes} x i32> zeroinitializer"
-        return self.pure(text, value.type, lanes, (seed,))
+            known = Reg(self, f"splat ({value.llvm} {value.name})", value.type, lanes, self.entry, value.constant)
+        else:
+            single = f"<1 x {value.llvm}>"
+            seed = self.pure(f"insertelement {single} poison, {value}, i64 0", value.type, 1, (value,))
+            text = f"shufflevector {single} {seed.name}, {single} poison, <{lanes} x i32> zeroinitializer"
+            known = self.pure(text, value.type, lanes, (seed,))
+        self._splats[value, lanes] = known
+        return known
 
     def unify(self, *operands: Operand) -> list[Reg]:
         """Gives numbers the type of the first register, and all of them the same lanes."""
-        first = next(operand for operand in operands if isinstance(operand, Reg))
-        values = [x if isinstance(x, Reg) else self.constant(first.type, x) for x in operands]
-        lanes = max([value.lanes for value in values])
-        return [self.splat(value, lanes) for value in values]
+        lanes = 1
+        for operand in reversed(operands):
+            if isinstance(operand, Reg):
+                type_ = operand.type
+                if operand.lanes > lanes:
+                    lanes = operand.lanes
+        values = [x if isinstance(x, Reg) else self.constant(type_, x) for x in operands]
+        return values if lanes == 1 else [x if x.lanes == lanes else self.splat(x, lanes) for x in values]
 
     def _pair(self, left: Reg, right: Operand) -> tuple[Reg, Reg]:
         if not isinstance(right, Reg):
@@ -309,7 +296,8 @@ class Instructions:
         first, second = self.splat(first, lanes), self.splat(second, lanes)
         if condition.constant is not None or first is second:
             return first if condition.constant else second
-        return self.pure(f"select {condition}, {first}, {second}", first.type, lanes, (condition, first, second))
+        text = f"select {condition.llvm} {condition.name}, {first.llvm} {first.name}, {second.llvm} {second.name}"
+        return self.pure(text, first.type, lanes, (condition, first, second))
 
     def blend(self, condition: Reg, then: Reg, otherwise: Reg) -> Reg:
         """A `select` of floats that never becomes a branch, for a scalar condition that cannot be predicted."""
@@ -366,11 +354,11 @@ class Instructions:
         """An LLVM intrinsic, such as "sqrt" or "ctlz", whose operands and result all have one type."""
         values = self.unify(*operands)
         type_, lanes = values[0].type, values[0].lanes
-        return self.pure_call(f"llvm.{name}.{_suffix(type_, lanes)}", [*values, *flags], type_, lanes)
+        return self.pure_call(f"llvm.{name}.{spelling.suffix(type_, lanes)}", [*values, *flags], type_, lanes)
 
     def call_text(self, name: str, operands: Sequence[Reg], returns: str) -> str:
-        self.declarations.add(f"declare {returns} @{name}({', '.join([operand.llvm for operand in operands])})")
-        return f"call {returns} @{name}({', '.join(map(repr, operands))})"
+        self.declarations.add(spelling.declaration(returns, name, *[x.llvm for x in operands]))
+        return f"call {returns} @{name}({', '.join([f'{x.llvm} {x.name}' for x in operands])})"
 
     def pure_call(self, name: str, operands: Sequence[Reg], type_: Type, lanes: int) -> Reg:
         """A function without effects, by its whole name."""
@@ -401,10 +389,9 @@ class Instructions:
             return self.pack([second if lane == 1 else first for lane in lanes])
         if len(lanes) == 1:
             return self.extract(second if lanes[0] >= first.lanes else first, max(lanes[0], 0) % first.lanes)
-        if list(lanes) == list(range(first.lanes)):
+        if len(lanes) == first.lanes and list(lanes) == list(range(first.lanes)):
             return first
-        picks = ", ".join([f"i32 {lane}" if lane >= 0 else "i32 poison" for lane in lanes])
-        text = f"shufflevector {first}, {second}, <{len(lanes)} x i32> <{picks}>"
+        text = f"shufflevector {first.llvm} {first.name}, {second.llvm} {second.name}, {spelling.picks(*lanes)}"
         return self.pure(text, first.type, len(lanes), (first, second))
 
     def any(self, mask: Reg) -> Reg:
@@ -424,11 +411,14 @@ class Instructions:
 
     def offset(self, pointer: Reg, type_: Type, elements: Reg | int) -> Reg:
         """`pointer` advanced by elements of a type. A vector of them gives a vector of pointers."""
-        count = elements if isinstance(elements, Reg) else self.constant(I64, elements)
-        if count.constant == 0 and count.lanes == 1:
+        if isinstance(elements, Reg) and (elements.constant is None or elements.lanes > 1):
+            text = f"getelementptr {type_.llvm}, {pointer.llvm} {pointer.name}, {elements.llvm} {elements.name}"
+            return self.pure(text, POINTER, max(pointer.lanes, elements.lanes), (pointer, elements))
+        count = elements.constant if isinstance(elements, Reg) else elements
+        if not count:
             return pointer
-        lanes = max(pointer.lanes, count.lanes)
-        return self.pure(f"getelementptr {type_.llvm}, {pointer}, {count}", POINTER, lanes, (pointer, count))
+        text = f"getelementptr {type_.llvm}, {pointer.llvm} {pointer.name}, i64 {int(count)}"
+        return self.pure(text, POINTER, pointer.lanes, (pointer,))
 
     def load(self, type_: Type, pointer: Reg, lanes: int = 1, mask: Reg | None = None, *, fixed: bool = False) -> Reg:
         """Consecutive elements, or a gather if `pointer` is a vector. Lanes that are masked off read as zero.
@@ -440,13 +430,13 @@ class Instructions:
         if mask is not None and mask.constant == 1:
             mask = None
         if mask is None and pointer.lanes == 1:
-            text, operands = f"load {spell(type_, lanes)}, {pointer}, align {type_.size}", [pointer]
+            text, operands = f"load {spell(type_, lanes)}, ptr {pointer.name}, align {type_.size}", [pointer]
         else:
             assert lanes > 1, "only a vector is masked"
             operands = [pointer, self.constant(I32, type_.size), self._mask(mask, lanes)]
             operands.append(self.splat(self.constant(type_, 0), lanes))
             family = "load" if pointer.lanes == 1 else "gather"
-            name = f"llvm.masked.{family}.{_suffix(type_, lanes)}.{_suffix(POINTER, pointer.lanes)}"
+            name = f"llvm.masked.{family}.{spelling.suffix(type_, lanes)}.{spelling.suffix(POINTER, pointer.lanes)}"
             text = self.call_text(name, operands, spell(type_, lanes))
         return self.pure(text, type_, lanes, operands, self.load_floor) if fixed else self.ordered(text, type_, lanes)
 
@@ -455,13 +445,13 @@ class Instructions:
         if mask is not None and mask.constant == 1:
             mask = None
         if mask is None and pointer.lanes == 1:
-            self.block.lines.append(f"store {value}, {pointer}, align {value.type.size}")
+            self.block.lines.append(f"store {value.llvm} {value.name}, ptr {pointer.name}, align {value.type.size}")
             return
         lanes = max(value.lanes, pointer.lanes, 1 if mask is None else mask.lanes)
         assert lanes > 1, "only a vector is masked"
         operands = [self.splat(value, lanes), pointer, self.constant(I32, value.type.size), self._mask(mask, lanes)]
         family = "store" if pointer.lanes == 1 else "scatter"
-        name = f"llvm.masked.{family}.{_suffix(value.type, lanes)}.{_suffix(POINTER, pointer.lanes)}"
+        name = f"llvm.masked.{family}.{spelling.suffix(value.type, lanes)}.{spelling.suffix(POINTER, pointer.lanes)}"
         self.block.lines.append(self.call_text(name, operands, "void"))
 
     def _mask(self, mask: Reg | None, lanes: int) -> Reg:
@@ -481,6 +471,6 @@ class Instructions:
         """A pointer to read-only data that is part of the code."""
         data = values.tobytes()
         name = f"@table_{digest(data)}"
-        escaped = "".join(f"\\{byte:02X}" for byte in data)
+        escaped = "\\" + data.hex("\\")
         self.declarations.add(f'{name} = private constant [{len(data)} x i8] c"{escaped}", align {ALIGNMENT}')
         return Reg(self, name, POINTER, 1, self.entry)

@@ -7,11 +7,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from jaxlib.mlir import ir
 
 from jax_keel.errors import KeelError
 from jax_keel.ir import ops
-from jax_keel.ir.dtypes import TOKEN
+from jax_keel.ir.axes import Shape
+from jax_keel.ir.dtypes import TOKEN, DType
 from jax_keel.ir.editing import substitute
 from jax_keel.ir.graph import PARAMETER, Control, Graph, Op, Source, Value, clone, new_ops
 from jax_keel.ir.stablehlo import mlir
@@ -23,6 +25,8 @@ _ASYNCHRONOUS = ("stablehlo.async_start", "stablehlo.async_done")
 _COMPOSITES: dict[str, type[Op]] = {"chlo.erf": ops.Erf, "chlo.top_k": ops.TopK, "keel.threefry2x32": ops.Threefry2x32}
 _CLASSES: dict[str, type[Op]] = {f"stablehlo.{name}": kind for name, kind in Op.named.items() if kind.is_stablehlo}
 _CLASSES |= {"stablehlo.fma": ops.Fma, "sdy.constant": ops.Constant}
+# Nine ops in ten. They have one array as their result, and no regions.
+_SIMPLE = {name: kind for name, kind in _CLASSES.items() if issubclass(kind, (ops.Map, ops.View, ops.Iota))}
 
 
 @dataclass
@@ -110,10 +114,15 @@ class _Reader:
             raise KeelError("The module has no function called main.")
         self.main = "main" if "main" in self.definitions else next(iter(self.definitions))
         self.functions: dict[str, Graph] = {}
+        self.with_effects: set[Graph] = set()
         # By MLIR's own objects: its values, its types and its attributes.
         self.values: dict[Any, Any] = {}
         self.types: dict[Any, Any] = {}
         self.attributes: dict[Any, Any] = {}
+        self.constants: dict[Any, np.ndarray] = {}
+        # For a class: the names of the attributes that its last op had. For those attributes: what they were read as.
+        self.names: dict[type[Op], list[str]] = {}
+        self.readings: dict[tuple[Any, ...], dict[str, Any]] = {}
         self.has_tuples = False
 
     def type(self, mlir_type: Any) -> Any:
@@ -128,7 +137,9 @@ class _Reader:
 
     def function(self, name: str) -> Graph:
         if name not in self.functions:
-            self.functions[name] = self.region(self.definitions[name].regions[0])
+            graph = self.functions[name] = self.region(self.definitions[name].regions[0])
+            if graph.has_effect:
+                self.with_effects.add(graph)
         return self.functions[name]
 
     def region(self, region: Any) -> Graph:
@@ -145,18 +156,54 @@ class _Reader:
         values.update(zip(mlir.items(block.arguments), arguments, strict=True))
         for view in block:
             op = view.operation
-            name, operands = op.name, [values[value] for value in mlir.items(op.operands)]
+            name, listed = op.name, op.operands
+            operands = [values[listed[position]] for position in range(len(listed))]
+            if kind := _SIMPLE.get(name):
+                result = op.result
+                type_ = self.types.get(mlir_type := result.type) or self.type(mlir_type)
+                attributes = self.attributes_of(kind, op, len(type_[1])) if kind.fields or kind.spelling else {}
+                if attributes is not None:
+                    out.append(made := kind(operands, (type_,), [], self.source(op), **attributes))
+                    values[result] = made.results[0]
+                    continue
             if name.endswith(".return"):
                 return operands
             results = mlir.items(op.results)
             values.update(zip(results, self.op(op, name, operands, self.types_of(results), out), strict=True))
         raise KeelError("A block of the module has no return.")
 
-    def op(self, op: Any, name: str, operands: list[Any], types: list[Any], out: list[Op]) -> list[Any]:
-        """What stands for the results."""
-        source = LazySource(self.table, (next(self.numbers),))
+    def source(self, op: Any) -> Source:
         if self.locations is not None:
             self.locations.append(op.location)
+        return LazySource(self.table, (next(self.numbers),))
+
+    def attributes_of(self, kind: Any, op: Any, rank: int) -> dict[str, Any] | None:
+        """None if one is unknown to the class. The bindings find an attribute by name sooner than they list them."""
+        attributes, names = op.attributes, self.names.get(kind)
+        if names is None or len(names) != len(attributes):
+            names = self.names[kind] = [item.name for item in mlir.items(attributes)]
+        try:
+            key = kind, rank, *names, *[attributes[name] for name in names]
+        except KeyError:
+            del self.names[kind]
+            return self.attributes_of(kind, op, rank)
+        if (found := self.readings.get(key)) is None:
+            found = read_attributes(kind, attributes, rank, self.attributes)
+            if found.keys() - kind.fields:
+                return None
+            self.readings[key] = found
+        return found
+
+    def constant(self, op: Any, dtype: DType, shape: Shape) -> np.ndarray:
+        if dtype.is_complex:
+            return mlir.constant(op, dtype, shape)
+        if (found := self.constants.get(attribute := op.attributes["value"])) is None:
+            found = self.constants[attribute] = mlir.constant(op, dtype, shape)
+        return found
+
+    def op(self, op: Any, name: str, operands: list[Any], types: list[Any], out: list[Op]) -> list[Any]:
+        """What stands for the results."""
+        source = self.source(op)
         kind: Any = _CLASSES.get(name)
         attributes: dict[str, Any] = {}
         if kind is None:
@@ -168,7 +215,7 @@ class _Reader:
                 return self.block(op.regions[0].blocks[0], operands, out) if op.regions else operands[: len(types)]
             kind, attributes = self.callee(op, name)
         elif kind is ops.Constant:
-            attributes = {"value": mlir.constant(op, *types[0])}
+            attributes = {"value": self.constant(op, *types[0])}
             if attributes["value"].shape != types[0][1]:
                 return _listed(ops.splat(attributes["value"], *types[0]), source, out)
         elif kind.fields or kind.spelling:
@@ -188,7 +235,7 @@ class _Reader:
                 "mlir_name": name,
                 "mlir_attributes": tuple((x.name, str(x.attr)) for x in mlir.items(op.attributes)),
             }
-        regions = [] if issubclass(kind, (ops.Map, ops.View)) else [self.region(x) for x in mlir.items(op.regions)]
+        regions = [] if kind is ops.Constant else [self.region(x) for x in mlir.items(op.regions)]
         flat = (list(_leaves(operands)), _leaves(types)) if self.has_tuples else (operands, types)
         out.append(made := kind(*flat, regions, source, **attributes))
         if regions:
@@ -203,7 +250,7 @@ class _Reader:
             return ops.Unknown, {}
         called = op.attributes["callee" if name == "func.call" else "decomposition"].value
         graph = self.function(called)
-        return ops.Call, {"callee": graph, "function_name": called, "has_effect": graph.has_effect}
+        return ops.Call, {"callee": graph, "function_name": called, "has_effect": graph in self.with_effects}
 
 
 def _listed(value: Value, source: Source, out: list[Op]) -> list[Value]:
@@ -216,6 +263,8 @@ def _listed(value: Value, source: Source, out: list[Op]) -> list[Value]:
 def _close_regions(op: Op) -> None:
     """Scalar constants from outside are copied in. Control flow takes anything else as further operands."""
     outside = [_outside_values(region) for region in op.regions]
+    if not any(outside):
+        return
     passed = []
     if isinstance(op, Control):
         passed = [value for value in dict.fromkeys(itertools.chain(*outside)) if ops.splat_value(value) is None]
@@ -235,6 +284,6 @@ def _close_regions(op: Op) -> None:
 
 
 def _outside_values(region: Graph) -> list[Value]:
-    own = {*region.parameters, *(result for op in region.ops for result in op.results)}
-    read = itertools.chain((operand for op in region.ops for operand in op.operands), region.results)
-    return list(dict.fromkeys(value for value in read if value not in own))
+    own = {*region.parameters, *[result for op in region.ops for result in op.results]}
+    read = [operand for op in region.ops for operand in op.operands] + region.results
+    return list({value: None for value in read if value not in own})

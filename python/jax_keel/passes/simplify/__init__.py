@@ -16,13 +16,12 @@ _RULES = views.RULES + folding.RULES + algebra.RULES + indexing.RULES
 
 def simplify(graph: Graph) -> Graph:
     ranges = Ranges()
-    control_rules = (
+    narrowing = (
         rule(ops.Case)(control.take_known_branch)
         + rule(ops.Case)(partial(control.narrow_case, ranges))
         + rule(ops.While)(partial(loops.narrow_loop, ranges))
-        + rule(ops.While)(loops.unroll_short_loop)
-        + rule(ops.While)(hoisting.hoist_invariants)
     )
-    rewrite(graph, _RULES, bounds.rules(ranges), control_rules, merge=find_twin)
+    shortening = rule(ops.While)(loops.unroll_short_loop) + rule(ops.While)(hoisting.hoist_invariants)
+    rewrite(graph, _RULES, bounds.rules(ranges), narrowing, shortening, merge=find_twin, on_entry=narrowing)
     remove_dead_values(graph)
     return graph

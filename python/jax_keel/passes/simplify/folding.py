@@ -45,6 +45,7 @@ _ELEMENTARY: dict[type[Op], Callable[..., Any]] = {
     ops.Sine: np.sin,
     ops.Tanh: np.tanh,
 }
+_KNOWN = frozenset((ops.Constant, ops.Iota, ops.BroadcastInDim))
 _SHIFTS: dict[type[Op], str] = {ops.ShiftLeft: "u", ops.ShiftRightLogical: "u", ops.ShiftRightArithmetic: "i"}
 
 
@@ -65,7 +66,7 @@ def known(x: Value) -> np.ndarray | None:
 
 def _operands(op: Op) -> list[np.ndarray] | None:
     for x in op.operands:
-        if not isinstance(x.producer, (ops.Constant, ops.Iota, ops.BroadcastInDim)):
+        if type(x.producer) not in _KNOWN:
             return None
     arrays = [array for array in map(known, op.operands) if array is not None]
     return arrays if len(arrays) == len(op.operands) else None
@@ -113,7 +114,8 @@ def fold_map(op: Op) -> Value | None:
 
 def _is_ordinary(array: np.ndarray, dtype: DType) -> bool:
     smallest = 2.0**-1022 if dtype is F64 else 2.0**-126
-    return all(x == 0 or abs(x) >= smallest for x in array.astype(np.float64).ravel().tolist())
+    numbers = array.astype(np.float64).ravel().tolist() if array.ndim else [float(array)]
+    return all([x == 0 or abs(x) >= smallest for x in numbers])
 
 
 def _evaluate(op: Op, source: DType, arrays: list[np.ndarray]) -> Any:
