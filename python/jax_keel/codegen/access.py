@@ -124,6 +124,8 @@ def _shuffle_width(b: KernelBuilder, parts: Spread) -> int:
     if parts.varying.terms or b.generic:
         return 0
     span = max(parts.pattern) - min(parts.pattern) + 1
+    if 1 < span < len(parts.pattern):
+        return span
     return -(-span // len(parts.pattern)) * len(parts.pattern) if span <= SHUFFLE_SPAN * len(parts.pattern) else 0
 
 

@@ -17,6 +17,8 @@ UNKNOWN_TRIPS = 100
 
 # Bytes a cycle: streamed through an outer cache, handed from one kernel to a later one, and copied in main memory.
 STREAM_BANDWIDTH, ROUND_TRIP_BANDWIDTH, COPY_BANDWIDTH = 24, 16, 3
+# Bytes a cycle that one core reads from main memory.
+MEMORY_BANDWIDTH = 5
 # For each byte that is read once more from beyond the core's own caches, beside arithmetic that hides some of it.
 REREAD_CYCLES = 0.03
 

@@ -41,6 +41,15 @@ GROUPS = [
         "analysis.tiles._LEAST_PRODUCTS": [1],
         "analysis.tiles._LEAST_PRODUCTS_EACH": [1],
     },
+    {
+        "analysis.tiles.STREAMED_ELEMENTS": [16],
+        "analysis.tiles.STREAMED_RUN_ACROSS": [2],
+        "analysis.tiles.STREAMED_RUN_ALONG": [3],
+        "analysis.tiles.STREAMED_LINES": [5],
+        "passes.select.dots.STREAM_PART_BYTES": [64, 1000],
+        "passes.select.dots.STREAM_PART_STEPS": [(2, 12), (4, 2048)],
+        "codegen.families.contraction.streams.RUN_BYTES": [128, 4096],
+    },
     {"passes.layout.encodings.LEAST_ROWS": [4], "passes.layout.encodings.LEAST_TRIPS": [2]},
     {"plan.double_buffer.LEAST_BYTES": [1]},
     {"passes.select.folds.PARALLEL_FOLD": [64, 256]},
@@ -84,6 +93,7 @@ FAVOURED = {
     "histogram": ["histograms"],
     "layer": ["THREAD_CYCLES"],
     "shared_lookup": ["tables"],
+    "narrow_weights": ["STREAMED", "loops.products"],
     "times_vector": ["encodings"],
 }
 

@@ -102,6 +102,14 @@ class Dot(Product, name="dot_general"):
         return attributes
 
 
+class Stream(NamedTuple):
+    """A thin product reads one operand, its matrix, once and in the order of its memory."""
+
+    slot: int
+    # Memory runs along the sum, and not along the results.
+    is_along: bool
+
+
 class Contraction(Product, name="dot_general"):
     """A dot for which `select` has chosen how it runs."""
 
@@ -109,6 +117,8 @@ class Contraction(Product, name="dot_general"):
     family: Literal["contraction", "nest"] | None = None
     # The result is transposed by it.
     permutation: Axes | None = None
+    # Only in the family of tiles.
+    stream: Stream | None = None
     is_stablehlo = False
 
     def result_axes(self) -> list[tuple[int | None, int | None]]:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
 from jax_keel.analysis.hashing import operation
+from jax_keel.analysis.storage import storage
 from jax_keel.ir import ops
 from jax_keel.ir.graph import PARAMETER, Graph, Op, Value
 from jax_keel.machine.costs import KERNEL_CYCLES, ROUND_TRIP_BANDWIDTH, TYPICAL_LANES
@@ -125,6 +126,8 @@ class Roots:
         counts = accumulate([isinstance(op, ops.Product) for op in graph.ops])
         self._products = dict(zip(graph.ops, counts, strict=True))
         self._reads: dict[Value, _Reads] = {}
+        # For each tiled dot, the ops that widen its operands.
+        self._widening: dict[Op, frozenset[Op]] = {}
         self._users = graph.uses()
         for op in graph.ops:
             if not isinstance(op, ops.FUSABLE):
@@ -257,6 +260,12 @@ class Roots:
         return len(self._users[value]) == 1 and isinstance(value.producer, ops.Fold) and value.producer in self._costs
 
     def _should_inline(self, op: Op, reads: _Reads) -> bool:
+        if self._widening and reads:
+            reads = {
+                key: x for key, x in reads.items() if not (op in self._widening.get(key[0], ()) and x.growth.admits(op))
+            }
+            if not reads:
+                return True
         cost = self._costs[op]
         size = op.results[0].size
         is_view = isinstance(op, (ops.StridedView, ops.Iota, ops.DynamicSlice)) and not self._transposes_a_fold(op)
@@ -317,6 +326,8 @@ class Roots:
             self._pass_on(root, {(root, None): _Read(root.results[0].size, SAME, 0)})
             return
         points = math.prod(root.iteration_space()[0])
+        if family == "contraction":
+            self._widening[root] = storage(root.operands[0]).widening | storage(root.operands[1]).widening
         for slot, operand in enumerate(root.operands):
             is_input = slot < len(root.results) if isinstance(root, ops.Reduce) else slot == 1
             if family == "nest" and not isinstance(root, ops.Product) and is_input:

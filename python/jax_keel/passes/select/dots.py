@@ -8,7 +8,8 @@ import math
 from collections.abc import Sequence
 
 from jax_keel.analysis.numerics import arithmetic_type
-from jax_keel.analysis.tiles import decline_tiles
+from jax_keel.analysis.storage import storage
+from jax_keel.analysis.tiles import choose_stream, decline_tiles
 from jax_keel.ir import dtypes, ops
 from jax_keel.ir.editing import take_over
 from jax_keel.ir.graph import Graph, Value
@@ -23,6 +24,9 @@ BLOCK_ROWS, BLOCK_COLUMNS = 192, 128
 # trip through memory, and the larger they are the further it is.
 LEAST_STEPS = 256
 RESULTS_PER_STEP = 32
+# A part of a streamed matrix has about this many bytes, and this many times as many as its sums. It has at least and at
+# most so many steps, which bounds the rounding error.
+STREAM_PART_BYTES, STREAM_PART_SHARE, STREAM_PART_STEPS = 48 << 10, 32, (16, 2048)
 # float32 holds every integer up to this. A sum that could pass it is cut into at most so many dots.
 EXACT_FLOAT, MOST_EXACT_PARTS = 1 << 24, 16
 
@@ -38,6 +42,9 @@ def arrange_dots(graph: Graph, target: Target) -> Graph:
         _order_depth(op)
         if product := as_real_dot(op) if op.result.dtype.is_complex else _widened(op, target):
             return product
+        if stream := choose_stream(op):
+            op.family, op.stream = "contraction", stream
+            return None if stream.is_along else _split_stream(op, stream.slot)
         if declined := decline_tiles(op, target):
             op.family = "nest"
             return declined
@@ -147,6 +154,28 @@ def _merge_depth(dot: ops.Contraction) -> None:
         dot.operands[position] = ops.reshape(x, (*x.shape[:first], math.prod(x.shape[first:stop]), *x.shape[stop:]))
         sides.append(ops.Side(tuple([a - (len(axes) - 1) * (a > first) for a in batch]), (first,)))
     dot.lhs, dot.rhs = sides
+
+
+def _split_stream(dot: ops.Contraction, slot: int) -> Value | None:
+    """Threads share out the lines of a matrix that is stored [in, out], since parts of lines are fetched far slower."""
+    size, matrix, dtype = dot.sizes, dot.operands[slot], arithmetic_type(dot.result.dtype)
+    nbytes, (shortest, longest) = storage(matrix).nbytes, STREAM_PART_STEPS
+    by_sums = max(nbytes // (STREAM_PART_SHARE * dot.result.size * dtype.size), 2)
+    wanted = min(nbytes // size.batch // STREAM_PART_BYTES, DOT_BLOCKS // size.batch, by_sums, size.depth // shortest)
+    parts = max(1 << max(wanted.bit_length() - 1, 0), -(-size.depth // longest))
+    if parts == 1:
+        return None
+    rows, side, other = dot.operands[1 - slot], dot.sides[slot], dot.sides[1 - slot]
+    # The parts' sums have the matrix's axes last, whatever the result has.
+    pairs = [(pair[1 - slot], pair[slot]) for pair in dot.result_axes()]
+    order: list[tuple[int | None, int | None]] = [*zip(other.batch, side.batch, strict=True)]
+    order += [*[(x, None) for x in other.free(rows)], *[(None, x) for x in side.free(matrix)]]
+    shape = (parts, *[dot.result.shape[pairs.index(pair)] for pair in order])
+    changes = {"lhs": other, "rhs": side, "permutation": None, "stream": ops.Stream(1, False), "blocks": parts}
+    total = ops.reduce(dot.like([rows, matrix], [(dtype, shape)], **changes).result, (0,), "add")
+    assert isinstance(total.producer, ops.Reduce)
+    total.producer.in_order = total.producer.is_final = parts <= DOT_BLOCKS
+    return ops.transpose(ops.convert(total, dot.result.dtype), [order.index(pair) for pair in pairs])
 
 
 def _split_depth(dot: ops.Contraction) -> Value | None:

@@ -3,11 +3,12 @@
 `problem` sees a dot as a batch of matrix products, `tiling` cuts it up, and `blocks` writes a small kernel that
 prepares `operands`, calls the shared functions of `micro`, and finishes the `results` with the `epilogue`.
 `winograd` is another such kernel, for the dots that `filters` recognises.
+`streams` takes a few rows times a large matrix.
 """
 
 from __future__ import annotations
 
-from jax_keel.codegen.families.contraction import blocks, filters, problem, tiling, winograd
+from jax_keel.codegen.families.contraction import blocks, filters, problem, streams, tiling, winograd
 from jax_keel.codegen.lowering import Lowering
 from jax_keel.ir import ops
 from jax_keel.ir.kernel import Kernel
@@ -22,6 +23,8 @@ def schedule(fusion: ops.Fusion, target: Target) -> Kernel:
     region = fusion.regions[0]
     dot = fusion.lead
     assert isinstance(dot, ops.Contraction)
+    if dot.stream:
+        return (streams.Along if dot.stream.is_along else streams.Across)(region, dot, target).kernel()
     lowering = Lowering(region)
     plain = tiling.choose(problem.pose(dot, lowering, target), target)
     if plain.cycles > _LEAST_WINOGRAD_CYCLES and (filtering := filters.recognise(dot, lowering, target)):

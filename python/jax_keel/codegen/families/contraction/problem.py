@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jax_keel.analysis.numerics import arithmetic_type
 from jax_keel.codegen import index as indexing
@@ -41,25 +41,40 @@ class Problem:
 
 def pose(dot: ops.Contraction, lowering: Lowering, target: Target) -> Iterator[Problem]:
     """The ways to see a dot. Either operand may be the right one, and its outer axes may count as batch."""
-    shape, (lhs, _) = dot.result.shape, dot.operands
-    natural = dot.permutation or range(len(shape))
-    batched, lhs_end = len(dot.lhs.batch), lhs.rank - len(dot.lhs.contracting)
-    groups: list[list[int]] = [[], [], []]
-    for axis, extent in enumerate(shape):
-        if extent > 1:
-            groups[(natural[axis] >= batched) + (natural[axis] >= lhs_end)].append(axis)
-    batch, *free = groups
+    batch, *free = _roles(dot)
     for side in sorted((0, 1), key=lambda side: free[side][-1:], reverse=True):
+        operands = dot.operands[1 - side].dtype, dot.operands[side].dtype
+        row = isa.best(target, operands, arithmetic_type(dot.result.dtype), dot.sizes.depth)
         for outer in range(len(free[side])):
             axes = [sorted(batch + free[side][:outer]), free[1 - side], free[side][outer:]]
-            yield _problem(dot, lowering, side, axes, target)
+            yield _problem(dot, lowering, side, axes, row)
 
 
-def _problem(dot: ops.Contraction, lowering: Lowering, side: int, groups: list[list[int]], target: Target) -> Problem:
-    dtype, shape = arithmetic_type(dot.result.dtype), dot.result.shape
+def pose_stream(dot: ops.Contraction, lowering: Lowering, parts: Axis, target: Target) -> Problem:
+    """The matrix is the right operand. If the sum is cut into blocks, `parts` counts them."""
+    assert dot.stream
+    side, dtype, (batch, *free) = dot.stream.slot, arithmetic_type(dot.result.dtype), _roles(dot)
+    row = isa.best(target, (dtype, dtype), dtype, depth=1)
+    problem = _problem(dot, lowering, side, [batch, free[1 - side], free[side]], row)
+    if not dot.blocks:
+        return problem
+    place = (indexing.of(parts), *problem.place)
+    return replace(problem, place=place, address=indexing.flatten(place, dot.result.shape))
+
+
+def _roles(dot: ops.Contraction) -> list[list[int]]:
+    """The axes of the result that are the batch, the first operand's own, and the second's."""
+    groups: list[list[int]] = [[], [], []]
+    for axis, (extent, (left, right)) in enumerate(zip(dot.iteration_space()[0], dot.result_axes(), strict=False)):
+        if extent > 1:
+            groups[2 if left is None else 1 if right is None else 0].append(axis)
+    return groups
+
+
+def _problem(dot: ops.Contraction, lowering: Lowering, side: int, groups: list[list[int]], row: MicroKernel) -> Problem:
+    dtype, shape = row.accumulator, dot.result.shape[bool(dot.blocks) :]
     (batch, rows, columns), place = indexing.group_axes(shape, groups)
     summed = [dot.operands[0].shape[axis] for axis in dot.lhs.contracting]
-    row = isa.best(target, (dot.operands[1 - side].dtype, dot.operands[side].dtype), dtype, dot.sizes.depth)
     depth = Axis(dot.sizes.depth // row.depth_group)
     steps = [indexing.unflatten(indexing.of(depth) * row.depth_group + k, summed) for k in range(row.depth_group)]
     places = zip(*[operand_places(dot, (*place, *step)) for step in steps], strict=True)
@@ -135,3 +150,8 @@ def vector_cycles(root: Node, axis: Axis, lanes: int) -> float:
         else:
             cycles += times * len(node.indices())
     return cycles
+
+
+def largest_load(root: Node) -> Load | None:
+    """Of a widened operand: what reads its stored elements, and not their scales."""
+    return max([node for node, _ in walk([root]) if type(node) is Load], key=lambda load: load.size, default=None)
