@@ -146,6 +146,14 @@ def test_a_stored_program_gets_the_callbacks_and_lines_of_the_module_at_hand(wor
     assert work.count("passes") == 1
 
 
+def test_a_compilation_leaves_no_garbage(code):
+    session.compile_module(code)
+    optimiser.wait()
+    gc.collect()
+    executable = session.compile_module(code)
+    assert gc.collect() == 0 and executable
+
+
 def test_the_cycle_collector_is_left_as_it_was(code):
     with pytest.raises(Exception, match="parse"):
         session.compile_module(b"not a module")

@@ -23,4 +23,6 @@ def paused() -> Iterator[None]:
             yield
         finally:
             if was_enabled:
+                # Ops and their values refer to each other. All that was made meanwhile is in the youngest generation.
+                gc.collect(0)
                 gc.enable()
