@@ -28,6 +28,14 @@ def in_order(x):
     return lax.reduce(x, 0.0, lambda a, b: jnp.where(jnp.abs(b) > jnp.abs(a), b, a), (1,))
 
 
+def by_falling_indices(x):
+    def larger(a, b):
+        wins = (a[0] > b[0]) | (a[0] != a[0])
+        return lax.select(wins, a[0], b[0]), lax.select(wins | ((a[0] == b[0]) & (a[1] < b[1])), a[1], b[1])
+
+    return lax.reduce((jnp.sign(x), 99 - lax.broadcasted_iota(int, x.shape, 1)), (-jnp.inf, 0), larger, (1,))
+
+
 def pairs(x):
     return jax.grad(lambda x: lax.rsqrt(((x[:, None] - x[None]) ** 2).sum(-1) + 0.1).sum())(x)
 
@@ -41,6 +49,7 @@ CASES = {
     "trailing three": (lambda x, y: x * y, (1001, 3), (3,)),
     "transpose": (lambda x: x.transpose(2, 0, 1) + 1, (7, 33, 45)),
     "large transpose": (lambda x: x.T, (259, 130)),
+    "transpose of ragged squares": (lambda x, y: x.T * y, (17, 3, 27), (27, 3, 17)),
     "regrouped transpose": (lambda x: x.reshape(6, 10, 4).swapaxes(0, 1).reshape(15, 16) * 2, (12, 20)),
     "reverse and stride": (lambda x: x[::-1, 1::2] + x[:, ::-2][:, :18], (9, 37)),
     "pad": (lambda x: lax.pad(x, 1.5, ((1, -1, 0), (3, 2, 2))), (6, 19)),
@@ -60,6 +69,8 @@ CASES = {
     "middle axis": (lambda x: x.max((0, 2)), (40, 5, 333)),
     "whole sum": (lambda x: (jnp.diff(x, axis=1) ** 2).sum(), (37, 41, 43)),
     "argmax": (lambda x: (x.argmax(1), x.argmin(0), x.argmax()), (301, 119)),
+    "first of equals": (lambda x: (jnp.sign(x).argmax(1), jnp.sqrt(x + 2).argmin(1), (x > 9).argmax(0)), (19, 150)),
+    "argmax by falling indices": (by_falling_indices, (5, 70)),
     "any and all": (lambda x: ((x > 2).any(1), (x > -2).all(0)), (45, 70)),
     "a user's region": (in_order, (21, 50)),
     "softmax": (lambda x: jax.nn.softmax(x), (50, 103)),
@@ -114,6 +125,15 @@ def test_generic_code_serves_many_shapes(function, shapes):
         for shape in shapes
     ]
     assert names[1:] == names[:-1]
+
+
+@pytest.mark.parametrize(
+    ("function", "is_generic"),
+    [(jnp.sin, True), (lambda x: x > 0, False), (lambda x: x[:, ::2], False), (lambda x: jnp.repeat(x, 2, 1), False)],
+)
+def test_a_larger_nest_is_generic_only_if_it_fills_its_vectors(function, is_generic):
+    (kernel,) = kernels_of(function, arguments_of([(100, 101)]), AVX2, generic=True)
+    assert bool(kernel.extents) == is_generic
 
 
 TEMPLATED = {

@@ -104,6 +104,8 @@ class Fold(Node):
     combiner: str | None
     region: Graph | None
     held: ops.Accumulator
+    # A cheaper region that does the same for a lane's next step.
+    step_region: Graph | None = None
 
     @property
     def steps(self) -> int:

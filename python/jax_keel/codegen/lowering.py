@@ -110,7 +110,7 @@ class Lowering:
             inputs = [self.element(operand, place) for operand in op.operands[:count]]
             initials = [self.element(operand, ()) for operand in op.operands[count:]]
             types = [result.dtype for result in op.results]
-            return Fold(types, axes, inputs, initials, op.combiner, op.regions[0], held)
+            return Fold(types, axes, inputs, initials, op.combiner, op.regions[0], held, _step_region(op, initials))
         starts: list[Node] = [Constant(held.dtype, start)] * len(held.dtypes)
         if held.is_ordered:
             starts = [convert(self.element(op.operands[1], ()), source, held.dtype)]
@@ -137,6 +137,17 @@ class Lowering:
                 initial = convert(self.element(op.operands[1], ()), op.result.dtype, dtype)
                 folded = apply(Op.named[str(fold.combiner)], dtype, initial, folded)
         return convert(folded, dtype, op.result.dtype)
+
+
+def _step_region(op: ops.Fold, initials: list[Node]) -> Graph | None:
+    """For an argmax or argmin that counts its steps from zero, without wrapping."""
+    if op.combiner not in ("argmax", "argmin") or not isinstance(iota := op.operands[1].producer, ops.Iota):
+        return None
+    (value, index), first = op.results, initials[1]
+    is_counting = op.iteration_space()[1] == (iota.iota_dimension,) and type(first) is Constant and first.value == 0
+    if not is_counting or not index.dtype.is_integer or op.steps >= 1 << index.dtype.bits - 1 or value.dtype.is_complex:
+        return None
+    return regions.later_extreme_region(op.combiner, value.dtype, index.dtype)
 
 
 def convert(node: Node, source: DType, to: DType) -> Node:

@@ -207,7 +207,10 @@ class Point:
                 return [*held[:-1], self.b.multiply_add(*registers([*map(self.value, term.arguments), held[-1]]))]
         if fold.held.run_type:
             return [*held[:-1], elements.combine(self.b, "add", dtype, held[-1], self.value(term))]
-        return self.combine(fold, held, [self.value(node) for node in fold.inputs])
+        inputs = [self.value(node) for node in fold.inputs]
+        if fold.step_region:
+            return elements.apply_region(self.b, fold.step_region, [*held, *inputs])
+        return self.combine(fold, held, inputs)
 
     def end_run(self, fold: Fold, held: Sequence[Element]) -> list[Element]:
         """Adds the current run to the sum, and begins another."""

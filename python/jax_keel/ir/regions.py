@@ -59,6 +59,18 @@ def extreme_region(name: str, value_type: DType, index_type: DType, *, in_any_or
 
 
 @functools.cache
+def later_extreme_region(name: str, value_type: DType, index_type: DType) -> Graph:
+    """The same where the right operand never has the lower index, so that indices need no comparing."""
+
+    def choose(x: Value, i: Value, y: Value, j: Value) -> list[Value]:
+        stays = ops.compare("GE" if name == "argmax" else "LE", x, y)
+        stays = ops.Or.of(stays, ops.compare("NE", x, x)) if value_type.is_float else stays
+        return [ops.select(stays, x, y), ops.select(stays, i, j)]
+
+    return ops.build([(value_type, ()), (index_type, ())] * 2, choose)
+
+
+@functools.cache
 def _extreme_formula(name: str, value_type: DType, index_type: DType) -> Hashable:
     return _formula(extreme_region(name, value_type, index_type))
 

@@ -5,8 +5,9 @@ import pytest
 import scipy.special
 from jax import lax
 
+from jax_keel.passes.fusion.tiny import fuse_tiny
 from support.graphs import find, graph_of, names
-from support.stock import on_keel
+from support.stock import assert_same_bits, on_keel
 
 A = np.linspace(0.1, 9, 500 * 70, dtype=np.float32).reshape(500, 70)
 
@@ -43,3 +44,15 @@ def test_an_element_that_has_stopped_starts_again_when_its_neighbour_changes(sid
     wet = np.zeros((side, side), np.int32)
     wet[1, 1] = 1
     assert on_keel(flood, wet).all()
+
+
+@pytest.mark.parametrize(("steps", "table", "limit"), [(5, 20, 64), (25, 20, 24), (25, 30, 64), (65, 20, 64)])
+def test_the_outputs_of_a_short_batched_scan_stay_in_memory(steps, table, limit):
+    weights = np.arange(table, dtype=np.int32)
+
+    def function(x):
+        return lax.scan(lambda h, y: (h // 2 + y * jnp.asarray(weights)[y % table],) * 2, x[0], x)[1]
+
+    x = np.random.default_rng(0).integers(100, size=(steps, 9, 27), dtype=np.int32)
+    assert [op.limit for op in find(fuse_tiny(graph_of(function, x)), "fusion")] == [limit]
+    assert_same_bits(function, x)

@@ -6,6 +6,7 @@ An op's stage counts the changes of colour on the way to it, so ops of one colou
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
@@ -28,6 +29,8 @@ MIN_RUN_OPS = 8
 # A loop with arrays of up to this many elements is fused too, if its code is short enough to rival loop nests'.
 MEDIUM = 400
 MAX_MEDIUM_INSTRUCTIONS = 1500
+# The rows of a batched loop's output from which on it is written to memory step by step.
+LEAST_STACKED = 6
 
 _IN_MEMORY = (ops.Parameter, ops.Constant, ops.Control, ops.HandlerCall, ops.LinearAlgebra, ops.Communication)
 
@@ -51,6 +54,16 @@ def fuse_tiny(graph: Graph) -> Graph:
 
 def _is_seed(op: Op) -> bool:
     return isinstance(op, ops.Control) or is_written_out(op)
+
+
+def _limits(seed: Op, members: int) -> list[int]:
+    """A scan's outputs had best stay in memory. In registers, each step would take a select for each of their rows."""
+    stacks = [
+        x.size // members
+        for x in (seed.body.results if isinstance(seed, ops.While) else ())
+        if isinstance(x.producer, ops.DynamicUpdateSlice) and x.size >= LEAST_STACKED * x.producer.operands[1].size
+    ]
+    return [min(stacks) - 1, SMALL] if LEAST_STACKED <= min(stacks, default=0) <= SMALL else [SMALL]
 
 
 class _Fuser:
@@ -125,7 +138,7 @@ class _Fuser:
         shape = value.shape
         axes = [axis for axis in range(value.rank) if shape[axis] >= MIN_BATCH and follow(seed, {value: axis})]
         # Lanes are best next to each other in memory, once there are enough of them.
-        axes.sort(key=lambda axis: (min(shape[axis], 8 * MIN_BATCH), axis), reverse=True)
+        axes.sort(key=lambda axis: (min(shape[axis], 4 * MIN_BATCH), axis), reverse=True)
         choices = [[axis] for axis in axes]
         if len(axes) > 1:
             choices.insert(0, axes)
@@ -133,10 +146,11 @@ class _Fuser:
             short = [axis for axis in range(value.rank) if 1 < shape[axis] < MIN_BATCH]
             choices += [axes + short] if short else []
         for chosen in choices:
-            batch = Batch([{value: axis} for axis in chosen])
-            if members := grow(seed, batch, self.users, self._admits):
-                self.colours.update(dict.fromkeys(members, batch))
-                return
+            for limit in _limits(seed, math.prod([shape[axis] for axis in chosen])):
+                batch = Batch([{value: axis} for axis in chosen], limit)
+                if members := grow(seed, batch, self.users, self._admits):
+                    self.colours.update(dict.fromkeys(members, batch))
+                    return
         if not isinstance(seed, ops.Case) and value.size > SMALL:
             reason = "one member's work does not fit in registers" if axes else "no axis is long and independent"
             Declined("lanes along a batch", reason).note(seed)
@@ -205,7 +219,7 @@ class _Fuser:
         def is_copied(value: Value) -> bool:
             op = value.producer
             is_shared = not any(value in axes for axes in batch.dimensions)
-            return op in self.free and is_shared and all(map(is_copied, op.operands))
+            return op in self.free and is_shared and not batch.is_large(value) and all(map(is_copied, op.operands))
 
         def fetch(value: Value, user: Op) -> Value:
             if isinstance(user, ops.Control) and batch.is_large(value):

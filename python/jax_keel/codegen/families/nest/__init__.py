@@ -23,7 +23,7 @@ def schedule(fusion: ops.Fusion, target: Target, *, generic: bool = False, repea
     """`repeats` is how often one launch runs it."""
     body = Body(fusion)
     loops = choose_loops(body, target, generic, repeats)
-    if generic:
+    if loops.is_generic:
         return emit_generic(body, loops, target)
     if crossing := find_crossing(body, loops, target):
         return emit_transposing(body, loops, crossing, target)

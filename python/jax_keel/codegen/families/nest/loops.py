@@ -30,6 +30,8 @@ MAX_BREAKS = 15
 HOT_CYCLES = 4000
 # A kernel that a launch runs many times counts as one that is larger by that number over this one.
 HOT_REPEATS = 50
+# Past this many points, generic code that moves its lanes one by one loses more than a call costs.
+GENERIC_POINTS = 4096
 
 
 @dataclass
@@ -45,6 +47,7 @@ class Loops:
     is_masked: bool = False
     # Places along the vector axis where a branch changes. No vector straddles one, so the branch is gone.
     breaks: list[int] = field(default_factory=list)
+    is_generic: bool = False
     seconds: float = 0.0
     flops: int = 0
     reuses: list[tuple[int, int]] = field(default_factory=list)
@@ -157,8 +160,11 @@ def choose_loops(body: Body, target: Target, generic: bool, repeats: float = 1) 
     lanes = target.lanes(survey.element_bytes())
     is_ordered = any(fold.held.is_ordered for fold in survey.folds)
     candidates: list[Axis | None] = [*reversed(kept if is_ordered else axes.loops)]
-    # Generic code takes the last axis that is not short, so that few shapes need another.
-    candidates = sorted(candidates, key=_is_short)[:1] or [None] if generic else [*candidates, None]
+    if generic:
+        # Generic code takes the last axis that is not short, so that few shapes need another.
+        only = min(candidates, key=_is_short, default=None)
+        generic = loops.is_generic = body.size <= GENERIC_POINTS or _fills_masked_vectors(survey, only, lanes, target)
+    candidates = [only] if generic else [*candidates, None]
     options = []
     for vector in candidates:
         unrolled = [] if generic else _unrolled(survey, loops, axes.loops, vector)
@@ -175,6 +181,15 @@ def choose_loops(body: Body, target: Target, generic: bool, repeats: float = 1) 
 
 def _is_short(axis: Axis | None) -> bool:
     return axis is None or axis.extent < SHORT_AXIS
+
+
+def _fills_masked_vectors(survey: _Survey, vector: Axis | None, lanes: int, target: Target) -> bool:
+    if not vector or vector.extent < 4 * lanes or not _has_masks(survey, target):
+        return False
+    return not any(load.dtype.is_complex for load in survey.loads) and not any(
+        vector in access.irregular or access.index.stride(vector) not in (0, 1) or access.is_condition
+        for access in survey.accesses
+    )
 
 
 def _unrolled(survey: _Survey, loops: Loops, order: list[Axis], vector: Axis | None) -> list[Axis]:

@@ -91,7 +91,7 @@ class _Outline:
             return node.position
         # A fold with axes of its own is written out or looped, by their extents.
         if type(node) is Fold and not node.axes:
-            manner = node.combiner, node.held
+            manner = node.combiner, node.held, node.step_region is None
             return tuple(node.dtypes), len(node.inputs), manner, node.region and structure(node.region)
         if type(node) is Given:
             return None

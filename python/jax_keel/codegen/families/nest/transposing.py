@@ -6,6 +6,7 @@ written twice, with the same value.
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -21,6 +22,7 @@ from jax_keel.codegen.transposes import transpose
 from jax_keel.codegen.types import I64, U64, integer
 from jax_keel.ir.kernel import Kernel
 from jax_keel.machine.costs import LINE_BYTES
+from jax_keel.machine.splitting import round_up
 from jax_keel.machine.target import Target
 
 # A block's lines are this long both ways, so that it reads and writes whole cache lines and stays in the first cache.
@@ -74,8 +76,14 @@ def find_crossing(body: Body, loops: Loops, target: Target) -> Crossing | None:
 
 
 def _block_length(extent: int, side: int, longest: int) -> int:
+    """Whole squares, unless one block takes the whole axis."""
     blocks = -(-extent // longest)
-    return min(-(-extent // (blocks * side)), extent // side) * side
+    return extent if blocks == 1 else round_up(-(-extent // blocks), side)
+
+
+def _whole_squares(length: int, side: int) -> list[tuple[int, int]]:
+    """The starts and lengths of stretches that cover a block. A last one overlaps the first."""
+    return [(0, length // side * side)] + [(length - side, side)] * (length % side > 0)
 
 
 def emit_transposing(body: Body, loops: Loops, crossing: Crossing, target: Target) -> Kernel:
@@ -99,9 +107,13 @@ def emit_transposing(body: Body, loops: Loops, crossing: Crossing, target: Targe
             type_ = integer(8 * load.dtype.size, signed=False)
             source = b.offset(b.buffer(load.buffer), type_, access.evaluate(b, indexing.substitute(address, corner)))
             stride = b.extent(address.stride(along))
-            b.call(transpose(target, type_), [source, stride, blocks[load], *map(b.extent, (width, width, height))])
-        with b.loop(0, height) as row, b.loop(0, width // lanes) as vector:
-            down, right = counter(row.index, height), counter(vector.index, width // lanes) * lanes + lane_index(lanes)
+            for (left, columns), (top, rows) in itertools.product(*[_whole_squares(n, side) for n in (width, height)]):
+                start = b.offset(source, type_, stride * left + top)
+                turned = b.offset(blocks[load], type_, top * width + left)
+                b.call(transpose(target, type_), [start, stride, turned, *map(b.extent, (width, columns, rows))])
+        with b.loop(0, height) as row, b.loop(0, width, lanes) as vector:
+            first = b.minimum(vector.index, width - lanes) if width % lanes else vector.index
+            down, right = counter(row.index, height), counter(first, width - lanes + 1) + lane_index(lanes)
             place = corner | {across: corner[across] + down, along: corner[along] + right}
             bindings = {axis: indexing.substitute(index, place) for axis, index in loops.bindings.items()}
             point = Point(b).at(bindings, lanes=lanes)

@@ -28,7 +28,7 @@ from jax_keel.ir.kernel import Kernel
 from jax_keel.machine import costs
 from jax_keel.machine.target import Target
 
-# A loop this short mostly waits for its own last step, so two vectors side by side take little longer than one.
+# A loop this short mostly waits for its own last step, so more vectors side by side take little longer than one.
 _SHORT_LOOP = 200
 # A block that executes more instructions than this looks at the cancel flag first.
 _UNPOLLED_BLOCK = 1000
@@ -46,11 +46,13 @@ def _batch_of(fusion: ops.RegisterFusion) -> Batch:
     return Batch(dimensions, fusion.limit)
 
 
-def _lanes(region: Graph, batch: Batch, extent: int, instructions: float, target: Target) -> int:
+def _lanes(region: Graph, batch: Batch, extents: list[int], instructions: float, target: Target) -> int:
     lanes = target.lanes(8 if any(x.dtype in (dtypes.F64, dtypes.C128) for x in batch.axes) else 4)
-    if instructions <= _SHORT_LOOP and extent >= 16 * lanes and any(isinstance(op, ops.While) for op in region.ops):
-        return 2 * lanes
-    return min(lanes, 1 << extent.bit_length() - 1)
+    vectors = 1
+    if any(isinstance(op, ops.While) for op in region.ops):
+        while vectors < 4 and vectors * instructions <= _SHORT_LOOP and math.prod(extents) >= 16 * vectors**2 * lanes:
+            vectors *= 2
+    return min(vectors * lanes, 1 << extents[0].bit_length() - 1)
 
 
 def schedule(fusion: ops.RegisterFusion, target: Target) -> Kernel:
@@ -73,7 +75,7 @@ def schedule(fusion: ops.RegisterFusion, target: Target) -> Kernel:
         _block(Bank(b, is_hot=is_hot), region, batch, [], updated)
         return finish(seconds=seconds, reuses=_reuses(fusion))
     extent, *outer = (next(value.shape[axis] for value, axis in axes.items()) for axes in batch.dimensions)
-    lanes = _lanes(region, batch, extent, instructions, target)
+    lanes = _lanes(region, batch, [extent, *outer], instructions, target)
     lanes = math.gcd(lanes, extent) if survey.reads_back else lanes
     grid = [-(-extent // lanes), *outer]
     with b.loop(b.begin, b.end) as loop:
