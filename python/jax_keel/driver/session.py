@@ -44,6 +44,7 @@ from jax_keel.passes.fusion.multiply_adds import join_multiply_adds
 from jax_keel.passes.fusion.tiny import fuse_tiny
 from jax_keel.passes.layout.encodings import encode
 from jax_keel.passes.layout.ports import store_ports
+from jax_keel.passes.loops.hoisting import hoist_kernels
 from jax_keel.passes.loops.outputs import blank_scan_outputs
 from jax_keel.passes.loops.products import defer_loop_dots
 from jax_keel.passes.loops.slabs import slabs
@@ -174,6 +175,7 @@ STAGES: list[ModuleStage | Stage] = [
         lambda graph, s: schedule(graph, s.target, generic=s.is_small, started=s.builds.start),
     ),
     # Preparing the memory plan.
+    Stage("hoist", SCHEDULED, SCHEDULED, lambda graph, s: hoist_kernels(graph)),
     Stage("double_buffer", SCHEDULED, SCHEDULED, lambda graph, s: double_buffer(graph)),
     Stage("order", SCHEDULED, ORDERED, lambda graph, s: order(graph, s.module.donors)),
 ]

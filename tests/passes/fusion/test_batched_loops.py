@@ -56,3 +56,8 @@ def test_the_outputs_of_a_short_batched_scan_stay_in_memory(steps, table, limit)
     x = np.random.default_rng(0).integers(100, size=(steps, 9, 27), dtype=np.int32)
     assert [op.limit for op in find(fuse_tiny(graph_of(function, x)), "fusion")] == [limit]
     assert_same_bits(function, x)
+
+
+def test_a_branch_that_passes_a_large_array_on_is_left_to_the_runtime():
+    graph = fuse_tiny(graph_of(lambda x, p: lax.cond(p, jnp.negative, lambda x: x, x), A, True))
+    assert [op.name for op in graph.ops if op.regions] == ["case"]

@@ -29,7 +29,7 @@ GROUPS = [
     {"passes.simplify.folding.LARGEST": [4, 16]},
     {"analysis.ranges._DEPTH": [1, 3]},
     {"passes.simplify.loops._UNROLLED_TRIPS": [1, 6]},
-    {"passes.loops.hoisting._KEPT_CHEAP_BYTES": [0], "passes.loops.hoisting._KEPT_COSTLY_BYTES": [0]},
+    {"passes.loops.hoisting._KEPT_CHEAP_BYTES": [0], "passes.loops.hoisting._KEPT_COSTLY_BYTES": [0, 1 << 24]},
     {
         "passes.loops.slabs.SLAB_BYTES": [64, 256],
         "passes.loops.slabs.LEAST_ROWS": [1, 4],

@@ -56,6 +56,11 @@ def _is_seed(op: Op) -> bool:
     return isinstance(op, ops.Control) or is_written_out(op)
 
 
+def _passes_on_a_large_array(branch: Graph) -> bool:
+    """As a task, such a branch costs nothing. Lanes would copy the array."""
+    return any(x.producer is PARAMETER and x.size > MEDIUM for x in branch.results)
+
+
 def _limits(seed: Op, members: int) -> list[int]:
     """A scan's outputs had best stay in memory. In registers, each step would take a select for each of their rows."""
     stacks = [
@@ -134,6 +139,8 @@ class _Fuser:
         """Tries the axes of the seed's largest result: all that are long at once, or else each alone."""
         value = max(seed.results, key=lambda result: result.size, default=None)
         if value is None or seed.has_effect:
+            return
+        if isinstance(seed, ops.Case) and any(map(_passes_on_a_large_array, seed.regions)):
             return
         shape = value.shape
         axes = [axis for axis in range(value.rank) if shape[axis] >= MIN_BATCH and follow(seed, {value: axis})]

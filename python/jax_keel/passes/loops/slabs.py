@@ -14,7 +14,8 @@ from jax_keel.ir import ops
 from jax_keel.ir.decisions import Declined
 from jax_keel.ir.dtypes import I32
 from jax_keel.ir.editing import remove_dead
-from jax_keel.ir.graph import Graph, Op, Uses, Value, clone, collect
+from jax_keel.ir.graph import Graph, Op, Uses, Value, collect
+from jax_keel.passes.loops.cutting import Cutter
 
 # A slab is work enough for many threads, and fits their second caches together.
 SLAB_BYTES = 2 << 20
@@ -143,47 +144,18 @@ def _loop(chain: _Chain, count: int, outputs: list[Value]) -> list[Op]:
     first = chain.inside[0].result
     length = first.shape[chain.axes[first]] // count
     counter, carries = Value(I32, ()), [Value(*output.type) for output in outputs]
-    offset, zero = ops.Multiply.of(counter, ops.index(length)), ops.index(0)
-    invariants: dict[Value, Value] = {}
-    inner: dict[Value, Value] = {}
-
-    def corner(value: Value, axis: int) -> list[Value]:
-        return [offset if at == axis else zero for at in range(value.rank)]
-
-    def shortened(value: Value, axis: int) -> tuple[int, ...]:
-        return (*value.shape[:axis], length, *value.shape[axis + 1 :])
-
-    def whole(value: Value, depth: int = 0) -> Value:
-        """A view comes inside with its reader, or it would have to be stored."""
-        op = value.producer
-        is_literal = isinstance(op, ops.Constant) and value.size == 1
-        if depth < 8 and (is_literal or isinstance(op, (ops.StridedView, ops.Iota))):
-            return clone(op, [whole(operand, depth + 1) for operand in op.operands]).result
-        return invariants.setdefault(value, Value(*value.type))
-
-    def part(value: Value, axis: int | None) -> Value:
-        if value in inner:
-            return inner[value]
-        if axis is None:
-            return whole(value)
-        if isinstance(value.producer, ops.BroadcastInDim) and value.producer.axis_map().sources(axis) == [None]:
-            source = whole(value.producer.operands[0])
-            return ops.broadcast_in_dim(source, shortened(value, axis), value.producer.broadcast_dimensions)
-        return ops.dynamic_slice(whole(value), corner(value, axis), shortened(value, axis))
-
+    cutter = Cutter(ops.Multiply.of(counter, ops.index(length)), length)
     for op in chain.inside:
-        operands = [part(operand, axis) for operand, axis in zip(op.operands, chain.cuts[op], strict=True)]
-        types = [(result.dtype, shortened(result, chain.axes[result])) for result in op.results]
-        inner.update(zip(op.results, op.like(operands, types).results, strict=True))
+        cutter.copy(op, chain.cuts[op], chain.axes[op.result])
     updated = [
-        ops.dynamic_update_slice(carry, inner[output], corner(output, chain.axes[output]))
+        ops.dynamic_update_slice(carry, cutter.inner[output], cutter.corner(output, chain.axes[output]))
         for carry, output in zip(carries, outputs, strict=True)
     ]
-    parameters = [counter, *carries, *invariants.values()]
+    parameters = [counter, *carries, *cutter.inputs.values()]
     body = collect(parameters, [ops.Add.of(counter, ops.index(1)), *updated])
     condition = ops.build([x.type for x in parameters], lambda at, *_: ops.compare("LT", at, ops.index(count)))
     starts = [ops.index(0), *(ops.splat(0, *output.type) for output in outputs)]
-    loop = ops.While([*starts, *invariants], None, [condition, body], trip_count=count)
+    loop = ops.While([*starts, *cutter.inputs], None, [condition, body], trip_count=count)
     created = [*collect([], starts).ops, loop]
     for op in (*created, *body.ops, *condition.ops):
         op.source = op.source or first.producer.source

@@ -82,8 +82,9 @@ def _summing_pairs(dot: ops.Contraction, copied: int) -> Value:
     split, last = len(outer), x.rank + 1
     x = ops.transpose(x, outer + inner)
     x = ops.reshape(x, (*x.shape[:split], 1, *x.shape[split:]))
-    c, d = ops.Real.of(x), ops.Imag.of(x)
-    rows = [(c, d), (d, ops.Negate.of(c)) if is_conjugate else (ops.Negate.of(d), c)]
+    # Each row has parts of its own. Shared ones would be stored.
+    (c, d), first = ((ops.Real.of(x), ops.Imag.of(x)) for _ in range(2))
+    rows = [first, (d, ops.Negate.of(c)) if is_conjugate else (ops.Negate.of(d), c)]
     copy = ops.concatenate([ops.Complex.of(*pair) for pair in (zip(*rows) if is_narrow else rows)], split)
     places = {axis: place + (place >= split) for place, axis in enumerate(outer + inner)}
     summed, part = (last, split) if is_narrow else (split, last)
