@@ -5,13 +5,14 @@ import pytest
 from jax import lax
 
 import jax_keel
+from support.graphs import find, graph_of, names
 from support.stock import assert_same_bits
 
 X = np.random.default_rng(0).integers(-3, 4, (100, 100)).astype(np.float32)
 
 
 def repeated(step):
-    return lambda a, x: lax.fori_loop(0, 5, lambda i, x: step(a, x, i), x)
+    return lambda a, x: lax.fori_loop(0, 6, lambda i, x: step(a, x, i), x)
 
 
 def loops_round(name, function, *arguments):
@@ -38,6 +39,7 @@ def test_other_kernels_stay_in_the_loop(step):
 
 @pytest.mark.parametrize(("dtype", "is_hoisted"), [("float32", True), ("bfloat16", False)])
 def test_a_conversion_is_hoisted_unless_it_widens_narrow_floats(dtype, is_hoisted):
-    function = repeated(lambda a, x, i: x + a.astype(x.dtype))
+    function = repeated(lambda a, x, i: x * a.astype(x.dtype))
     with jax.enable_x64():
-        assert (loops_round("convert", function, X.astype(jnp.dtype(dtype)), X.astype(float)) == {()}) == is_hoisted
+        (loop,) = find(graph_of(function, X.astype(jnp.dtype(dtype)), X.astype(float)), "while")
+    assert ("convert" not in names(loop.body)) == is_hoisted
