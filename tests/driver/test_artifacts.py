@@ -19,7 +19,7 @@ import jax_keel
 from jax_keel import KeelError, _native
 from jax_keel.bridge import tracing
 from jax_keel.codegen.llvm import native
-from jax_keel.driver import artifacts, builds, libraries, optimiser, pjrt, serialized, session
+from jax_keel.driver import artifacts, builds, disk_cache, libraries, optimiser, pjrt, serialized, session
 
 X = np.linspace(-1, 1, 64, dtype=np.float32).reshape(8, 8)
 FIXTURES = sorted((Path(__file__).parents[1] / "fixtures").glob("*.keelexec"))
@@ -152,6 +152,51 @@ def test_a_compilation_leaves_no_garbage(code):
     gc.collect()
     executable = session.compile_module(code)
     assert gc.collect() == 0 and executable
+
+
+def test_the_same_module_again_is_not_even_parsed_and_gets_its_own_callbacks(work, monkeypatch):
+    table = np.arange(8192, dtype=np.float32)
+
+    def run(factor):
+        def f(x):
+            return jax.pure_callback(lambda x: x * factor, jax.typeof(x), x) + table
+
+        code, lowered = tracing.lower(f, table)
+        result = session.compile_module(code).program.run([table])[0]
+        optimiser.wait()
+        return result
+
+    opened = session.mlir.opened
+    monkeypatch.setattr(session.mlir, "opened", lambda code: work.append(type(code)) or opened(code))
+    for factor in (2, 3):
+        np.testing.assert_array_equal(run(np.float32(factor)), table * (factor + 1))
+    assert (work.count(bytes), work.count("passes")) == (1, 1)
+
+
+def test_large_constants_are_taken_from_the_module_and_not_stored(work, monkeypatch):
+    monkeypatch.setattr(disk_cache, "LARGEST_ENTRY_BYTES", 1 << 16)
+    rising = np.arange(1 << 17, dtype=np.float32)
+    late = np.where(rising < 999, 0, -2 * rising)
+    source = "def f(x):\n    return x * late + rising"
+    # After an edit they lie elsewhere in the module.
+    for lines, passes in [(0, 1), (0, 1), (500, 2), (500, 2)]:
+        namespace = {"rising": rising, "late": late}
+        exec(compile("\n" * lines + source, "edited.py", "exec"), namespace)
+        program = session.compile_module(tracing.lower(namespace["f"], rising)[0]).program
+        np.testing.assert_array_equal(program.run([np.ones_like(rising)])[0], late + rising)
+        optimiser.wait()
+        assert work.count("passes") == passes
+
+
+def test_lapack_is_bound_without_the_rest_of_scipy_which_can_still_be_imported():
+    script = """
+import sys, jax.numpy as jnp, numpy as np
+assert np.allclose(jnp.linalg.svd(np.diag(np.arange(100.0, 0, -1)), compute_uv=False), np.arange(100, 0, -1))
+assert "scipy.linalg" not in sys.modules
+import scipy.linalg.cython_lapack
+assert scipy.linalg.cython_lapack.__pyx_capi__ and scipy.linalg.det(np.eye(2)) == 1
+"""
+    subprocess.run([sys.executable, "-c", script], env=os.environ | {"JAX_PLATFORMS": "keel"}, check=True)
 
 
 def test_the_cycle_collector_is_left_as_it_was(code):

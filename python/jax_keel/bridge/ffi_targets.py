@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import importlib.machinery
+import importlib.util
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,6 +21,7 @@ _for_keel: dict[str, Any] = {}
 # Targets with stages besides "execute". XLA's table does not show those, so they are noted as they are registered.
 _stateful: set[str] = set()
 _lowering = threading.local()
+_loading = threading.Lock()
 
 
 def listen() -> None:
@@ -68,6 +73,22 @@ def is_jaxlibs(name: str) -> bool:
 def prepare(name: str) -> None:
     """For a target that a program is about to be bound to."""
     if name.startswith("lapack_"):
+        _load_lapack()
+
+
+@functools.cache
+def _load_lapack() -> None:
+    """jaxlib takes it from two modules of `scipy.linalg`. They load in a tenth of the time that their package takes."""
+    with _loading, contextlib.ExitStack() as stack:
+        if "scipy.linalg" not in sys.modules:
+            places = [f"{place}/linalg" for place in importlib.import_module("scipy").__path__]
+            for name in ("scipy.linalg.cython_blas", "scipy.linalg.cython_lapack"):
+                spec = importlib.machinery.PathFinder.find_spec(name, places)
+                assert spec and spec.loader, f"SciPy has no {name}"
+                sys.modules[name] = module = importlib.util.module_from_spec(spec)
+                # The package, once it is imported, must import them itself to have them as attributes.
+                stack.callback(sys.modules.pop, name, None)
+                spec.loader.exec_module(module)
         _lapack.initialize()
 
 

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import json
 import os
+import re
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -33,9 +34,15 @@ _tables: weakref.WeakValueDictionary[str, Callbacks] = weakref.WeakValueDictiona
 
 def register_callbacks(functions: Sequence[Callable[..., Any]]) -> Callbacks:
     table = Callbacks(functions)
-    table.tag = os.urandom(12).hex()
+    table.tag = f"keel-callbacks-{os.urandom(12).hex()}"
     _tables[table.tag] = table
     return table
+
+
+def callbacks_tag(code: bytes) -> str:
+    """That of a module's table in this process, found without parsing it. Empty if it has none."""
+    tags = (match[0].decode() for match in re.finditer(rb"keel-callbacks-[0-9a-f]{24}", code))
+    return next((tag for tag in tags if tag in _tables), "") if _tables else ""
 
 
 @dataclass(frozen=True)

@@ -245,7 +245,11 @@ class KernelBuilder(Builder):
         """A size, stride or offset that follows from the shapes, as an I64."""
         if not self.generic or -1 <= value <= 1:
             return self.constant(I64, value)
-        return self._argument(self._extent_table, I64, self._extents.setdefault(value, len(self._extents)))
+        return self.given_extent(self._extents.setdefault(value, len(self._extents)))
+
+    def given_extent(self, position: int) -> Reg:
+        """An entry of `Kernel.extents`, for code that is written before any shape is known."""
+        return self._argument(self._extent_table, I64, position)
 
     def scratch(self, size: int) -> Reg:
         """Reserves bytes that only this worker uses, aligned for any vector."""

@@ -6,7 +6,7 @@ import importlib
 from collections.abc import Callable, Hashable
 
 from jax_keel.analysis.hashing import operation
-from jax_keel.codegen.families import nest
+from jax_keel.codegen.families import nest, small_dots
 from jax_keel.ir import ops
 from jax_keel.ir.graph import Graph
 from jax_keel.ir.kernel import Kernel
@@ -23,17 +23,24 @@ def schedule(
     for fusion in runs:
         twins.setdefault(operation(fusion) if len(runs) > 1 else None, []).append(fusion)
     for first, *others in twins.values():
-        if first.family == "nest":
-            kernel = nest.schedule(first, target, generic=generic, repeats=max([runs[x] for x in (first, *others)]))
-        else:
-            # A family is the module of its name. Importing them all would add 90 ms to a process's first eager op.
-            family = importlib.import_module(f"jax_keel.codegen.families.{first.family}")
-            kernel = family.schedule(first, target, **({"generic": generic} if first.family == "cumulative" else {}))
+        kernel = _kernel(first, target, generic, max([runs[x] for x in (first, *others)]))
         if started:
             started(kernel, sum([least_runs[x] for x in (first, *others)]))
         for fusion in (first, *others):
             fusion.scheduled = kernel
     return graph
+
+
+def _kernel(fusion: ops.Fusion, target: Target, generic: bool, repeats: float) -> Kernel:
+    if fusion.family == "nest":
+        return nest.schedule(fusion, target, generic=generic, repeats=repeats)
+    # In a loop even a few per cent repay code of its own.
+    if fusion.family == "contraction" and repeats <= 1 and (shared := small_dots.schedule(fusion, target)):
+        return shared
+    # A family is the module of its name. Importing them all would add 30 ms to a process's first eager op.
+    family = importlib.import_module(f"jax_keel.codegen.families.{fusion.family}")
+    kernel: Kernel = family.schedule(fusion, target, **({"generic": generic} if fusion.family == "cumulative" else {}))
+    return kernel
 
 
 def _runs(graph: Graph, unknown_trips: float) -> dict[ops.Fusion, float]:

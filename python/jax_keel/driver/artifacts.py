@@ -9,15 +9,16 @@ import json
 import math
 import os
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jaxlib.version
+import numpy as np
 from jaxlib.mlir import ir, passmanager
 
 from jax_keel import _native
-from jax_keel.bridge.request import CALLBACKS_ATTRIBUTE, Request
+from jax_keel.bridge.request import CALLBACKS_ATTRIBUTE, REQUEST_ATTRIBUTE, Request, callbacks_tag, request
 from jax_keel.codegen.llvm import native
 from jax_keel.driver import disk_cache, handlers, libraries, serialized
 from jax_keel.driver.builds import Builds, Built
@@ -27,6 +28,11 @@ from jax_keel.machine.target import Target
 from jax_keel.plan.emit import emit
 from jax_keel.plan.encode import encode
 from jax_keel.plan.layout import Layout
+
+# A smaller module is parsed as quickly as a note on it is written.
+_STAMPED_BYTES = 1 << 14
+# A constant of this size is not stored with a program, but taken from the module. It is looked for by its first bytes.
+_BORROWED_BYTES, _SOUGHT_BYTES = 1 << 18, 256
 
 
 @dataclass(frozen=True)
@@ -75,7 +81,50 @@ def _build_fingerprint() -> str:
     return disk_cache.digest(jaxlib.version.__version__, *sorted(sources))
 
 
-def key(module: ir.Module, request: Request, target: Target) -> str:
+class Stamp(NamedTuple):
+    """A module's very bytes, but for its callbacks' tag. A script that runs again has the same."""
+
+    digest: str
+    code: bytes
+    tag: str
+
+
+class Known(NamedTuple):
+    """What parsing a module would tell."""
+
+    key: str
+    name: str
+    request: Request
+
+
+def stamp(code: bytes, target: Target) -> Stamp | None:
+    if len(code) < _STAMPED_BYTES:
+        return None
+    tag, view = callbacks_tag(code), memoryview(code)
+    at = code.find(tag.encode())
+    return Stamp(_digest(target, view[:at], view[at + len(tag) :]), code, tag)
+
+
+def note(stamp: Stamp, key: str, attributes: Mapping[str, Any]) -> None:
+    """A module without options of its own gets those of the variables, which may change."""
+    if REQUEST_ATTRIBUTE in attributes:
+        facts = [key, attributes.get("sym_name", "main"), attributes[REQUEST_ATTRIBUTE]]
+        disk_cache.write([f"stamp-{stamp.digest}"], json.dumps(facts).encode())
+
+
+def recall(stamp: Stamp) -> Known | None:
+    if (entry := disk_cache.read(f"stamp-{stamp.digest}")) is None:
+        return None
+    key, name, options = json.loads(entry)
+    return Known(key, name, request({REQUEST_ATTRIBUTE: options, CALLBACKS_ATTRIBUTE: stamp.tag}))
+
+
+def _digest(target: Target, *parts: str | memoryview) -> str:
+    # Streams and the memory budget are planned for a number of threads.
+    return disk_cache.digest(_build_fingerprint(), native.fingerprint(target), str(_native.thread_count()), *parts)
+
+
+def key(module: ir.Module, asked: Request, target: Target) -> str:
     """Equal for programs that compile to the same. It strips the module of its locations and its callbacks' tag."""
     operation, bytecode = module.operation, io.BytesIO()
     if CALLBACKS_ATTRIBUTE in operation.attributes:
@@ -84,9 +133,7 @@ def key(module: ir.Module, request: Request, target: Target) -> str:
     strip.enable_verifier(False)
     strip.run(operation)
     operation.write_bytecode(bytecode)
-    # Streams and the memory budget are planned for a number of threads.
-    settings = f"{request.encode()} {_native.thread_count()}"
-    return disk_cache.digest(_build_fingerprint(), native.fingerprint(target), settings, bytecode.getbuffer())
+    return _digest(target, asked.encode(), bytecode.getbuffer())
 
 
 def _describe(compiled: Compiled, **more: Any) -> bytes:
@@ -105,24 +152,57 @@ def _restore(description: dict[str, Any], program: bytes, home_of: Callable[[str
     return Compiled(program, built, **fields | {"handlers": [ops.Handler(*x) for x in fields["handlers"]]})
 
 
-def store(key: str, compiled: Compiled) -> None:
+def store(key: str, compiled: Compiled, stamp: Stamp | None = None, constants: Sequence[np.ndarray] = ()) -> None:
     """The kernels have entries of their own, which programs share."""
-    if len(compiled.program) <= disk_cache.LARGEST_ENTRY_BYTES:
-        disk_cache.write([key], serialized.join([_describe(compiled), compiled.program]))
+    view, loans = memoryview(compiled.program), _loans(compiled.program, stamp.code, constants) if stamp else []
+    ends = [0, *[end for at, _, size in loans for end in (at, at + size)], len(view)]
+    pieces = [view[start:stop] for start, stop in zip(ends[::2], ends[1::2], strict=True)]
+    if sum(map(len, pieces)) <= disk_cache.LARGEST_ENTRY_BYTES:
+        description = _describe(compiled, lender=stamp and stamp.digest, loans=[loan[1:] for loan in loans])
+        disk_cache.write([key], serialized.join([description, *map(bytes, pieces)]))
 
 
-def find(key: str, serialized_product: Sequence[bytes], target: Target) -> Compiled | None:
-    found = _adopt(key, serialized_product, target) or _fetch(key, target)
+def _loans(program: bytes, code: bytes, constants: Sequence[np.ndarray]) -> list[tuple[int, int, int]]:
+    """The large constants that the module holds byte for byte: where in the program, where in it, and their size."""
+    loans = [(0, 0, 0)]
+    # What a pass has made can be written to.
+    for array in [x for x in constants if x.nbytes >= _BORROWED_BYTES and not x.flags.writeable]:
+        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+        at, offset, size = loans[-1]
+        at = _locate(data, program, at + size)
+        if (offset := _locate(data, code, offset + size)) < 0:
+            offset = _locate(data, code, 0)
+        if min(at, offset) >= 0:
+            loans.append((at, offset, len(data)))
+    return loans[1:]
+
+
+def _locate(data: memoryview, within: bytes, start: int) -> int:
+    """Negative if it is not found at once. An array may begin with zeros, so it is sought by its first other bytes."""
+    skipped = int((np.frombuffer(data, np.uint8)[:_BORROWED_BYTES] != 0).argmax())
+    at = within.find(data[skipped : skipped + _SOUGHT_BYTES], start + skipped) - skipped
+    return at if at >= 0 and within.startswith(data, at) else -1
+
+
+def find(key: str, serialized_product: Sequence[bytes], target: Target, stamp: Stamp | None = None) -> Compiled | None:
+    found = _adopt(key, serialized_product, target) or _fetch(key, target, stamp)
     # Whether a call is Keel's or the fallback's depends on which FFI targets this process has registered.
     return found if found and all(map(handlers.is_available, found.handlers)) else None
 
 
-def _fetch(key: str, target: Target) -> Compiled | None:
+def _fetch(key: str, target: Target, stamp: Stamp | None) -> Compiled | None:
     if (entry := disk_cache.read(key)) is None:
         return None
-    (description, program), _ = serialized.split(entry)
+    (text, first, *others), _ = serialized.split(entry)
+    description = json.loads(text)
+    pieces: list[bytes | memoryview] = [first]
+    for (offset, size), piece in zip(description["loans"], others, strict=True):
+        # Other source lines move the constants within the module.
+        if not stamp or stamp.digest != description["lender"]:
+            return None
+        pieces += (memoryview(stamp.code)[offset : offset + size], piece)
     try:
-        return _restore(json.loads(description), program, lambda name, level: libraries.find(name, target, level))
+        return _restore(description, b"".join(pieces), lambda name, level: libraries.find(name, target, level))
     except LookupError:
         return None
 

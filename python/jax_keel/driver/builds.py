@@ -31,8 +31,8 @@ _CHEAP_SHARE = 0.004
 _CHEAP_SECONDS = 0.2e-6
 _MOST_CHEAP_SECONDS = 10e-6
 # A kernel is optimised from the start if a launch spends this long in it for each character. Cheap code would lose
-# within some ten launches what it had saved. A function costs LLVM as much as these many characters besides.
-_HOT_SECONDS = 25e-9
+# within a few launches what it had saved. A function costs LLVM as much as these many characters besides.
+_HOT_SECONDS = 50e-9
 _FUNCTION_CHARACTERS = 6000
 
 

@@ -35,6 +35,7 @@ from jax_keel.ir.verifier import (
 )
 from jax_keel.machine.target import Target, host_target
 from jax_keel.passes.canonical import unify
+from jax_keel.passes.canonical.functions import inline_all_but_blocks, splice
 from jax_keel.passes.canonical.inline import inline
 from jax_keel.passes.canonical.partition import partition
 from jax_keel.passes.distributed.buckets import bucket_all_reduces
@@ -70,6 +71,8 @@ class Session:
     request: Request
     target: Target
     is_small: bool = False
+    # The functions whose calls have stayed, with how many. They go through the stages beside the program.
+    blocks: dict[Graph, int] = field(default_factory=dict)
     builds: Builds = field(init=False)
 
     def __post_init__(self) -> None:
@@ -129,8 +132,25 @@ def _store_ports(module: Bytecode) -> Bytecode:
     return replace(module, code=store_ports(module.code, module.layouts)) if any(module.layouts) else module
 
 
+def _inline(graph: Graph, session: Session) -> Graph:
+    if session.request.has_probes or session.module.devices > 1:
+        return inline(graph, merge=not session.request.has_probes)
+    session.blocks = inline_all_but_blocks(graph)
+    return graph
+
+
+def _schedule(graph: Graph, session: Session) -> Graph:
+    calls, start = session.blocks.get(graph, 1), session.builds.start
+    return schedule(graph, session.target, generic=session.is_small, started=lambda x, runs: start(x, runs * calls))
+
+
+def _splice(graph: Graph, session: Session) -> Graph:
+    session.blocks = {}
+    return splice(graph)
+
+
 def _fuse_tiny(graph: Graph, session: Session) -> Graph:
-    session.is_small = is_small(graph)
+    session.is_small = not session.blocks and is_small(graph)
     return graph if session.is_small else fuse_tiny(graph)
 
 
@@ -148,7 +168,7 @@ STAGES: list[ModuleStage | Stage] = [
     ModuleStage("hlo_transformations", LOCAL, LOCAL, _transform),
     ModuleStage("ports", LOCAL, LOCAL, _store_ports),
     Stage("read", LOCAL, READ, lambda graph, s: graph),
-    Stage("inline", READ, INLINED, lambda graph, s: inline(graph, merge=not s.request.has_probes)),
+    Stage("inline", READ, INLINED, _inline),
     Stage("instrument", INLINED, INLINED, _instrument),
     # One form for each idea.
     Stage("collectives", INLINED, INLINED, lambda graph, s: lower_collectives(graph, s.module.devices)),
@@ -168,14 +188,10 @@ STAGES: list[ModuleStage | Stage] = [
     # Kernels.
     Stage("select", ENCODED, SELECTED, lambda graph, s: select(graph, s.target)),
     Stage("fuse", SELECTED, FUSED, lambda graph, s: fuse(graph, generic=s.is_small)),
-    Stage(
-        "schedule",
-        FUSED,
-        SCHEDULED,
-        lambda graph, s: schedule(graph, s.target, generic=s.is_small, started=s.builds.start),
-    ),
+    Stage("schedule", FUSED, SCHEDULED, _schedule),
     # Preparing the memory plan.
     Stage("hoist", SCHEDULED, SCHEDULED, lambda graph, s: hoist_kernels(graph)),
+    Stage("splice", SCHEDULED, SCHEDULED, _splice),
     Stage("double_buffer", SCHEDULED, SCHEDULED, lambda graph, s: double_buffer(graph)),
     Stage("order", SCHEDULED, ORDERED, lambda graph, s: order(graph, s.module.donors)),
 ]
@@ -202,6 +218,8 @@ def plan(session: Session, *more_observers: Observer) -> Layout:
     for stage in STAGES:
         if isinstance(stage, Stage):
             graph = stage.run(graph, session)
+            for block in session.blocks if stage.needs >= INLINED else ():
+                vars(block).update(vars(stage.run(block, session)))
             for observer in watching:
                 observer(stage, graph, session)
     layout = lay_out(graph, module.donors, module.spare_donors, budget=session.request.options.memory_budget)
@@ -220,17 +238,24 @@ def _compile_graph(parent: Session, graph: Graph, request: Request) -> Callable[
 def compile_module(code: bytes, serialized_product: Sequence[bytes] = ()) -> Executable:
     """Runs the stages only if neither a serialised executable nor the disk cache has what they would make."""
     target, sources = host_target(), source_table(code)
+    stamp = None if observers else artifacts.stamp(code, target)
+    if stamp and (known := artifacts.recall(stamp)):
+        if product := artifacts.find(known.key, serialized_product, target, stamp):
+            return load(product, Origin(code, known.name, known.request, sources, known.key))
     with mlir.opened(code) as parsed:
         attributes = module_attributes(parsed)
-        asked = request(attributes)
+        name, asked = attributes.get("sym_name", "main"), request(attributes)
         key = None if asked.needs_session or observers else artifacts.key(parsed, asked, target)
-        origin = Origin(code, attributes.get("sym_name", "main"), asked, sources, key)
-        if key and (product := artifacts.find(key, serialized_product, target)):
+        origin = Origin(code, name, asked, sources, key)
+        if key and stamp:
+            artifacts.note(stamp, key, attributes)
+        if key and (product := artifacts.find(key, serialized_product, target, stamp)):
             return load(product, origin)
         session = Session(read(parsed, sources, attributes), asked, target)
-    product = artifacts.assemble(plan(session), session.builds)
+    layout = plan(session)
+    product = artifacts.assemble(layout, session.builds)
     if key:
-        artifacts.store(key, product)
+        artifacts.store(key, product, stamp, layout.constants)
     return load(product, origin)
 
 

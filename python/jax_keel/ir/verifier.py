@@ -32,7 +32,7 @@ GLOBAL, LOCAL, READ, INLINED, CANONICAL, NATIVE, ROUNDED, ENCODED, SELECTED, FUS
 
 # The first and the last level at which an op may stand outside a kernel. The first row that names its class holds.
 _LIFETIMES: list[tuple[Any, Level, Level]] = [
-    (ops.Call, READ, READ),
+    (ops.Call, READ, SCHEDULED),
     ((ops.If, ops.Collective), READ, INLINED),
     (ops.Foreign, READ, CANONICAL),
     (ops.Communication, INLINED, ENCODED),
@@ -72,6 +72,8 @@ def _fault(op: Op, defined: set[Value], level: Level, allowed: tuple[type[Op], .
     first, last = next((row[1:] for row in _LIFETIMES if isinstance(op, row[0])), (ORDERED, READ))
     if not (first <= level <= last if allowed is None else isinstance(op, allowed)):
         return f"is a {type(op).__name__}, which cannot be {'here' if allowed else f'at level {level.name}'}"
+    if isinstance(op, ops.Call) and level > READ and (op.has_effect or ops.Call in map(type, op.callee.walk())):
+        return "has stayed a call, though its function has an effect or calls of its own"
     if isinstance(op, ops.Fold) and op.blocks and level < SELECTED:
         return "has blocks before it is selected"
     if isinstance(op, ops.Barrier) and op.operands and level >= ORDERED and allowed is None:

@@ -72,6 +72,18 @@ def counted_loop(w, x):
     return w.let_all(text, [y.type for y in body.results])
 
 
+@step(1.2, nests=True)
+def repeated_block(w, x):
+    """One jitted function, called several times in a row."""
+    states = [*_others(w)[:1], x]
+    types = [y.type for y in states]
+    block = w.define(types, types)
+    calls = "c"
+    for _ in range(w.choice(2, 3)):
+        calls = f"f(*{calls})"
+    return w.let_all(f"(lambda f, c: {calls})(jax.jit({block}), [{', '.join(map(str, states))}])", types)
+
+
 @step(1.5, nests=True, least_rank=1)
 def scan(w, x):
     if x.shape[0] > 17:

@@ -26,6 +26,13 @@ GROUPS = [
     {"passes.fusion.tiny.MIN_RUN_OPS": [1, 3], "passes.fusion.tiny.MAX_RUN_ELEMENTS": [9, 36]},
     {"passes.fusion.tiny.MAX_LOOP_INSTRUCTIONS": [0, 60], "passes.fusion.tiny.MAX_MEDIUM_INSTRUCTIONS": [0]},
     {"passes.fusion.tiny.LEAST_STACKED": [2]},
+    {
+        "passes.canonical.functions.LEAST_CALLS": [2],
+        "passes.canonical.functions.LEAST_OPS_IN_ALL": [0],
+        "passes.canonical.functions.LEAST_OPS": [0],
+        "passes.canonical.functions.FREE_ELEMENTS": [1, 1 << 30, 1 << 30],
+    },
+    {"codegen.families.small_dots.LEAST_STRIPS": [1], "codegen.families.small_dots.MOST_DEPTH": [0, 256, 256]},
     {"passes.simplify.folding.LARGEST": [4, 16]},
     {"analysis.ranges._DEPTH": [1, 3]},
     {"passes.simplify.loops._UNROLLED_TRIPS": [1, 6]},
@@ -96,6 +103,7 @@ FAVOURED = {
     "layer": ["THREAD_CYCLES"],
     "shared_lookup": ["tables"],
     "narrow_weights": ["STREAMED", "loops.products"],
+    "repeated_block": ["canonical.functions"],
     "times_vector": ["encodings"],
 }
 

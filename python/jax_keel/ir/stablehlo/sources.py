@@ -53,9 +53,11 @@ class LazySource(Source):
 
 def called_from(caller: Source, own: Source | None) -> Source:
     """The source of an op of a function, in one call of it."""
+    if own is None:
+        return caller
     if isinstance(caller, LazySource) and isinstance(own, LazySource):
         return LazySource(own.table, caller.path + own.path)
-    return _within(caller, own or Source())
+    return _within(caller, own)
 
 
 def _within(caller: Source, own: Source) -> Source:

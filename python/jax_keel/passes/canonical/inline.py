@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 
 from jax_keel.analysis.hashing import operation
 from jax_keel.ir import ops
@@ -13,9 +13,12 @@ from jax_keel.ir.stablehlo.sources import called_from
 _MERGED = (ops.Map, ops.View, ops.Constant)
 
 
-def inline(graph: Graph, *, merge: bool = True) -> Graph:
-    """With `merge`, a map, a view or a constant that repeats an earlier one is left out."""
-    body = _Body(merge)
+def inline(graph: Graph, *, merge: bool = True, kept: Container[Graph] = ()) -> Graph:
+    """With `merge`, a map, a view or a constant that repeats an earlier one is left out.
+
+    Calls of the functions that are `kept` stay, except within a region.
+    """
+    body = _Body(merge, kept)
     graph.results, graph.ops = body.expand(graph, graph.parameters, None), body.ops
     return graph
 
@@ -23,8 +26,8 @@ def inline(graph: Graph, *, merge: bool = True) -> Graph:
 class _Body:
     """The ops of one region, as they are gathered."""
 
-    def __init__(self, merge: bool) -> None:
-        self.merge = merge
+    def __init__(self, merge: bool, kept: Container[Graph] = ()) -> None:
+        self.merge, self.kept = merge, kept
         self.ops: list[Op] = []
         self.seen: dict[Hashable, Op] = {}
 
@@ -39,7 +42,7 @@ class _Body:
                 if (made := self.seen.get(key)) is None:
                     made = self.seen[key] = self._append(op, operands, caller)
                 results = made.results
-            elif isinstance(op, ops.Call):
+            elif isinstance(op, ops.Call) and op.callee not in self.kept:
                 source = op.source if caller is None else called_from(caller, op.source)
                 results = self.expand(op.callee, operands, source or Source())
             else:
@@ -54,7 +57,8 @@ class _Body:
         else:
             op = op.like(operands)
             op.source = called_from(caller, op.source)
-        if op.regions:
+        # A kernel's region is never edited, so its copies share it.
+        if op.regions and not isinstance(op, ops.Fusion):
             op.regions = [self._region(op, region, caller) for region in op.regions]
         self.ops.append(op)
         return op
