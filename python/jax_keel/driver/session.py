@@ -34,6 +34,7 @@ from jax_keel.ir.verifier import (
     Level,
 )
 from jax_keel.machine.target import Target, host_target
+from jax_keel.passes.attention import fuse_attention
 from jax_keel.passes.canonical import unify
 from jax_keel.passes.canonical.functions import inline_all_but_blocks, splice
 from jax_keel.passes.canonical.inline import inline
@@ -180,6 +181,7 @@ STAGES: list[ModuleStage | Stage] = [
     Stage("sunk_loops", NATIVE, NATIVE, lambda graph, s: mark_sunk_loops(graph)),
     Stage("narrow", NATIVE, NATIVE, lambda graph, s: narrow(graph)),
     Stage("loop_dots", NATIVE, NATIVE, lambda graph, s: defer_loop_dots(graph, s.target)),
+    Stage("attention", NATIVE, NATIVE, lambda graph, s: graph if is_small(graph) else fuse_attention(graph)),
     Stage("slabs", NATIVE, NATIVE, lambda graph, s: slabs(graph)),
     Stage("multiply_adds", NATIVE, ROUNDED, lambda graph, s: join_multiply_adds(graph, s.target)),
     Stage("scan_outputs", ROUNDED, ROUNDED, lambda graph, s: blank_scan_outputs(graph)),

@@ -40,7 +40,7 @@ _LIFETIMES: list[tuple[Any, Level, Level]] = [
     (ops.Dot, READ, ENCODED),
     (ops.Contraction, SELECTED, SELECTED),
     (ops.FUSABLE, READ, SELECTED),
-    (ops.Fusion, ROUNDED, ORDERED),
+    (ops.Fusion, NATIVE, ORDERED),
     (ops.Alias, SELECTED, ORDERED),
     ((ops.Callback, ops.Fallback), NATIVE, ORDERED),
     ((ops.Constant, ops.While, ops.Case, ops.Barrier, ops.CustomCall, ops.Probe), READ, ORDERED),
@@ -74,7 +74,7 @@ def _fault(op: Op, defined: set[Value], level: Level, allowed: tuple[type[Op], .
         return f"is a {type(op).__name__}, which cannot be {'here' if allowed else f'at level {level.name}'}"
     if isinstance(op, ops.Call) and level > READ and (op.has_effect or ops.Call in map(type, op.callee.walk())):
         return "has stayed a call, though its function has an effect or calls of its own"
-    if isinstance(op, ops.Fold) and op.blocks and level < SELECTED:
+    if isinstance(op, ops.Fold) and op.blocks and level < SELECTED and allowed is None:
         return "has blocks before it is selected"
     if isinstance(op, ops.Barrier) and op.operands and level >= ORDERED and allowed is None:
         return "still has operands, though the order is settled"

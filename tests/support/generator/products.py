@@ -95,6 +95,27 @@ def attention(w, x):
     return w.let(f"lax.dot_general({scores}, {w.like(*q.type)}, (([{w.choice(1, 2)}], [1]), ([0], [0])))", q)
 
 
+@step(0.8)
+def softmax_attention(w, x):
+    """With a mask, and now and then a gradient. Other steps may change the scores or read the weights."""
+    batch, rows, keys, depth = w.choice(1, 2, 3), w.choice(1, 7, 12, 20), w.choice(5, 16, 33, 48), w.choice(1, 3, 8, 17)
+    q, shape = w.fit(x, (batch, rows, depth), w.floating(x).dtype), (batch, rows, keys)
+    k, v = (w.like((batch, keys, n), q.dtype) for n in (depth, w.choice(1, 4, 24)))
+    mask = f"{w.choice('', '~')}jnp.tri({rows}, {keys}, {w.choice(-2, 0, 9)}, bool)"
+    fill = f"jnp.asarray({w.choice('-1e4', '-3e4', '-jnp.inf', '-2.0')}, '{q.dtype}')"
+    masked = w.choice("{}", f"jnp.where({mask}, {{}}, {fill})", f"{{}} + jnp.where({mask}, 0, {fill})").format
+    if w.chance(0.4):
+        loss = f"lambda q, k, v: ((jax.nn.softmax({masked('q @ k.mT / 16')}) @ v) ** {w.choice(1, 2)}).sum()"
+        return w.let_all(f"jax.grad({loss}, (0, 1, 2))({q}, {k}, {v})", [y.type for y in (q, k, v)])
+    scores = w.let(f"{q} @ {k}.mT / 16", q, shape=shape)
+    if w.chance(0.4):
+        scores = w.fit(w.choice(arithmetic.unary, arithmetic.binary, arithmetic.select)(w, scores), shape, q.dtype)
+    weights = w.let(f"jax.nn.softmax({masked(scores)})", scores)
+    if w.chance(0.2):
+        w.visible.append(w.choice(scores, weights))
+    return w.let(f"{weights} @ {v}", q, shape=(batch, rows, v.shape[2]))
+
+
 @step(1.5)
 def convolve(w, x):
     x = w.floating(x)

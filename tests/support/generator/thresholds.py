@@ -38,6 +38,18 @@ GROUPS = [
     {"passes.simplify.loops._UNROLLED_TRIPS": [1, 6]},
     {"passes.loops.hoisting._KEPT_CHEAP_BYTES": [0], "passes.loops.hoisting._KEPT_COSTLY_BYTES": [0, 1 << 24]},
     {
+        "passes.attention.LEAST_ROWS": [1],
+        "passes.attention.LEAST_KEYS": [2],
+        "passes.attention.LEAST_SCORES": [1],
+        "passes.attention.regions.LEAST_PART_ROWS": [2, 128],
+        "passes.attention.regions.MAX_INLINED_DEPTH": [2, 12, 12],
+        "passes.attention.chains.MAX_OPS": [9, 160, 160],
+        "codegen.families.attention.blocks.MOST_ROWS": [6, 48],
+        "codegen.families.attention.products.KEY_STEPS": [32, 256],
+        "codegen.families.attention.skipping.LEAST_PANELS": [2],
+        "codegen.families.attention.sweeps.RUN_PANELS": [1, 16],
+    },
+    {
         "passes.loops.slabs.SLAB_BYTES": [64, 256],
         "passes.loops.slabs.LEAST_ROWS": [1, 4],
         "passes.loops.slabs.MAX_SPAN": [4, 256, 256],
@@ -104,6 +116,7 @@ FAVOURED = {
     "shared_lookup": ["tables"],
     "narrow_weights": ["STREAMED", "loops.products"],
     "repeated_block": ["canonical.functions"],
+    "softmax_attention": ["passes.attention", "SMALL_OPS"],
     "times_vector": ["encodings"],
 }
 

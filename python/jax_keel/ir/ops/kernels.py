@@ -13,7 +13,7 @@ from jax_keel.ir.ops.maps import Map
 from jax_keel.ir.ops.sources import Iota
 from jax_keel.ir.ops.views import View
 
-Family = Literal["blank", "contraction", "cumulative", "nest", "registers", "scatter", "sort"]
+Family = Literal["attention", "blank", "contraction", "cumulative", "nest", "registers", "scatter", "sort"]
 
 # The ops whose loops a kernel runs, and all that a kernel can hold.
 STRUCTURED = (Combining, Sort, DynamicUpdateSlice)
