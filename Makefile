@@ -1,6 +1,8 @@
 # `make demo` and `make test` need only Python 3.11 or later and a C++20 compiler. They set up the rest in $(VENV).
 PYTHON ?= python3
 VENV ?= .venv
+# The environment of the engines that `make versus` compares with.
+PEERS ?= .venv-peers
 # More requirements for a new environment, such as jax==0.10.2.
 PINS ?=
 PYTEST_FLAGS ?= -q -n auto --dist loadfile
@@ -21,7 +23,7 @@ CMAKE = PATH="$(TOOLS):$$PATH" cmake
 CONFIGURE = -G Ninja -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE=$(shell command -v $(PYTHON)) --log-level=WARNING \
 	$(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache)
 
-.PHONY: demo test jax-suite harnesses fuzz fuzz-loader bench develop lint format cpp-test bazel-test packages clean native native-unlocked sanitized
+.PHONY: demo test jax-suite harnesses fuzz fuzz-loader bench versus peers develop lint format cpp-test bazel-test packages clean native native-unlocked sanitized
 
 demo: develop
 	JAX_KEEL_FALLBACK=error $(BIN)/python examples/train_digits.py
@@ -55,6 +57,18 @@ bench: develop
 	$(BIN)/python benchmarks/sink.py
 	$(BIN)/python benchmarks/ffi_call.py
 	$(BIN)/python benchmarks/compile_cost.py installed memory growth
+
+# Pretrained models beside PyTorch, ONNX Runtime and OpenVINO. The first run downloads about 600 MB of models.
+versus: develop peers
+	$(BIN)/python benchmarks/versus.py $(PEERS)/bin/python $(VERSUS_FLAGS)
+
+peers: $(PEERS)/installed
+
+# PyPI's PyTorch for Linux brings several GB of CUDA. For its CPU build, add PyTorch's own index to PEERS_PIP_FLAGS.
+$(PEERS)/installed: benchmarks/requirements-peers.txt
+	test -x $(PEERS)/bin/python || $(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/python -m pip install -q $(PEERS_PIP_FLAGS) -r $<
+	@touch $@
 
 develop: $(VENV)/installed
 	@$(MAKE) --no-print-directory native PYTHON=$(BIN)/python
