@@ -195,11 +195,17 @@ void pjrt::define_buffers(Table& table) {
       args.event = make_event(outcome);
     }
   });
-  table.define([](Buffer_UnsafePointer& args) { args.buffer_pointer = address_of(*args.buffer); });
+  table.define([](Buffer_UnsafePointer& args) {
+    // Nobody says when this address is no longer used.
+    args.buffer->share()->copies.expose();
+    args.buffer_pointer = address_of(*args.buffer);
+  });
   table.define([](Buffer_IncreaseExternalReferenceCount& args) {
     // jaxlib never gives the reference back if asking for the address fails, so this fails first.
     std::shared_ptr<Storage> storage = args.buffer->share();
     storage->check();
+    // DLPack's views can be written, and cannot be told from NumPy's here.
+    storage->copies.expose();
     const std::lock_guard lock(args.buffer->mutex);
     args.buffer->viewed = std::move(storage);
     ++args.buffer->views;
@@ -207,6 +213,7 @@ void pjrt::define_buffers(Table& table) {
   table.define([](Buffer_DecreaseExternalReferenceCount& args) {
     std::shared_ptr<Storage> last;
     const std::lock_guard lock(args.buffer->mutex);
+    if (args.buffer->viewed) args.buffer->viewed->copies.conceal();
     if (--args.buffer->views == 0) last = std::move(args.buffer->viewed);
   });
   table.define([](Buffer_OpaqueDeviceMemoryDataPointer& args) { args.device_memory_ptr = address_of(*args.buffer); });

@@ -8,6 +8,7 @@
 
 #include "plugin/client.h"
 #include "plugin/event.h"
+#include "xla_ffi/runtime/packed_copies.h"
 #include "xla_ffi/runtime/program.h"
 
 namespace keel {
@@ -30,6 +31,8 @@ struct Storage {
   std::shared_ptr<Outcome> written;
   // For borrowed bytes: tells their owner that we are done with them.
   std::shared_ptr<Outcome> returned;
+  // Not for borrowed bytes, which their owner may write.
+  PackedCopies copies;
 };
 
 // Where a queued launch that never starts leaves the storage that was donated to it.

@@ -7,6 +7,7 @@
 #include "plugin/keyboard.h"
 #include "plugin/python.h"
 #include "xla_ffi/runtime/interrupt.h"
+#include "xla_ffi/runtime/packed_copies.h"
 #include "xla_ffi/runtime/system.h"
 #include "xla_ffi/runtime/thread_pool.h"
 
@@ -131,8 +132,11 @@ Error to_error(py::error_already_set& exception) {
 
 PYBIND11_MODULE(_native, module) {
   using namespace keel;
-  const py::object threads = py::module_::import("jax_keel.config").attr("settings")().attr("threads");
-  if (!threads.is_none()) set_thread_count(threads.cast<int>());
+  const py::object settings = py::module_::import("jax_keel.config").attr("settings")();
+  if (const py::object threads = settings.attr("threads"); !threads.is_none()) set_thread_count(threads.cast<int>());
+  if (const py::object limit = settings.attr("packed_weights"); !limit.is_none()) {
+    PackedCopies::set_limit(std::min(limit.cast<double>(), 0x1p60));
+  }
   host().unlocked = run_unlocked;
   set_interrupt_source(arm_keyboard_interrupt);
   py::register_local_exception_translator(translate);

@@ -143,6 +143,7 @@ void Submission::run() {
   std::vector<void*> addresses;
   std::vector<Binding> bindings;
   addresses.reserve(storages_.size());
+  std::vector<PackedCopies*> copies(program_.packs_arguments ? devices_.size() * argument_count : 0);
   for (size_t device = 0; device < devices_.size(); ++device) {
     const auto ports = ports_of(device);
     Allocator& allocator = *devices_[device]->allocator;
@@ -159,6 +160,14 @@ void Submission::run() {
       addresses.push_back(result.data);
     }
     bindings.push_back({std::span(addresses).last(port_count), &allocator, devices_[device]->id});
+    if (copies.empty()) continue;
+    const std::span own = std::span(copies).subspan(device * argument_count, argument_count);
+    std::ranges::transform(ports.first(argument_count), own.begin(),
+                           [](const auto& argument) { return argument->returned ? nullptr : &argument->copies; });
+    for (const Port& result : program_.results) {
+      if (result.donor >= 0) own[result.donor] = nullptr;
+    }
+    bindings.back().copies = own;
   }
 
   const Clock::time_point start = Clock::now();

@@ -1,7 +1,9 @@
 """Register tiles give NumPy's products for every layout, tail and fused neighbour, and stay inside their buffers."""
 
 import dataclasses
+from functools import partial
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -9,16 +11,16 @@ from jax_keel.codegen import isa
 from jax_keel.codegen.families import contraction
 from jax_keel.codegen.families.contraction import problem, tiling
 from jax_keel.codegen.families.contraction.blocks import Blocks
-from jax_keel.codegen.isa import table, x86
+from jax_keel.codegen.isa import x86
 from jax_keel.codegen.lowering import Lowering
-from jax_keel.codegen.types import F32, U32
+from jax_keel.codegen.types import F32, I32, U32
 from jax_keel.driver import builds
 from jax_keel.ir import dtypes, ops
 from jax_keel.ir.editing import take_over
 from jax_keel.ir.graph import types_of
 from jax_keel.machine import target as targets
 from jax_keel.passes.select import write_accumulators
-from support.kernels import run_kernel
+from support.kernels import Guarded, run_kernel
 
 HOST = targets.host_target()
 WIDE = dataclasses.replace(HOST, vector_bytes=64, vector_registers=32, cheap_masks=True)
@@ -212,22 +214,85 @@ def test_bfloat16_is_taken_in_pairs_where_the_cpu_can(axes, depth, monkeypatch):
     check(function, arrays, x @ y, target=WIDE, exhaustive=depth == 70)
 
 
-@pytest.mark.parametrize("transposed", [False, True])
-def test_a_new_instruction_is_one_more_row(transposed, monkeypatch):
-    emitted = []
+def emulated_byte_products(signs, b, left, right, total):
+    factors = [x.bitcast(I32 if is_signed else U32) for x, is_signed in zip((left, right), signs)]
+    for shift in (0, 8, 16, 24):
+        x, y = ((factor << shift >> 24).bitcast(total.type) for factor in factors)
+        total += x * y
+    return total
 
-    def four_products(b, left, right, total):
-        emitted.append(total)
-        return sum(((left << k >> 24) * (right << k >> 24) for k in (0, 8, 16, 24)), total)
 
-    add_row(monkeypatch, table.MicroKernel((dtypes.I8, dtypes.I8), dtypes.I32, four_products, depth_group=4))
-    x, y = integers(21, 72, dtype=np.int8) * 31, integers(72, 35, dtype=np.int8) * 29
+def check_integers(left, right, axes, target=HOST, result=dtypes.I32):
+    """Each type's whole range, and its ends side by side, which would saturate a narrow sum."""
+    rng, arrays = np.random.default_rng(0), []
+    for dtype, shape in ((left, (21, 72)), (right, (72, 35))):
+        limits = ml_dtypes.iinfo(dtype.numpy)
+        arrays.append(rng.integers(limits.min, limits.max + 1, shape))
+        arrays[-1][:4, :4] = limits.min or limits.max
+    x, y = arrays
 
     def function(x, y):
-        return ops.dot_general(x, y, ([1], [int(transposed)]), dtype=dtypes.I32)
+        x, y = (z if left is right else ops.convert(z, result) for z in (x, y))
+        return ops.dot_general(x, y, ([axes[0]], [axes[1]]), dtype=result)
 
-    check(function, [x, y.T.copy() if transposed else y], x.astype(np.int32) @ y, exhaustive=True)
-    assert emitted
+    arrays = [(x if axes[0] else x.T).astype(left.numpy, "C"), (y.T if axes[1] else y).astype(right.numpy, "C")]
+    check(function, arrays, (x @ y).astype(result.numpy), target=target)
+    fusion = fusion_of(function, arrays)
+    return next(problem.pose(fusion.lead, Lowering(fusion.regions[0]), target)).micro_kernel
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "axes", "result"),
+    [
+        (dtypes.I8, dtypes.I8, (1, 0), dtypes.I32),
+        (dtypes.I8, dtypes.I8, (0, 1), dtypes.I32),
+        (dtypes.U8, dtypes.I8, (1, 1), dtypes.I32),
+        (dtypes.U8, dtypes.U8, (1, 0), dtypes.U32),
+        (dtypes.I16, dtypes.I16, (1, 1), dtypes.I32),
+        (dtypes.I16, dtypes.I4, (1, 1), dtypes.I32),
+        (dtypes.U16, dtypes.I8, (1, 0), dtypes.I32),
+    ],
+)
+def test_small_integers_use_the_cpus_own_products_exactly(left, right, axes, result):
+    row = check_integers(left, right, axes, result=result)
+    assert HOST.architecture != "x86_64" or (row.depth_group > 1) == (left is not dtypes.U16)
+
+
+@pytest.mark.parametrize("target", [targets.AVX_VNNI, targets.NEON_DOT], ids=["vnni", "arm"])
+@pytest.mark.parametrize("right", [dtypes.I8, dtypes.U8])
+@pytest.mark.parametrize("left", [dtypes.I8, dtypes.U8])
+def test_rows_of_four_bytes_are_exact_with_their_instruction_emulated(left, right, target, monkeypatch):
+    row = isa.best(target, (left, right), dtypes.I32, 72)
+    emit = partial(emulated_byte_products, ((left is dtypes.I8) != row.flips_left, right is dtypes.I8))
+    add_row(monkeypatch, row := row._replace(emit=emit, features=(), vector_bytes=None, cycles=0.1))
+    assert check_integers(left, right, (1, int(target is targets.NEON_DOT))) is row and row.depth_group == 4
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(40, 301, 233), (150, 1100, 140)])
+def test_a_kept_copy_of_the_weights_stands_in_for_them(rows, depth, columns, transposed):
+    rng = np.random.default_rng(0)
+    x, y = rng.standard_normal((rows, depth), np.float32), rng.standard_normal((depth, columns), np.float32)
+    arrays = [x, y.T.copy() if transposed else y]
+    fusion = fusion_of(lambda x, y: ops.dot_general(x, y, ([1], [int(transposed)])), arrays)
+    posed = next(problem.pose(fusion.lead, Lowering(fusion.regions[0]), HOST))
+    # Several chunks share each block.
+    cut = dataclasses.replace(tiling.choose([posed], HOST), rows=24)
+    kernel, types = Blocks(cut, fusion.regions[0], fusion.lead, HOST).kernel(), types_of(fusion.results)
+    copy, (plain,) = Guarded(np.uint8, (kernel.packed.nbytes,)), run_kernel(kernel, arrays, types)
+    np.testing.assert_allclose(plain, x @ y, atol=1e-3)
+    np.testing.assert_array_equal(run_kernel(kernel, arrays, types, to_fill=copy)[0], plain)
+    np.testing.assert_array_equal(run_kernel(kernel, [x, np.zeros_like(arrays[1])], types, filled=copy)[0], plain)
+
+
+@pytest.mark.parametrize(
+    ("rows", "dtype", "columns"),
+    [(40, np.float32, 100), (600, np.float32, 1000), (40, np.int8, 1000)],
+    ids=["small", "many rows", "narrow"],
+)
+def test_no_copy_is_kept_that_gains_little_or_is_wider(rows, dtype, columns):
+    arrays = [integers(rows, 600), integers(600, columns, dtype=dtype)]
+    assert not contraction.schedule(fusion_of(lambda x, y: matmul(x, ops.convert(y, x.dtype)), arrays), HOST).packed
 
 
 def test_gathered_narrow_floats_are_packed():

@@ -14,7 +14,7 @@ from jax_keel.ir.dtypes import BF16, F16, F32, F64
 from jax_keel.machine.target import AVX512, AVX512_BF16, NEON, SSE2, TARGETS
 
 ROWS = {
-    f"{name}-{row.operands[0]}-{row.accumulator}": (name, row)
+    f"{name}-{row.operands[0]}-{row.operands[1]}-{'-'.join(row.features)}": (name, row)
     for name, table in isa.ISAS.items()
     for row in table.micro_kernels
 }
@@ -30,7 +30,9 @@ def test_each_row_is_chosen_by_some_target_and_builds_there(architecture, row):
         code = micro.multiply(target, row, tiling.choose_tile(row, 96, 256, target)[0])
         assert not [x for name, x in INTRINSICS.items() if name != architecture and x in code.definition]
         text = builds.assembly([code], target)
-        assert re.search(r"\t(v?p?mul|vfmadd|vdp|f?mla)", text) and not re.search(r"\t(call|bl\t)", text)
+        assert re.search(r"\t(\{vex\}\t)?(v?p?mul|vfmadd|vp?dp|v?pmadd|f?mla|[su]dot)", text) and not re.search(
+            r"\t(call|bl\t)", text
+        )
 
 
 @pytest.mark.parametrize(

@@ -32,10 +32,10 @@ class Guarded:
         self.array = inner[usable - size :].view(dtype).reshape(shape)
 
 
-def run_kernel(kernel, inputs, output_types, target=None):
+def run_kernel(kernel, inputs, output_types, target=None, filled=None, to_fill=None):
     """`output_types` are (dtype, shape) pairs, with Keel's or NumPy's dtypes. The inputs are left as they were.
 
-    Chunks run in several ranges, last first. Outputs and scratch start as junk.
+    Chunks run in several ranges, last first. Outputs and scratch start as junk. A packed copy is `Guarded`.
     """
     built = builds.build([kernel], target or host_target())
     inputs = [np.asarray(array) for array in inputs]
@@ -49,7 +49,8 @@ def run_kernel(kernel, inputs, output_types, target=None):
     scratch = Guarded(np.uint8, (-(-kernel.scratch_bytes // 64) * 64,))
     extents = Guarded(np.int64, (len(kernel.extents),))
     extents.array[:] = kernel.extents
-    table = np.array([buffer.address for buffer in operands + results], np.uint64)
+    packed = [copy.address if copy else 0 for copy in (filled, to_fill)]
+    table = np.array([buffer.address for buffer in operands + results] + packed, np.uint64)
     cancel = np.zeros(1, np.int32)
 
     function = _SIGNATURE(built.addresses[0])

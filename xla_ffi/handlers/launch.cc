@@ -18,10 +18,19 @@ using Kernel = void (*)(void* const* buffers, const int64_t* extents, int64_t be
                         const CancelFlag* cancel);
 
 // The loader writes this one attribute, an int64 array, and lets nothing else call the handler. So nothing is checked.
-enum Field { kAddressSlot, kChunks, kGrain, kScratchBytes, kExtents };
+enum Field { kAddressSlot, kChunks, kGrain, kScratchBytes, kPackedArgument, kPackedKey, kPackedBytes, kExtents };
+// After its operands, a kernel gets a packed copy to read and one to fill. At least one of them is null.
+constexpr size_t kPackedBuffers = 2;
 
 std::atomic<uint64_t> launches_with_scratch = 0;
 thread_local uint64_t scratch_serial = 0;
+
+std::shared_ptr<PackedCopies::Copy> packed_copy(const Instance& instance, const int64_t* fields) {
+  const Binding& binding = *instance.binding;
+  PackedCopies* copies = binding.copies.empty() ? nullptr : binding.copies[fields[kPackedArgument]];
+  return copies ? copies->borrow(fields[kPackedKey], fields[kPackedBytes], run_id(instance), *binding.allocator)
+                : nullptr;
+}
 
 [[gnu::always_inline]] inline void launch_on(XLA_FFI_CallFrame& frame, void** buffers) {
   const int64_t inputs = frame.args.size, outputs = frame.rets.size;
@@ -29,6 +38,9 @@ thread_local uint64_t scratch_serial = 0;
   for (int64_t i = 0; i < outputs; ++i) buffers[inputs + i] = static_cast<XLA_FFI_Buffer*>(frame.rets.rets[i])->data;
   const auto* fields = static_cast<const int64_t*>(static_cast<XLA_FFI_Array*>(frame.attrs.attrs[0])->data);
   const CancelFlag* cancel = Frame::of(&frame).next.instance->cancel;
+  const auto copy = fields[kPackedArgument] < 0 ? nullptr : packed_copy(*Frame::of(&frame).next.instance, fields);
+  buffers[inputs + outputs] = buffers[inputs + outputs + 1] = nullptr;
+  if (copy) buffers[inputs + outputs + !copy->is_filled] = copy->block.data();
   const std::atomic_ref address(*reinterpret_cast<uintptr_t*>(fields[kAddressSlot]));
   const auto kernel = reinterpret_cast<Kernel>(address.load(std::memory_order_acquire));
   const uint64_t serial = fields[kScratchBytes] ? ++launches_with_scratch : 0;
@@ -43,11 +55,12 @@ thread_local uint64_t scratch_serial = 0;
     }
     kernel(buffers, fields + kExtents, begin, end, scratch.data(), cancel);
   });
+  if (copy) copy->is_filled = true;
 }
 
 void launch(const Call& call) {
   constexpr size_t kUsualBuffers = 128;
-  if (const size_t count = call.inputs() + call.outputs(); count > kUsualBuffers) {
+  if (const size_t count = call.inputs() + call.outputs() + kPackedBuffers; count > kUsualBuffers) {
     return launch_on(*call.frame(), std::vector<void*>(count).data());
   }
   void* buffers[kUsualBuffers];

@@ -13,6 +13,7 @@
 #include <thread>
 
 #include "xla_ffi/runtime/error.h"
+#include "xla_ffi/runtime/packed_copies.h"
 #include "xla_ffi/runtime/system.h"
 #include "xla_ffi/runtime/thread_pool.h"
 #include "xla_ffi/runtime/tuning.h"
@@ -131,6 +132,11 @@ Block Allocator::allocate(size_t bytes) {
   };
   const size_t limit = std::min<size_t>(usable_memory(), size_t{1} << 50);
   std::unique_lock lock(free_list_mutex());
+  if (bytes <= limit && total_bytes_in_use + bytes > limit) {
+    lock.unlock();
+    PackedCopies::drop_all();
+    lock.lock();
+  }
   const size_t in_use = total_bytes_in_use;
   if (bytes > limit || in_use + bytes > limit) throw refuse(in_use);
   const size_t size_class = class_of(bytes), capacity = capacity_of(size_class);
@@ -145,6 +151,7 @@ Block Allocator::allocate(size_t bytes) {
     lock.unlock();
     give_back(doomed);
     if (!(block.data_ = obtain(bytes, capacity))) {
+      PackedCopies::drop_all();
       trim_all();
       if (!(block.data_ = obtain(bytes, capacity))) throw refuse(in_use);
     }
@@ -210,6 +217,8 @@ bool Allocator::trim_before(uint32_t period) {
   give_back(doomed);
   return any_kept;
 }
+
+size_t Allocator::bytes_in_use() { return total_bytes_in_use; }
 
 void Allocator::trim_all() { trim_before(UINT32_MAX); }
 

@@ -57,6 +57,8 @@ class Allocator {
   Block allocate(size_t bytes);
   Statistics statistics() const;
   void reset_peaks();
+  // By all allocators. Needs the free-list mutex.
+  static size_t bytes_in_use();
   // Gives every kept block back to the system.
   static void trim_all();
 

@@ -170,6 +170,7 @@ void prepare(Instance& instance, const Binding& binding) {
   alignas(kAlignment) static std::byte nowhere[kAlignment];
   if (program.arena_bytes) instance.arena = allocate_for(program, *binding.allocator, program.arena_bytes);
   instance.bind(binding.ports, program.arena_bytes ? instance.arena.data() : nowhere);
+  instance.binding = &binding;
   instance.ordinal = binding.ordinal;
   instance.finished = false;
   for (size_t index = 0; index < program.results.size(); ++index) {

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "xla_ffi/runtime/handler.h"
+#include "xla_ffi/runtime/packed_copies.h"
 #include "xla_ffi/runtime/program.h"
 #include "xla_ffi/runtime/system.h"
 
@@ -23,6 +24,8 @@ struct Binding {
   int ordinal = 0;
   // For a launch that is part of one of XLA's: what handlers are told of that.
   int64_t run_id = 0;
+  // Empty, or for each argument its packed copies, or null if its bytes may change.
+  std::span<PackedCopies* const> copies = {};
 };
 
 // Hears of every call that a launch has made, on the thread that made it.

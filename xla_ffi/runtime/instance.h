@@ -15,6 +15,7 @@
 
 namespace keel {
 
+struct Binding;
 struct Launch;
 class SwapFile;
 class UserCall;
@@ -72,6 +73,7 @@ struct Instance {
 
   // These belong to the launch that has borrowed it.
   Launch* launch = nullptr;
+  const Binding* binding = nullptr;
   const std::atomic<int32_t>* cancel = nullptr;
   Block arena;
   std::shared_ptr<SwapFile> swap_file;

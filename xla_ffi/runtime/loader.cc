@@ -19,7 +19,7 @@ constexpr int kMaxDepth = 400;
 constexpr int64_t kMaxBytes = int64_t{1} << 60;
 
 enum Space { kArgument, kResult, kConstant, kArena };
-enum Tag { kLaunch, kCall, kCopy, kWhile, kRepeat, kCase };
+enum Tag { kLaunch, kCall, kCopy, kWhile, kRepeat, kCase, kPackingLaunch };
 
 void require(bool condition, const char* complaint) {
   if (!condition) throw Error(Code::kInvalidArgument, std::string("The program is malformed: ") + complaint + ".");
@@ -161,12 +161,16 @@ class Loader {
   }
 
   // The one attribute of handlers/launch.cc.
-  void launch_attribute(Attributes& into, Task& task) {
+  void launch_attribute(Attributes& into, Task& task, bool packs) {
     const std::vector<uintptr_t>& kernels = program_.imports.kernels;
     std::vector<int64_t> words = {reinterpret_cast<int64_t>(&kernels[below(kernels.size(), "a kernel is unknown")])};
     const int64_t chunks = words.emplace_back(below(kMaxBytes, "a chunk count is out of range"));
     const int64_t grain = words.emplace_back(std::max<int64_t>(below(INT64_MAX, "a grain is out of range"), 1));
     const size_t scratch = words.emplace_back(below(int64_t{1} << 48, "worker scratch is too large"));
+    words.push_back(packs ? below(program_.arguments.size(), "a packed copy is of no argument") : -1);
+    words.push_back(packs ? word() : 0);
+    words.push_back(packs ? below(kMaxBytes, "a packed copy is too large") : 0);
+    program_.packs_arguments |= packs;
     for (size_t n = count(); n > 0; --n) words.push_back(word());
     into.add_array("launch", XLA_FFI_DataType_S64, {reinterpret_cast<const char*>(words.data()), words.size() * 8});
     task.is_shareable = chunks > grain && thread_count() > 1;
@@ -184,9 +188,9 @@ class Loader {
     for (size_t n = call.outputs = count(); n > 0; --n) operand(true);
     Attributes& own = program_.attributes.emplace_back();
     call.attributes = &own;
-    if (tag == kLaunch) {
+    if (tag == kLaunch || tag == kPackingLaunch) {
       call.handler = launch;
-      launch_attribute(own, task);
+      launch_attribute(own, task, tag == kPackingLaunch);
     } else if (tag == kCopy) {
       call.handler = copy;
       const Operand* both = program_.operands.data() + call.first_operand;
@@ -212,7 +216,7 @@ class Loader {
     std::vector<Task> tasks;
     for (size_t position = 0, size = count(); position < size; ++position) {
       Task& task = tasks.emplace_back();
-      const int64_t tag = below(kCase + 1, "a kind of task is unknown");
+      const int64_t tag = below(kPackingLaunch + 1, "a kind of task is unknown");
       task.stream = below(UINT32_MAX, "a stream is out of range");
       const uint32_t site = below(UINT32_MAX, "a site is out of range");
       for (size_t n = count(); n > 0; --n) task.waits.push_back(below(position, "a task waits for a later one"));

@@ -96,6 +96,8 @@ struct Program : std::enable_shared_from_this<Program> {
   // Whether it calls a handler with a closure, such as a Python function.
   bool calls_host = false;
   bool calls_users = false;
+  // Whether a kernel can use a packed copy of an argument.
+  bool packs_arguments = false;
   mutable std::atomic<bool> has_run = false;
 
   std::vector<int64_t> dimensions;

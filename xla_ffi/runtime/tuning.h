@@ -47,6 +47,12 @@ inline constexpr size_t kCacheSlackBytes = 32 << 20;
 // Each thread keeps scratch up to this size for good.
 inline constexpr size_t kKeptScratchBytes = 4 << 20;
 
+// packed_copies.h. Copies take at most one part in this many of the usable memory, and none is made while more than one
+// part in so many is in use.
+inline constexpr size_t kPackedPart = 4, kPackingPart = 2;
+// An array that one launch reads this often is a loop's invariant, and repays its copy in that launch.
+inline constexpr int kSightsInOneLaunch = 4;
+
 // One core copies this in about 10 us, which is worth sharing.
 inline constexpr size_t kCopyGrainBytes = 128 << 10;
 

@@ -9,6 +9,7 @@ import math
 from typing import NamedTuple
 
 from jax_keel.ir import ops
+from jax_keel.ir.dtypes import BOOL, DType
 from jax_keel.ir.graph import PARAMETER, Op, Value
 
 # The most ops that unpack, widen and scale an element.
@@ -44,6 +45,16 @@ def storage(x: Value) -> Storage:
     found = _Trace(x, 0, source)
     is_computed = isinstance(maker, (ops.Map, ops.View, ops.Iota)) and not isinstance(maker, ops.Pack)
     return Storage(found.minor, found.nbytes, is_computed=is_computed)
+
+
+def integer_type(x: Value) -> DType:
+    """That of the integers which were converted to make `x`, if they have its low 32 bits. A sum needs no others."""
+    while isinstance(x.producer, (ops.StridedView, ops.DynamicSlice)):
+        x = x.producer.operand
+    if x.dtype.is_integer and x.dtype.bits == 32 and isinstance(x.producer, ops.Convert):
+        source = x.producer.operand.dtype
+        return source if source is BOOL or (source.is_integer and source.bits < 32) else x.dtype
+    return x.dtype
 
 
 def _is_plain_view(op: Op) -> bool:

@@ -14,6 +14,8 @@ from jax_keel.machine.target import Target
 
 # Fewer multiplications than this, in all and in each matrix product of a batch, do not repay the tables and calls.
 _LEAST_PRODUCTS, _LEAST_PRODUCTS_EACH = 4096, 1024
+# With more rows than this, fetching and packing the other operand is a very small part of a product.
+WEIGHT_ROWS = 512
 # A matrix is streamed if it has more elements than this, and no more rows than this multiply it.
 STREAMED_ELEMENTS = 1 << 16
 STREAMED_ROWS_ACROSS, STREAMED_ROWS_ALONG = 8, 32
@@ -22,6 +24,11 @@ STREAMED_ROWS_ACROSS, STREAMED_ROWS_ALONG = 8, 32
 STREAMED_RUN_ACROSS, STREAMED_RUN_ALONG, STREAMED_LINES = 32, 128, 64
 # Along the depth, a lane sums a whole line, and each worker holds all the rows.
 _STREAMED_ROW_ELEMENTS = 1 << 17
+
+
+def usual_vectors(target: Target) -> int:
+    """Along the columns of a tile, unless a shape asks for another."""
+    return target.vector_registers // 8
 
 
 def _has_tiles(dot: ops.Product) -> bool:

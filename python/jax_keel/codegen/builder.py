@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 
 from jax_keel.codegen.llvm.instructions import Block, Instructions, Reg
 from jax_keel.codegen.llvm.spelling import digest, spell
-from jax_keel.codegen.types import I8, I64, POINTER, Type
+from jax_keel.codegen.types import BOOL, I8, I64, POINTER, Type
 from jax_keel.ir.kernel import Code, Kernel
 from jax_keel.machine.splitting import round_up
 from jax_keel.machine.target import ALIGNMENT, Target
@@ -240,6 +240,11 @@ class KernelBuilder(Builder):
 
     def buffer(self, position: int) -> Reg:
         return self._argument(self._buffers, POINTER, position)
+
+    def has_buffer(self, position: int) -> Reg:
+        """Whether it is not null."""
+        pointer = self.buffer(position)
+        return self.pure(f"icmp ne {pointer}, null", BOOL, 1, (pointer,))
 
     def extent(self, value: int) -> Reg:
         """A size, stride or offset that follows from the shapes, as an I64."""

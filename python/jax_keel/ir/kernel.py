@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from jax_keel.machine import splitting
 
@@ -16,6 +17,14 @@ class Code:
     # Of the intrinsics and other functions that it calls.
     declarations: frozenset[str]
     callees: tuple[Code, ...] = ()
+
+
+class Packed(NamedTuple):
+    """A copy of an operand in the kernel's own order. Equal keys mean equal copies of equal arrays."""
+
+    operand: int
+    key: int
+    nbytes: int
 
 
 @dataclass(frozen=True)
@@ -42,6 +51,9 @@ class Kernel:
     flops: int = 0
     # It holds a loop of unknown length, and so may be ended by the cancel flag.
     is_cancellable: bool = False
+    # Two more buffers follow the results: this copy if the runtime has one, or else room that the chunks must fill with
+    # it, if the runtime wants one. Each may be null.
+    packed: Packed | None = None
 
     @property
     def grain(self) -> int:

@@ -19,6 +19,8 @@ class Target:
     has_fma: bool = True
     # Masked loads and stores cost no more than plain ones, so a loop needs no separate tail.
     cheap_masks: bool = False
+    # A dot of 8-bit integers has an instruction of its own if this divides its depth. Zero if it never has.
+    byte_dot_depth: int = 0
     # The smallest caches found in each class of CPU. They are not probed, because blocking decides the
     # order of sums, and results must not depend on which core a process starts on.
     l1_bytes: int = 32 << 10
@@ -33,14 +35,17 @@ _AVX512_FEATURES = (*_AVX2_FEATURES, "avx512f", "avx512bw", "avx512dq", "avx512v
 # Every ABI for AArch64 requires these.
 _ARMV8_FEATURES = ("fp-armv8", "neon")
 
-SSE2 = Target("x86-64", "x86_64", "x86-64", (), 16, 16, has_fma=False, l2_bytes=256 << 10)
-AVX2 = Target("haswell", "x86_64", "haswell", _AVX2_FEATURES, 32, 16, l2_bytes=256 << 10)
-AVX512 = Target("skylake-avx512", "x86_64", "skylake-avx512", _AVX512_FEATURES, 64, 32, True, True, l2_bytes=1 << 20)
-AVX512_BF16 = replace(AVX512, name="cooperlake", llvm_cpu="cooperlake", features=(*_AVX512_FEATURES, "avx512bf16"))
+SSE2 = Target("x86-64", "x86_64", "x86-64", (), 16, 16, has_fma=False, byte_dot_depth=2, l2_bytes=256 << 10)
+AVX2 = Target("haswell", "x86_64", "haswell", _AVX2_FEATURES, 32, 16, byte_dot_depth=2, l2_bytes=256 << 10)
+AVX_VNNI = replace(AVX2, name="alderlake", features=(*_AVX2_FEATURES, "avxvnni"))
+AVX512 = Target("skylake-avx512", "x86_64", "skylake-avx512", _AVX512_FEATURES, 64, 32, True, True, 2, l2_bytes=1 << 20)
+AVX512_VNNI = replace(AVX512, name="cascadelake", llvm_cpu="cascadelake", features=(*_AVX512_FEATURES, "avx512vnni"))
+AVX512_BF16 = replace(AVX512, name="cooperlake", llvm_cpu="cooperlake", features=(*AVX512_VNNI.features, "avx512bf16"))
 NEON = Target("neon", "aarch64", "generic", _ARMV8_FEATURES, 16, 32, l1_bytes=64 << 10)
+NEON_DOT = replace(NEON, name="neon-dotprod", features=(*_ARMV8_FEATURES, "dotprod"), byte_dot_depth=4)
 
 # Best first within each architecture.
-TARGETS = {target.name: target for target in (AVX512_BF16, AVX512, AVX2, SSE2, NEON)}
+TARGETS = {target.name: target for target in (AVX512_BF16, AVX512_VNNI, AVX512, AVX_VNNI, AVX2, SSE2, NEON_DOT, NEON)}
 
 # Of every buffer, in bytes: a cache line, and the widest vector.
 ALIGNMENT = 64

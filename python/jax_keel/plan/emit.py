@@ -9,7 +9,7 @@ from jax_keel.ir import ops
 from jax_keel.ir.graph import Op
 from jax_keel.ir.kernel import Code
 from jax_keel.plan.layout import Layout, Place, Step, total_seconds
-from jax_keel.plan.program import Call, Case, Copy, Launch, Operand, Program, Task, While
+from jax_keel.plan.program import Call, Case, Copy, Launch, Operand, Program, Space, Task, While
 
 
 @dataclass
@@ -93,4 +93,7 @@ class _Emitter:
         number = self.kernels.setdefault(kernel.code.name, len(self.kernels))
         if number == len(self.emitted.kernels):
             self.emitted.kernels.append(kernel.code)
-        return Launch(number, inputs, outputs, kernel.extents, kernel.chunks, kernel.grain, kernel.scratch_bytes)
+        launch = Launch(number, inputs, outputs, kernel.extents, kernel.chunks, kernel.grain, kernel.scratch_bytes)
+        if kernel.packed and (source := inputs[kernel.packed.operand]).space is Space.ARGUMENT:
+            launch.packed = kernel.packed._replace(operand=source.index, key=kernel.packed.key + source.offset)
+        return launch

@@ -9,6 +9,7 @@ then those bytes, padded to a whole word.
     operand    space, index, offset, type
     list       [tag, stream, site, [wait], and then by tag:]
       launch   [input operand], [output operand], kernel, chunks, grain, scratch bytes, [extent]
+      packing  as a launch, and before its extents: argument, key, bytes of the packed copy
       call     [input operand], [output operand], handler, attributes
       copy     [source], [destination]
       while    predicate operand, condition list, body list
@@ -27,7 +28,7 @@ import numpy as np
 from jax_keel.plan.program import Call, Case, Copy, Launch, Operand, Program, Task, While
 
 _MAGIC = b"KEELPRG1"
-_LAUNCH, _CALL, _COPY, _WHILE, _REPEAT, _CASE = range(6)
+_LAUNCH, _CALL, _COPY, _WHILE, _REPEAT, _CASE, _PACKING = range(7)
 _ARRAY, _DICTIONARY, _SCALAR, _STRING = range(1, 5)
 
 # XLA's numbers for element types.
@@ -67,9 +68,10 @@ def _add_tasks(words: list[int], tasks: Sequence[Task]) -> None:
     for task in tasks:
         header = (task.stream, task.site, len(task.waits), *task.waits)
         if isinstance(task, Launch):
-            words += (_LAUNCH, *header)
+            words += (_PACKING if task.packed else _LAUNCH, *header)
             _add_operands(words, task.inputs, task.outputs)
-            words += (task.kernel, task.chunks, task.grain, task.scratch_bytes, len(task.extents), *task.extents)
+            words += (task.kernel, task.chunks, task.grain, task.scratch_bytes, *(task.packed or ()))
+            words += (len(task.extents), *task.extents)
         elif isinstance(task, Call):
             words += (_CALL, *header)
             _add_operands(words, task.inputs, task.outputs)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from jax_keel.ir.dtypes import DType
+from jax_keel.ir.kernel import Packed
 from jax_keel.ir.ops import Handler
 
 
@@ -57,6 +58,8 @@ class Launch(Task):
     chunks: int = 1
     grain: int = 1
     scratch_bytes: int = 0
+    # Its operand counts the program's arguments.
+    packed: Packed | None = None
 
 
 @dataclass(slots=True)

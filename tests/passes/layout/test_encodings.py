@@ -97,3 +97,41 @@ def test_a_matrix_that_would_be_packed_again_and_again_stays(function):
 
 def test_explain_says_why_a_matrix_is_not_packed():
     assert "a packed operand" in [x.choice for x in jax_keel.explain(descend, X, X[0]).declined]
+
+
+def recur(h, w, transposed=False):
+    return lax.fori_loop(0, 9, lambda _, h: jnp.sign(h @ (w.T if transposed else w)), h)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_loops_weights_are_packed_in_panels_before_it(transposed):
+    function, arguments = lambda h, w: recur(h, w, transposed), (integers(14, 128), integers(128, 128))
+    graph = encoded(function, *arguments)
+    assert [(op in graph.ops, op.result.rank) for op in packs(graph)] == [(True, 3)]
+    assert_same_bits(function, *arguments)
+
+
+def test_a_constant_filter_is_stored_in_panels_only():
+    def function(x):
+        layouts = "NHWC", "HWIO", "NHWC"
+        return lax.conv_general_dilated(x, integers(3, 3, 64, 128), (1, 1), "SAME", dimension_numbers=layouts) + 1
+
+    graph = encoded(function, integers(1, 7, 7, 64))
+    assert not packs(graph) and [op.result.rank for op in find(graph, "constant") if op.result.size > 1] == [5]
+    assert_same_bits(function, integers(1, 7, 7, 64))
+
+
+@pytest.mark.parametrize(
+    ("rows", "size", "dtype"),
+    [
+        (14, 64, "float32"),
+        (14, 130, "float32"),
+        (600, 128, "float32"),
+        (2, 512, "float32"),
+        (14, 2048, "float32"),
+        (14, 256, "bfloat16"),
+    ],
+    ids=["small", "ragged", "many rows", "streamed", "too much scratch", "narrow"],
+)
+def test_other_weights_get_no_panels(rows, size, dtype):
+    assert not packs(encoded(recur, jnp.zeros((rows, size), dtype), jnp.zeros((size, size), dtype)))

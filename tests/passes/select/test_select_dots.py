@@ -1,5 +1,6 @@
 """Dots absorb the transposes that follow them, and long sums with small results are split."""
 
+import dataclasses
 from functools import partial
 
 import jax
@@ -9,7 +10,7 @@ import pytest
 from jax import lax
 
 from jax_keel.ir.verifier import Level, verify
-from jax_keel.machine.target import host_target
+from jax_keel.machine.target import NEON_DOT, host_target
 from jax_keel.passes.select import select
 from support.graphs import find, graph_of, names
 from support.interpreter import WIDE, interpret
@@ -21,8 +22,8 @@ def integers(*shape, dtype=np.float32):
     return np.random.default_rng(sum(shape)).integers(-3, 4, shape).astype(dtype)
 
 
-def arranged(function, *arguments):
-    graph = select(graph_of(function, *arguments), host_target())
+def arranged(function, *arguments, target=None):
+    graph = select(graph_of(function, *arguments), target or host_target())
     verify(graph, Level.SELECTED, "arrange_dots")
     return graph
 
@@ -100,8 +101,18 @@ def test_small_integers_are_summed_exactly_in_floats(left, right, depth, in_floa
         return (x.astype(np.int32) @ y.astype(np.int32)).astype(result)
 
     x, y = extreme(left, (13, depth)), extreme(right, (depth, 19))
-    assert {op.result.dtype.is_float for op in find(arranged(function, x, y), "dot_general")} == {in_floats}
-    check(function, x, y)
+    target = dataclasses.replace(host_target(), byte_dot_depth=0)
+    assert {op.result.dtype.is_float for op in find(arranged(function, x, y, target=target), "dot_general")} == {
+        in_floats
+    }
+    check(function, x, y, target=target)
+
+
+@pytest.mark.parametrize(("depth", "in_floats"), [(64, False), (62, True)])
+def test_bytes_stay_integers_where_the_cpu_multiplies_them(depth, in_floats):
+    function = partial(jnp.matmul, preferred_element_type=np.int32)
+    graph = arranged(function, integers(13, depth, dtype=np.uint8), integers(depth, 19, dtype=np.int8), target=NEON_DOT)
+    assert [op.result.dtype.is_float for op in find(graph, "dot_general")] == [in_floats]
 
 
 def test_a_large_convolution_of_small_integers_is_exact():

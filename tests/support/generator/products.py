@@ -71,6 +71,15 @@ def narrow_weights(w, x):
     return w.let(f"lax.dot_general({x}, {matrix}, (([1], [{axis}]), ([], [])))", x, shape=(x.shape[0], columns))
 
 
+@step(0.7)
+def recur(w, x):
+    """A loop of products with one matrix, whose columns fill whole panels."""
+    size, axis = w.choice(32, 48), w.choice(0, 1)
+    x, matrix = w.fit(x, (w.choice(9, 13), size), "float32"), w.input((size, size), "float32")
+    product = f"lax.dot_general(h, {matrix}, (([1], [{axis}]), ([], [])))"
+    return w.let(f"lax.fori_loop(0, 7, lambda _, h: jnp.clip({product}, -2, 2), {x})", x)
+
+
 @step()
 def times_vector(w, x):
     """A table of many observations of a few features, times a vector from either side."""

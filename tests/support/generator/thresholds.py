@@ -58,6 +58,8 @@ GROUPS = [
         "passes.loops.products.LEAST_PRODUCTS": [1],
         "passes.layout.encodings.LEAST_PRODUCTS": [1],
         "passes.loops.products.MEMORY_SHARE": [0.5, 1000],
+        "passes.layout.encodings.LEAST_PANELLED_BYTES": [1],
+        "codegen.families.contraction.tiling.WEIGHT_BYTES": [1],
         "analysis.tiles._LEAST_PRODUCTS": [1],
         "analysis.tiles._LEAST_PRODUCTS_EACH": [1],
     },
@@ -117,6 +119,7 @@ FAVOURED = {
     "narrow_weights": ["STREAMED", "loops.products"],
     "repeated_block": ["canonical.functions"],
     "softmax_attention": ["passes.attention", "SMALL_OPS"],
+    "recur": ["PANELLED"],
     "times_vector": ["encodings"],
 }
 

@@ -5,10 +5,14 @@ from typing import Literal, NamedTuple
 
 from jax_keel.codegen.builder import Builder
 from jax_keel.codegen.llvm.instructions import Reg
-from jax_keel.ir.dtypes import F32, F64, I32, U32, DType
+from jax_keel.ir.dtypes import F32, F64, I8, I32, U8, DType
 
 # What LLVM can say for any CPU, but makes slow code of where there is no one instruction for it.
 Instruction = Literal["convert_float16", "ieee_minimum", "mask_words", "rotate"]
+
+Emitter = Callable[[Builder, Reg, Reg, Reg], Reg]
+# The top bit of each byte of a lane.
+SIGN_BITS = 0x80808080
 
 
 class MicroKernel(NamedTuple):
@@ -19,7 +23,7 @@ class MicroKernel(NamedTuple):
 
     operands: tuple[DType, DType]
     accumulator: DType
-    emit: Callable[[Builder, Reg, Reg, Reg], Reg]
+    emit: Emitter
     depth_group: int = 1
     features: tuple[str, ...] = ()
     # The one length of vector that it takes, if it does not take all.
@@ -30,6 +34,9 @@ class MicroKernel(NamedTuple):
     # Two start in a cycle. The next on the same sum waits four, and a loop that tight cannot make up for any delay.
     cycles: float = 0.5
     latency: float = 4.8
+    # The instruction wants left bytes of the other sign, so their SIGN_BITS are flipped. That adds to each what
+    # SIGN_BITS itself stands for, so a tile sums one more row, of those, and takes it from the others.
+    flips_left: bool = False
 
 
 class Isa(NamedTuple):
@@ -38,4 +45,11 @@ class Isa(NamedTuple):
     instructions: Mapping[Instruction, str]
 
 
-MULTIPLY_ADDS = tuple(MicroKernel((dtype, dtype), dtype, Builder.multiply_add) for dtype in (F32, F64, I32, U32))
+MULTIPLY_ADDS = tuple(MicroKernel((dtype, dtype), dtype, Builder.multiply_add) for dtype in (F32, F64, I32))
+
+
+def byte_rows(emitters: Mapping[tuple[DType, DType], Emitter]) -> list[MicroKernel]:
+    """For bytes of any signs, from instructions for two pairs of signs, which add four products to each lane."""
+    rows = [MicroKernel(operands, I32, emit, depth_group=4) for operands, emit in emitters.items()]
+    flipped = [(U8 if left is I8 else I8, right) for left, right in emitters]
+    return rows + [row._replace(operands=x, cycles=0.6, flips_left=True) for row, x in zip(rows, flipped, strict=True)]

@@ -59,13 +59,17 @@ class Transpose(StridedView, name="transpose"):
 
 
 class Encoding(NamedTuple):
-    """How an array's elements lie in memory: its axes from major to minor."""
+    """How an array's elements lie in memory: its axes from major to minor.
+
+    With `panel`, the minor axis is cut into panels of so many elements, and an axis that counts them comes first.
+    """
 
     order: Axes
+    panel: int = 0
 
     def places(self, axes: Sequence[int]) -> Axes:
         """Where these axes of the array are among those of what is stored."""
-        return tuple(map(self.order.index, axes))
+        return tuple([self.order.index(axis) + bool(self.panel) for axis in axes])
 
 
 class Pack(Transpose):
@@ -199,7 +203,11 @@ def transpose(x: Value, permutation: Sequence[int]) -> Value:
 
 
 def pack(x: Value, encoding: Encoding) -> Value:
-    return Pack([x], permutation=encoding.order).result
+    if not encoding.panel:
+        return Pack([x], permutation=encoding.order).result
+    *others, cut = encoding.order
+    split = reshape(x, (*x.shape[:cut], x.shape[cut] // encoding.panel, encoding.panel, *x.shape[cut + 1 :]))
+    return Pack([split], permutation=(cut, *[axis + (axis > cut) for axis in others], cut + 1)).result
 
 
 def broadcast_in_dim(x: Value, shape: Sequence[int], dimensions: Sequence[int]) -> Value:

@@ -21,8 +21,8 @@ def pack_constant(op: ops.Pack) -> Value | None:
 
 def _elements(x: Value) -> np.ndarray | None:
     op = x.producer
-    if isinstance(op, (ops.Pack, ops.Slice)) and (array := _elements(op.operand)) is not None:
-        return rearranged(op, array, x.shape)
+    if isinstance(op, (ops.Pack, ops.Reshape, ops.Slice)) and (array := _elements(op.operand)) is not None:
+        return array.transpose(op.permutation) if isinstance(op, ops.Pack) else rearranged(op, array, x.shape)
     return op.value if isinstance(op, ops.Constant) else None
 
 

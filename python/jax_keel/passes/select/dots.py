@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 
 from jax_keel.analysis.numerics import arithmetic_type
-from jax_keel.analysis.storage import storage
+from jax_keel.analysis.storage import integer_type, storage
 from jax_keel.analysis.tiles import choose_stream, decline_tiles
 from jax_keel.ir import dtypes, ops
 from jax_keel.ir.editing import take_over
@@ -48,7 +48,7 @@ def arrange_dots(graph: Graph, target: Target) -> Graph:
         if declined := decline_tiles(op, target):
             op.family = "nest"
             return declined
-        if op.result.dtype.is_integer and (product := _in_floats(op)):
+        if op.result.dtype.is_integer and (product := _in_floats(op, target)):
             return product
         op.family = "contraction"
         return _split_depth(op)
@@ -92,9 +92,14 @@ def _widened(dot: ops.Contraction, target: Target) -> Value | None:
     return None if decline_tiles(wide, target) else ops.convert(wide.result, dtype)
 
 
-def _in_floats(dot: ops.Contraction) -> Value | None:
-    """Sums small integers in float32, which multiplies twice as fast, in parts so short that nothing is rounded."""
-    operands = list(map(_before_widening, dot.operands))
+def _in_floats(dot: ops.Contraction, target: Target) -> Value | None:
+    """Sums small integers in float32, in parts so short that nothing is rounded.
+
+    That is twice as fast as int32, but slower than the CPU's own products of bytes, where it has them.
+    """
+    operands, types = list(map(_before_widening, dot.operands)), list(map(integer_type, dot.operands))
+    if target.byte_dot_depth and dot.sizes.depth % target.byte_dot_depth == 0 and max(x.bits for x in types) <= 8:
+        return None
     largest = math.prod([2 ** (x.dtype.bits - (x.dtype.kind is dtypes.Kind.SIGNED)) for x in operands])
     pairs = zip(dot.lhs.contracting, dot.rhs.contracting, strict=True)
     axes = max(pairs, key=lambda pair: operands[0].shape[pair[0]])

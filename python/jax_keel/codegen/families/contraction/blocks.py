@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import math
 
 from jax_keel.codegen import index as indexing
@@ -13,6 +14,7 @@ from jax_keel.codegen.families.contraction.micro import ROW_OFFSETS, Product, Ti
 from jax_keel.codegen.families.contraction.operands import Left, Right
 from jax_keel.codegen.families.contraction.results import Results
 from jax_keel.codegen.families.contraction.tiling import Reading, Tiling
+from jax_keel.codegen.families.contraction.weights import Weights
 from jax_keel.codegen.llvm.instructions import Reg
 from jax_keel.codegen.point import Point, counter
 from jax_keel.codegen.strips import Span
@@ -33,39 +35,62 @@ class Blocks:
         self.tiling, self.problem = tiling, tiling.problem
         # Which block of the right operand scratch holds. It is negative until a worker has begun.
         self.held = b.scratch(8)
-        self.left, self.right = Left(b, tiling), Right(b, tiling)
+        self.weights = Weights(b, tiling, region) if tiling.fetches else None
+        self.left, self.right = Left(b, tiling), self.weights or Right(b, tiling)
         self.results = Results(b, tiling, Epilogue(b, tiling.problem, region, dot))
         self.row_table = b.scratch(micro.row_table_bytes(tiling.rows, tiling.tile))
+        problem = tiling.problem
+        self.grid = (
+            problem.batch.extent,
+            -(-problem.columns.extent // tiling.columns),
+            -(-problem.rows.extent // tiling.rows),
+        )
+        self.depth_blocks = -(-problem.depth.extent // tiling.depth)
 
     def kernel(self) -> Kernel:
         b, tiling, problem = self.b, self.tiling, self.problem
-        column_blocks = -(-problem.columns.extent // tiling.columns)
-        grid = problem.batch.extent, column_blocks, -(-problem.rows.extent // tiling.rows)
         with b.when(b.load(I64, self.held) < 0):
             self.left.start()
             self.results.start()
+        kept = self.weights.kept if self.weights else None
         with b.loop(b.begin, b.end) as loop:
-            number = loop.index // grid[2]
-            batch, column_block, row_block = indexing.unflatten(counter(loop.index, math.prod(grid)), grid)
-            point = Point(b).at({problem.batch: batch})
-            rows = Span.block(point, problem.rows, tiling.rows, row_block)
-            columns = Span.block(point, problem.columns, tiling.columns, column_block)
+            number = loop.index // self.grid[2]
+            point, rows, columns = self._chunk(loop.index)
             self._fill_rows(point, rows, columns)
-            if tiling.depth >= problem.depth.extent:
+            if self.depth_blocks == 1:
                 steps = Span.whole(point, problem.depth)
                 # Chunks that differ only in their rows follow each other, and share what this prepares.
                 with b.when(b.load(I64, self.held).ne(number)):
-                    self._prepare(point, columns, steps)
+                    self._prepare(point, rows, columns, steps)
+                self._fetch_next(loop.index, b.extent(0))
                 self._multiply(point, rows, columns, steps)
             else:
-                count = -(-problem.depth.extent // tiling.depth)
-                with b.loop(0, count) as depth:
-                    steps = Span.block(point, problem.depth, tiling.depth, counter(depth.index, count))
-                    self._prepare(point, columns, steps)
+                with b.loop(0, self.depth_blocks) as depth:
+                    steps = Span.block(point, problem.depth, tiling.depth, counter(depth.index, self.depth_blocks))
+                    self._prepare(point, rows, columns, steps)
+                    self._fetch_next(loop.index, depth.index)
                     self._multiply(point, rows, columns, steps)
             self.results.finish_block(point, rows, columns)
-            b.store(number, self.held)
-        return self.results.epilogue.kernel(math.prod(grid), tiling.cycles)
+            # While a copy is filled, a block may have gone there and not to scratch.
+            b.store(b.select(self.weights.is_filling, -1, number) if self.weights and kept else number, self.held)
+        return dataclasses.replace(self.results.epilogue.kernel(math.prod(self.grid), tiling.cycles), packed=kept)
+
+    def _chunk(self, number: Reg) -> tuple[Point, Span, Span]:
+        """Its element of the batch, its rows and its columns."""
+        batch, column_block, row_block = indexing.unflatten(counter(number, math.prod(self.grid)), self.grid)
+        point = Point(self.b).at({self.problem.batch: batch})
+        rows = Span.block(point, self.problem.rows, self.tiling.rows, row_block)
+        return point, rows, Span.block(point, self.problem.columns, self.tiling.columns, column_block)
+
+    def _fetch_next(self, chunk: Reg, depth_block: Reg) -> None:
+        """A worker's next chunk is most often the one with the next number."""
+        if not self.weights:
+            return
+        chunks, count, following = math.prod(self.grid), self.depth_blocks, depth_block + 1
+        chunk += following // count
+        point, rows, columns = self._chunk(self.b.minimum(chunk, chunks - 1))
+        steps = Span.block(point, self.problem.depth, self.tiling.depth, counter(following % count, count))
+        self.weights.fetch(point, columns, steps, (chunk < chunks) & (rows.first.eq(0) if count == 1 else 1))
 
     def _fill_rows(self, point: Point, rows: Span, columns: Span) -> None:
         b, axis, height = self.b, rows.axis, self.tiling.tile.rows
@@ -79,13 +104,13 @@ class Blocks:
             if self.results.streams:
                 b.store(self.results.stream_offset(row, columns), b.offset(entry, I64, 2))
 
-    def _prepare(self, point: Point, columns: Span, steps: Span) -> None:
+    def _prepare(self, point: Point, rows: Span, columns: Span, steps: Span) -> None:
         self.left.fill_depths(point, steps)
-        self.right.pack(point, columns, steps)
+        self.right.pack(point, columns, steps, self.right.panels(point, rows, columns, steps))
 
     def _multiply(self, point: Point, rows: Span, columns: Span, steps: Span) -> None:
         b, tile, results = self.b, self.tiling.tile, self.results
-        left, right = self.left.base(point, rows, steps), self.right.base(point, columns, steps)
+        left, right = self.left.base(point, rows, steps), self.right.panels(point, rows, columns, steps)
         # Even heights keep the number of tile functions down.
         short = round_up(rows.axis.extent % tile.rows, 2)
         if tile.rows - short <= _REPEATED_ROWS * rows.axis.extent:
@@ -96,16 +121,17 @@ class Blocks:
                 left=left,
                 rows=b.offset(self.row_table, I64, position * ROW_OFFSETS),
                 depths=self.left.depths,
-                right=right,
+                right=right.start,
                 sums=results.base(columns),
                 addends=results.addends(columns),
                 streams=results.stream_table,
+                cursor=self.weights.cursor if self.weights else self.row_table,
                 stream_count=results.stream_count(steps),
                 strips=(band.count + (0 if short else tile.rows - 1)) // tile.rows,
                 panels=columns.count // tile.columns,
                 depth=steps.count,
                 right_stride=b.extent(self.right.stride),
-                panel_stride=b.extent(self.right.panel_stride),
+                panel_stride=right.stride,
                 accumulate=steps.first if results.addend is None else b.extent(1),
             )
             with b.when(product.strips > 0):
@@ -124,7 +150,10 @@ class Blocks:
         is_short = height < self.tiling.tile.rows
         if whole:
             with b.when(product.panels > 0) if rest else contextlib.nullcontext():
-                b.call(micro.multiply(b.target, row, Tile(height, width, is_short)), product)
+                b.call(
+                    micro.multiply(b.target, row, Tile(height, width, is_short, self.tiling.fetches and not is_short)),
+                    product,
+                )
         if rest:
             if not self.results.is_direct and self.right.reading is not Reading.IN_PLACE:
                 # Scratch has room for whole vectors.

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from jax_keel.codegen import elements
 from jax_keel.codegen.builder import Builder
-from jax_keel.codegen.isa.table import MicroKernel
+from jax_keel.codegen.families.contraction import fetching
+from jax_keel.codegen.isa.table import SIGN_BITS, MicroKernel
 from jax_keel.codegen.llvm.instructions import Reg
 from jax_keel.codegen.types import I64, POINTER
 from jax_keel.ir.kernel import Code
@@ -27,6 +28,8 @@ class Tile:
     columns: int
     # It does too little of the work for prefetches to repay their compile time.
     is_edge: bool = False
+    # It moves a cursor of `fetching`.
+    fetches: bool = False
 
 
 def row_table_bytes(rows: int, tile: Tile) -> int:
@@ -53,6 +56,7 @@ class Product(NamedTuple):
     addends: Reg
     # Pointers to arrays whose part for each tile is fetched while the tile is summed.
     streams: Reg
+    cursor: Reg
     stream_count: Reg
     strips: Reg
     panels: Reg
@@ -65,7 +69,7 @@ class Product(NamedTuple):
 @functools.cache
 def multiply(target: Target, micro_kernel: MicroKernel, tile: Tile) -> Code:
     """Takes the fields of a `Product`."""
-    b = Builder(target, [POINTER] * 7 + [I64] * 7)
+    b = Builder(target, [POINTER] * 8 + [I64] * 7)
     product, type_ = Product(*b.parameters), elements.register_type(micro_kernel.accumulator)
     lanes = target.lanes(type_.size)
     starts = range(0, tile.columns, lanes)
@@ -91,14 +95,9 @@ def multiply(target: Target, micro_kernel: MicroKernel, tile: Tile) -> Code:
         for row in row_pointers(b.offset(product.left, type_, panel.index * line), ROW_OFFSETS * tile.rows):
             b.prefetch(row)
 
-    end = b.offset(product.depths, I64, product.depth)
-    zeros = [b.splat(b.constant(type_, 0), lanes)] * (tile.rows * len(starts))
-    with b.loop(0, product.strips) as strip, b.loop(0, product.panels) as panel:
-        rows, column = b.offset(product.rows, I64, strip.index * (ROW_OFFSETS * tile.rows)), panel.index * tile.columns
-        if not tile.is_edge:
-            prefetch()
-        lefts, right = row_pointers(product.left, 0), b.offset(product.right, type_, panel.index * product.panel_stride)
-        with b.loop(0 - product.depth, 0, carried=[right, *zeros]) as step:
+    def add(first: Reg, stop: Reg, carried: list[Reg]) -> list[Reg]:
+        """Steps count from the end of the depth."""
+        with b.loop(first, stop, carried=carried) as step:
             right, *totals = step.carried
             offset = b.load(I64, b.offset(end, I64, step.index))
             vectors = [load(right, start) for start in starts]
@@ -106,7 +105,27 @@ def multiply(target: Target, micro_kernel: MicroKernel, tile: Tile) -> Code:
             for row in lefts:
                 factor = b.load(type_, b.offset(row, type_, offset))
                 step.next += [micro_kernel.emit(b, factor, vector, totals.pop(0)) for vector in vectors]
-        fresh = step.results[1:]
+            if micro_kernel.flips_left:
+                step.next += [micro_kernel.emit(b, b.constant(type_, SIGN_BITS), x, totals.pop(0)) for x in vectors]
+        return step.results
+
+    end = b.offset(product.depths, I64, product.depth)
+    zeros = [b.splat(b.constant(type_, 0), lanes)] * ((tile.rows + micro_kernel.flips_left) * len(starts))
+    with b.loop(0, product.strips) as strip, b.loop(0, product.panels) as panel:
+        rows, column = b.offset(product.rows, I64, strip.index * (ROW_OFFSETS * tile.rows)), panel.index * tile.columns
+        if not tile.is_edge:
+            prefetch()
+        lefts, right = row_pointers(product.left, 0), b.offset(product.right, type_, panel.index * product.panel_stride)
+        if tile.fetches:
+            with b.loop(0 - product.depth, 0, fetching.GROUP_STEPS, carried=[right, *zeros]) as group:
+                fetching.advance(b, product.cursor)
+                group.next = add(group.index, b.minimum(group.index + fetching.GROUP_STEPS, 0), group.carried)
+            _, *fresh = group.results
+        else:
+            _, *fresh = add(0 - product.depth, b.constant(I64, 0), [right, *zeros])
+        if micro_kernel.flips_left:
+            excess = fresh[-len(starts) :] * tile.rows
+            fresh = [total - added for total, added in zip(fresh, excess, strict=False)]
         totals = b.choose(
             product.accumulate.ne(0),
             lambda: [load(*place) + total for place, total in zip(places(product.addends), fresh, strict=True)],

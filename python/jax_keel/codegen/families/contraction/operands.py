@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from jax_keel.codegen import elements
 from jax_keel.codegen import index as indexing
 from jax_keel.codegen.builder import KernelBuilder
 from jax_keel.codegen.expression import Load, Node
-from jax_keel.codegen.families.contraction.problem import part, stride, vector_cycles
+from jax_keel.codegen.families.contraction.problem import panels, part, stride, vector_cycles
 from jax_keel.codegen.families.contraction.tiling import Reading, Tiling
 from jax_keel.codegen.index import Index
 from jax_keel.codegen.llvm.instructions import Reg
@@ -21,6 +23,13 @@ from jax_keel.machine.splitting import round_up
 _CHEAP_CYCLES = 5
 
 
+class Panels(NamedTuple):
+    """Where a block is, as [panel][depth][width]."""
+
+    start: Reg
+    stride: Reg
+
+
 class Operand:
     def __init__(self, b: KernelBuilder, tiling: Tiling, node: Node) -> None:
         self.b = b
@@ -33,18 +42,18 @@ class Operand:
     def _store(self, point: Point, base: Reg, offset: Reg) -> None:
         self.b.store(self.b.splat(point.register(self.node), point.lanes), self.b.offset(base, self.type, offset))
 
-    def _in_panels(self, position: Index, width: int) -> Index:
-        """Where a row or column starts in a block that is stored as [panel][depth][width]."""
-        return position // width * (self._line_length * width) + position % width
+    def _in_panels(self, point: Point, position: Index, width: int, stride: Reg | int) -> Reg:
+        """Where a row or column starts in a block."""
+        return point.index(position // width) * stride + point.index(position % width)
 
-    def _pack_across(self, point: Point, span: Span, steps: Span, block: Reg, width: int) -> None:
+    def _pack_across(self, point: Point, span: Span, steps: Span, block: Panels, width: int) -> None:
         """Panel by panel, so that the stores are one stream, and by whole rows of a panel where that is cheap."""
         is_whole = vector_cycles(self.node, span.axis, width) < _CHEAP_CYCLES
         lanes = width if is_whole else self.lanes
 
         def pack_column(point: Point, position: Reg) -> None:
-            start = point.index(self._in_panels(counter(position, span.axis.extent + 1), width))
-            column = self.b.offset(block, self.type, start)
+            start = self._in_panels(point, counter(position, span.axis.extent + 1), width, block.stride)
+            column = self.b.offset(block.start, self.type, start)
             steps.each(point, lambda point, step: self._store(point, column, step * width))
 
         span.vectors(point, lanes, pack_column)
@@ -93,7 +102,7 @@ class Left(Operand):
             return point.index(self._row_part)
         if self.reading is Reading.ALONG:
             return position * self._line_length
-        return point.index(self._in_panels(counter(position, self.tiling.rows), self._width))
+        return self._in_panels(point, counter(position, self.tiling.rows), self._width, self._line_length * self._width)
 
     def fill_depths(self, point: Point, steps: Span) -> None:
         def fill(point: Point, step: Reg) -> None:
@@ -105,7 +114,9 @@ class Left(Operand):
 
     def base(self, point: Point, rows: Span, steps: Span) -> Reg:
         if self.reading is Reading.ACROSS:
-            self._pack_across(point, rows, steps, self._start, self._width)
+            self._pack_across(
+                point, rows, steps, Panels(self._start, self.b.extent(self._line_length * self._width)), self._width
+            )
         elif self.reading is Reading.ALONG:
             self._pack_along(point, rows, steps, self._start, self._line_length)
         elif self._step:
@@ -122,33 +133,37 @@ class Right(Operand):
         self.reading, width = tiling.right, tiling.tile.columns
         if self.reading is Reading.IN_PLACE:
             assert type(self.node) is Load
-            self.stride, self.panel_stride = self.node.address.stride(self.problem.depth), width
+            self.stride = self.node.address.stride(self.problem.depth)
+            self.panel_stride = (panels(self.node.address, self.problem.columns) or (width, width))[1]
         else:
             self.stride, self.panel_stride = width, self._line_length * width
             self.block_size = tiling.columns * self._line_length + LINE_BYTES // self.type.size
             self.packed = b.scratch(blocks * self.block_size * self.type.size)
 
-    def pack(self, point: Point, columns: Span, steps: Span, block: Reg | int = 0) -> None:
-        if self.reading is Reading.IN_PLACE:
-            return
+    def block(self, number: Reg | int = 0) -> Panels:
+        """One of those in scratch."""
+        return Panels(self.b.offset(self.packed, self.type, number * self.block_size), self.b.extent(self.panel_stride))
+
+    def panels(self, point: Point, rows: Span, columns: Span, steps: Span) -> Panels:
+        """Where the tiles read a block."""
+        if self.reading is not Reading.IN_PLACE:
+            return self.block()
+        assert type(self.node) is Load
+        corner: dict[indexing.Atom, Index] = {x.axis: counter(x.first, x.axis.extent) for x in (columns, steps)}
+        start = self.b.offset(self.b.buffer(self.node.buffer), self.type, point.at(corner).index(self.node.address))
+        return Panels(start, self.b.extent(self.panel_stride))
+
+    def pack(self, point: Point, columns: Span, steps: Span, panels: Panels) -> None:
         b, width = self.b, self.tiling.tile.columns
-        start = b.offset(self.packed, self.type, block * self.block_size)
 
         def pack_panel(panel: Span, position: Reg) -> None:
             lines = b.scratch(width * self._line_length * self.type.size)
             self._pack_along(point, panel, steps, lines, self._line_length)
-            packed = b.offset(start, self.type, position * self._line_length)
+            packed = b.offset(panels.start, self.type, position // width * panels.stride)
             arguments = [lines, b.extent(self._line_length), packed, b.extent(width), panel.count, steps.count]
             b.call(transpose(b.target, self.type), arguments)
 
         if self.reading is Reading.ACROSS:
-            self._pack_across(point, columns, steps, start, width)
-        else:
+            self._pack_across(point, columns, steps, panels, width)
+        elif self.reading is Reading.ALONG:
             columns.pieces(b, width, pack_panel)
-
-    def base(self, point: Point, columns: Span, steps: Span) -> Reg:
-        if self.reading is not Reading.IN_PLACE:
-            return self.packed
-        assert type(self.node) is Load
-        corner: dict[indexing.Atom, Index] = {x.axis: counter(x.first, x.axis.extent) for x in (columns, steps)}
-        return self.b.offset(self.b.buffer(self.node.buffer), self.type, point.at(corner).index(self.node.address))

@@ -8,9 +8,19 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from jax_keel.analysis.tiles import WEIGHT_ROWS, usual_vectors
 from jax_keel.codegen.expression import Load
 from jax_keel.codegen.families.contraction.micro import Tile
-from jax_keel.codegen.families.contraction.problem import Problem, depends, is_contiguous, part, stride, vector_cycles
+from jax_keel.codegen.families.contraction.problem import (
+    Problem,
+    depends,
+    is_contiguous,
+    largest_load,
+    panels,
+    part,
+    stride,
+    vector_cycles,
+)
 from jax_keel.codegen.isa.table import MicroKernel
 from jax_keel.machine.costs import GATHER_CYCLES, LINE_BYTES, REREAD_CYCLES
 from jax_keel.machine.splitting import round_up, score
@@ -23,10 +33,8 @@ PACK_CYCLES, TRANSPOSE_CYCLES = 3.5, 2.5
 # The sizes of blocks that are tried. A left operand whose every step is in another cache line gets shorter ones.
 BLOCK_ROWS, BLOCK_COLUMNS = (24, 48, 96, 192, 384, 768), (32, 64, 128, 256, 512)
 BLOCK_DEPTHS, STRIDED_BLOCK_DEPTHS = (256, 512, 1024), (64, 128, 256, 512)
-# With so few rows, a large right operand takes longer to fetch than to multiply. It is then read in place, as long
-# runs of as many lines as the CPU's prefetchers follow at once.
-STREAMED_ROWS, STREAMS = 16, 16
-STREAMED_COLUMNS = (256, 512, 1024)
+# A right operand of so many bytes, which few rows multiply, is treated as `weights`.
+WEIGHT_BYTES = 256 << 10
 # A way of posing the problem whose cycles come this close to the arithmetic's ends the search.
 GOOD_ENOUGH = 1.25
 
@@ -61,6 +69,7 @@ class Tiling:
     cycles: float
     # The cycles, plus those that threads are expected to wait for each other.
     score: float
+    fetches: bool = False
 
 
 def _step_cycles(row: MicroKernel, rows: int, vectors: int) -> float:
@@ -78,12 +87,13 @@ def _arithmetic(row: MicroKernel, rows: int, vectors: int, tile_rows: int, tile_
 def choose_tile(row: MicroKernel, rows: int, columns: int, target: Target, whole: bool = False) -> tuple[Tile, float]:
     """The tile, and the cycles of one step along the depth of all tiles. With `whole`, none is cut short."""
     lanes = target.lanes(row.accumulator.size)
-    vectors, usual = -(-columns // lanes), target.vector_registers // 8
+    vectors, usual = -(-columns // lanes), usual_vectors(target)
     options = []
     for width in row.widths:
         # Besides the sums, registers hold a row of the right operand and one element of the left.
-        height = 1 if rows == 1 else min((target.vector_registers - 1 - width) // width, rows, row.most_rows)
-        if height and width <= vectors and not (whole and vectors % width):
+        most = (target.vector_registers - 1 - width) // width - row.flips_left
+        height = 1 if rows == 1 else min(most, rows, row.most_rows)
+        if height > 0 and width <= vectors and not (whole and vectors % width):
             cycles = _arithmetic(row, rows, vectors, height, width)
             # The usual tile is most likely compiled already.
             options.append((cycles * (1 if width == usual else 1.08), -width, height, cycles))
@@ -123,6 +133,24 @@ def _left_readings(problem: Problem, lanes: int) -> Iterator[Cost]:
     yield (Reading.ACROSS, across) if across < along else (Reading.ALONG, along)
 
 
+def _panel_vectors(problem: Problem, lanes: int) -> int | None:
+    """If the right operand is stored in panels that tiles can read: the vectors in each."""
+    right, row = problem.right, problem.micro_kernel
+    if type(right) is not Load or not (found := panels(right.address, problem.columns)):
+        return None
+    vectors, rest = divmod(found[0], lanes)
+    return (
+        vectors if not rest and vectors in row.widths[:4] and stride(right.address, problem.depth) == found[0] else None
+    )
+
+
+def _is_weights(problem: Problem) -> bool:
+    load, count = largest_load(problem.right), problem.columns.extent * problem.depth.extent
+    if not load or problem.rows.extent > WEIGHT_ROWS or (load is problem.right and load.size < count):
+        return False
+    return min(count * problem.micro_kernel.depth_group, load.size) * load.dtype.size >= WEIGHT_BYTES
+
+
 def right_readings(problem: Problem, lanes: int) -> Iterator[Cost]:
     right, columns, depth = problem.right, problem.columns, problem.depth
     if type(right) is Load and stride(right.address, columns) == 1 and stride(right.address, depth) is not None:
@@ -150,12 +178,19 @@ class _Model:
         self.problem, self.target, self.size = problem, target, problem.dtype.size
         self.rows, self.columns, self.depth = problem.rows.extent, problem.columns.extent, problem.depth.extent
         self.lanes = lanes = target.lanes(self.size)
-        self.tile, self.step = choose_tile(problem.micro_kernel, self.rows, self.columns, target)
-        # The elements of a block that the second cache holds with ease.
-        self.budget = target.l2_bytes // 2 // self.size
+        row, stored = problem.micro_kernel, _panel_vectors(problem, lanes)
+        self.tile, self.step = choose_tile(
+            row._replace(widths=(stored,)) if stored else row, self.rows, self.columns, target
+        )
+        # The elements of a block that the second cache holds with ease. Groups of integers take all of it, since the
+        # left operand is packed again for each block, beside less arithmetic.
+        self.budget = target.l2_bytes // (1 if row.depth_group > 1 and row.accumulator.is_integer else 2) // self.size
         self.lefts, self.rights = list(_left_readings(problem, lanes)), list(right_readings(problem, lanes))
-        is_wide = self.columns >= STREAMED_COLUMNS[0] and self.depth * self.columns > 4 * self.budget
-        self.is_streamed = is_wide and self.rows <= STREAMED_ROWS and self.rights[0][0] is Reading.IN_PLACE
+        self.is_panelled, self.fetches = bool(stored), _is_weights(problem)
+        if stored:
+            self.rights = [(Reading.IN_PLACE, 0)]
+        elif self.fetches and self.columns > 4 * self.tile.columns:
+            self.rights = self.rights[-1:]
         self.is_irregular = type(problem.left) is Load and stride(problem.left.address, problem.depth) is None
         self.transposes, self.storing = False, 0.0
         if not is_contiguous(problem.address, problem.columns, lanes):
@@ -166,14 +201,11 @@ class _Model:
 
     def blocks(self) -> Iterator[tuple[int, int, Cost, Cost]]:
         """The depth and columns of a block, and how each operand is read."""
-        rights, limits = self.rights, STREAMED_COLUMNS if self.is_streamed else BLOCK_COLUMNS
         depths = _even_sizes(self.depth, self.lanes, STRIDED_BLOCK_DEPTHS if len(self.lefts) > 1 else BLOCK_DEPTHS)
-        if self.is_streamed:
-            rights, depths = rights[:1], [STREAMS]
-        widths = _even_sizes(self.columns, self.tile.columns, limits)
+        widths = _even_sizes(self.columns, self.tile.columns, BLOCK_COLUMNS)
         for steps, width in itertools.product(depths, widths):
             if steps * width <= self.budget or width == widths[-1]:
-                yield from ((steps, width, left, right) for left in self.lefts for right in rights)
+                yield from ((steps, width, left, right) for left in self.lefts for right in self.rights)
 
     def heights(self, steps: int, width: int, left: Reading) -> list[int]:
         *heights, least = self._heights[self.transposes or left is Reading.ACROSS]
@@ -184,9 +216,7 @@ class _Model:
         """The cycles that do not depend on the rows of a block."""
         problem, tile, rows, depth = self.problem, self.tile, self.rows, self.depth
         penalty = _left_penalty(problem, width, steps, self.target) if left[0] is Reading.IN_PLACE else 0
-        if self.is_streamed:
-            penalty += STREAMED_COLUMNS[0] / 8 / width
-        elif right[0] is Reading.IN_PLACE:
+        if right[0] is Reading.IN_PLACE and not self.is_panelled:
             penalty += _right_penalty(problem, width, steps, self.target)
         tiles, vectors = -(-rows // tile.rows) * -(-self.columns // tile.columns), rows * -(-self.columns // self.lanes)
         storing = vectors * self.storing + -(-depth // steps) * (tiles * TILE_CYCLES + vectors)
@@ -196,7 +226,7 @@ class _Model:
     def preparing(self, steps: int, width: int, right: Cost) -> float:
         """The cycles for making all of the right operand ready once, with the tables of depths."""
         cycles = right[1] + REREAD_CYCLES * self.size
-        if right[0] is Reading.IN_PLACE and not self.is_streamed:
+        if right[0] is Reading.IN_PLACE and not self.is_panelled:
             # The first strip then waits for the lines that packing would have fetched.
             cycles += PACK_CYCLES / self.lanes * (steps < self.depth or steps * width > self.budget // 2)
         tables = -(-self.columns // width) * TABLE_CYCLES / 3 * self.is_irregular
@@ -221,7 +251,18 @@ def tilings(problem: Problem, target: Target, slack: float = 1.0) -> Iterator[Ti
                 rating = score(chunks, cycles, is_kept * preparing / column_blocks)
                 best = min(best, rating)
                 readings = left[0], right[0]
-                yield Tiling(problem, model.tile, height, width, steps, *readings, model.transposes, cycles, rating)
+                yield Tiling(
+                    problem,
+                    model.tile,
+                    height,
+                    width,
+                    steps,
+                    *readings,
+                    model.transposes,
+                    cycles,
+                    rating,
+                    model.fetches,
+                )
 
 
 def choose(problems: Iterable[Problem], target: Target) -> Tiling:

@@ -132,7 +132,7 @@ class Patches:
         with b.when(is_new):
             with b.loop(0, TAPS**2) as tap:
                 inner = point.at(bind(self.filtering.taps, counter(tap.index, TAPS**2)))
-                filter_.pack(inner, columns, channels, tap.index)
+                filter_.pack(inner, columns, channels, filter_.block(tap.index))
             self._transform(transforms.FROM_FILTER, filter_.packed, (TAPS * plane, plane), filter_.packed, plane)
 
         def finish(point: Point, line: Reg) -> None:
@@ -226,6 +226,7 @@ class Patches:
                 sums=sums,
                 addends=sums,
                 streams=self.row_table,
+                cursor=self.row_table,
                 stream_count=b.extent(0),
                 strips=b.extent(strips),
                 panels=b.extent(tiling.columns // tile.columns),

@@ -1,0 +1,61 @@
+"""Has the tiles fetch the right operand's next block from memory while they multiply this one.
+
+A block is some runs of bytes, a fixed distance apart. A cursor in worker scratch goes through their cache lines, a few
+for each group of steps, since lines that are all asked for at once hold up the tiles' own loads.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from jax_keel.codegen.builder import Builder
+from jax_keel.codegen.llvm.instructions import Reg
+from jax_keel.codegen.types import I8, I64
+from jax_keel.machine.costs import LINE_BYTES
+
+GROUP_STEPS = 16
+
+
+class Runs(NamedTuple):
+    first: Reg
+    number: Reg
+    # In bytes.
+    length: Reg
+    distance: Reg
+
+
+class _Cursor(NamedTuple):
+    line: Reg
+    left_in_run: Reg
+    left_in_all: Reg
+    run_lines: Reg
+    gap_bytes: Reg
+    group_lines: Reg
+
+
+CURSOR_BYTES = 8 * len(_Cursor._fields)
+
+
+def _store(b: Builder, cursor: Reg, fields: tuple[Reg, ...]) -> None:
+    for position, field in enumerate(fields):
+        b.store(field, b.offset(cursor, I64, position))
+
+
+def aim(b: Builder, cursor: Reg, runs: Runs, groups: int) -> None:
+    """The runs will have been fetched after so many groups of steps."""
+    run_lines = (runs.length + (LINE_BYTES - 1)) // LINE_BYTES
+    lines, gap = run_lines * runs.number, runs.distance - run_lines * LINE_BYTES
+    _store(b, cursor, _Cursor(runs.first, run_lines, lines, run_lines, gap, (lines + (groups - 1)) // groups))
+
+
+def advance(b: Builder, cursor: Reg) -> None:
+    """Fetches one group's lines."""
+    types = [cursor.type] + [I64] * (len(_Cursor._fields) - 1)
+    at = _Cursor(*[b.load(type_, b.offset(cursor, I64, position)) for position, type_ in enumerate(types)])
+    count = b.minimum(at.group_lines, at.left_in_all)
+    with b.loop(0, count, carried=[at.line, at.left_in_run], may_be_empty=True) as loop:
+        line, left = loop.carried
+        b.prefetch(line)
+        step = b.select(left.eq(1), at.gap_bytes + LINE_BYTES, LINE_BYTES)
+        loop.next = [b.offset(line, I8, step), b.select(left.eq(1), at.run_lines, left - 1)]
+    _store(b, cursor, (*loop.results, at.left_in_all - count))

@@ -1,0 +1,115 @@
+"""A right operand that is too large for the caches, and that few rows multiply: a layer's weights, as a rule.
+
+Waiting for its blocks and packing them would then take a good part of the time. So each block is fetched during the
+one before, and the runtime may keep all of them packed, as [batch][panel][depth][column]. The tiles do the same
+arithmetic on a kept copy as on scratch.
+"""
+
+from __future__ import annotations
+
+from jax_keel.codegen import elements
+from jax_keel.codegen import index as indexing
+from jax_keel.codegen.builder import KernelBuilder
+from jax_keel.codegen.expression import Load, Lookup
+from jax_keel.codegen.families.contraction import fetching
+from jax_keel.codegen.families.contraction.fetching import Runs
+from jax_keel.codegen.families.contraction.operands import Panels, Right
+from jax_keel.codegen.families.contraction.problem import Problem, largest_load
+from jax_keel.codegen.families.contraction.tiling import Reading, Tiling
+from jax_keel.codegen.index import ZERO, Axis, Index
+from jax_keel.codegen.llvm.instructions import Reg, digest
+from jax_keel.codegen.point import Point, counter
+from jax_keel.codegen.strips import Span
+from jax_keel.ir.graph import Graph
+from jax_keel.ir.kernel import Packed
+from jax_keel.machine.splitting import round_up
+
+# A copy may be this many times its array, for its padding. One of narrow weights, widened, would be far larger.
+_MOST_GROWTH = 1.25
+
+
+def _first_step(problem: Problem, address: Index, axis: Axis) -> tuple[int, int]:
+    """After how many elements of an axis an address first moves, and how far."""
+    zeros: dict[indexing.Atom, Index] = dict.fromkeys((problem.batch, problem.columns, problem.depth), ZERO)
+    start, *later = [indexing.substitute(address, zeros | {axis: ZERO + n}).constant for n in (0, 1, 2, 4, 8, 16)]
+    return next(((1 << power, at - start) for power, at in enumerate(later) if at != start), (1, 0))
+
+
+class Weights(Right):
+    def __init__(self, b: KernelBuilder, tiling: Tiling, region: Graph) -> None:
+        super().__init__(b, tiling)
+        self.cursor = b.scratch(fetching.CURSOR_BYTES)
+        self._kept_stride = (round_up(self.problem.depth.extent, self.lanes) + self.lanes) * tiling.tile.columns
+        self._kept_panels = -(-self.problem.columns.extent // tiling.tile.columns)
+        self.kept = self._wanted_copy(region)
+        if self.kept:
+            ports = len(region.parameters) + len(region.results)
+            self._is_filled, self.is_filling = b.has_buffer(ports), b.has_buffer(ports + 1)
+            self._copy = b.select(self._is_filled, b.buffer(ports), b.buffer(ports + 1))
+
+    def _wanted_copy(self, region: Graph) -> Packed | None:
+        problem, node = self.problem, self.node
+        if type(node) is not Load or self.reading is Reading.IN_PLACE:
+            return None
+        nbytes = problem.batch.extent * self._kept_panels * self._kept_stride * self.type.size
+        if nbytes > _MOST_GROWTH * region.parameters[node.buffer].nbytes or Lookup in map(type, node.address.atoms()):
+            return None
+        order = f"{node.dtype} {node.address} {self.tiling.tile.columns} {self._kept_stride}"
+        for name, axis in zip("bcd", (problem.batch, problem.columns, problem.depth), strict=True):
+            order = f"{order.replace(repr(axis), name)} {axis.extent}"
+        return Packed(node.buffer, int(digest(order)[:15], 16), nbytes)
+
+    def _in_copy(self, point: Point, columns: Span, steps: Span) -> Reg:
+        width = self.tiling.tile.columns
+        panel = point.index(indexing.of(self.problem.batch)) * self._kept_panels + columns.first // width
+        return self.b.offset(self._copy, self.type, panel * self._kept_stride + steps.first * width)
+
+    def panels(self, point: Point, rows: Span, columns: Span, steps: Span) -> Panels:
+        """Of the chunks that share a block, the one with the first rows writes it to a copy that is being filled."""
+        b, own = self.b, super().panels(point, rows, columns, steps)
+        if not self.kept:
+            return own
+        is_kept = self._is_filled | (self.is_filling & rows.first.eq(0))
+        start = b.select(is_kept, self._in_copy(point, columns, steps), own.start)
+        return Panels(start, b.select(is_kept, self._kept_stride, own.stride))
+
+    def pack(self, point: Point, columns: Span, steps: Span, panels: Panels) -> None:
+        if not self.kept:
+            return super().pack(point, columns, steps, panels)
+        with self.b.when(~self._is_filled):
+            super().pack(point, columns, steps, panels)
+
+    def fetch(self, point: Point, columns: Span, steps: Span, is_wanted: Reg) -> None:
+        """Has the tiles of the current block fetch this one."""
+        b, tiling, tile = self.b, self.tiling, self.tiling.tile
+        runs = self._stored_runs(point, columns, steps)
+        if self.kept:
+            kept = self._panel_runs(self._in_copy(point, columns, steps), self._kept_stride, columns, steps)
+            runs = Runs(*[b.select(self._is_filled, *pair) for pair in zip(kept, runs, strict=True)])
+        tiles = min(tiling.rows, self.problem.rows.extent) // tile.rows * (tiling.columns // tile.columns)
+        groups = max(tiles * -(-min(tiling.depth, self.problem.depth.extent) // fetching.GROUP_STEPS), 1)
+        fetching.aim(b, self.cursor, runs._replace(number=b.select(is_wanted, runs.number, 0)), groups)
+
+    def _panel_runs(self, first: Reg, stride: int, columns: Span, steps: Span) -> Runs:
+        width, size = self.tiling.tile.columns, self.type.size
+        return Runs(
+            first, (columns.count + (width - 1)) // width, steps.count * (width * size), self.b.extent(stride * size)
+        )
+
+    def _stored_runs(self, point: Point, columns: Span, steps: Span) -> Runs:
+        b, problem, load = self.b, self.problem, largest_load(self.node)
+        assert load
+        corner = point.at({x.axis: counter(x.first, x.axis.extent) for x in (columns, steps)})
+        first, size = (
+            b.offset(b.buffer(load.buffer), elements.storage_type(load.dtype), corner.index(load.address)),
+            load.dtype.size,
+        )
+        if self.reading is Reading.IN_PLACE and self.panel_stride > self.tiling.tile.columns:
+            return self._panel_runs(first, self.panel_stride, columns, steps)
+        (across, period, step), (along, line_period, line_step) = sorted(
+            ((x, *_first_step(problem, load.address, x.axis)) for x in (columns, steps)), key=lambda x: abs(x[2])
+        )
+        # A step of the depth that is a group of elements has each in a line of its own.
+        group = problem.micro_kernel.depth_group if along is steps else 1
+        lines, length = along.count * group // line_period, across.count * (abs(step) * size) // period
+        return Runs(first, lines, length, b.extent(line_step * size // group))
