@@ -128,3 +128,20 @@ def test_a_data_parallel_gradient_gathers_nothing():
     x = jax.device_put(X, NamedSharding(mesh_of(a=4), P("a")))
     text = jax.jit(jax.grad(loss)).lower(X.T, x).compile().as_text()
     assert text.count("all-reduce(") == 1 and "all-gather" not in text
+
+
+@pytest.mark.parametrize("spec", [P("a", "b"), P(("b", "a"))])
+def test_indices_reach_the_rows_of_a_table_where_those_lie(spec):
+    table = np.concatenate([X, -X, X + 1, X * 0]).repeat(2, 1)
+    rows, columns = np.array([31, 3, 3, 40, -1, 8, -50, 16], np.int32), np.arange(8, dtype=np.uint8) * 5
+
+    def function(table, rows):
+        found = [table[rows], table.at[rows].get(mode="fill"), table[rows, columns], table[rows[:, None], :3]]
+        written = [table.at[rows].add(table[rows]), table.at[rows, columns].max(4), table.at[rows[2:]].set(7)]
+        return [*found, *written, (table > 0)[rows], jnp.signbit(table[rows])]
+
+    results = (run(mesh_of(side, a=2, b=2), function, (table, spec), (rows, P("a"))) for side in ("keel", "cpu"))
+    *pairs, (signs, _) = zip(*results, strict=True)
+    for found, expected in pairs:
+        np.testing.assert_array_equal(found, expected)
+    np.testing.assert_array_equal(signs, np.signbit(table[[31, 3, 3, 31, 31, 8, 0, 16]]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -89,6 +90,48 @@ class Builder:
         counting = ir.RankedTensorType.get(iota.type.shape, ir.IntegerType.get_signless(64))
         start = stablehlo.broadcast_in_dim(counting, self._starts(iota, {axis: cut.index})[axis], [])
         return stablehlo.convert(iota.type, stablehlo.add(stablehlo.iota(counting, axis), start))
+
+    def localise(self, indices: Any, vector: int, cuts: dict[int, tuple[Cut, int]], clamps: bool) -> tuple[Any, Any]:
+        """Indices into this device's tile of an array, and for each index vector whether it falls in the tile.
+
+        `cuts` has, by place in the index vector, the cut of the dimension that it addresses and the tile's extent.
+        With `clamps`, an index outside the whole array stands for the nearest inside.
+        """
+        shape = indices.type.shape
+        wide = ir.RankedTensorType.get(shape, ir.IntegerType.get_signless(64))
+        local = stablehlo.convert(wide, indices)
+        places = stablehlo.iota(wide, vector) if vector < len(shape) else _zeros(wide)
+
+        def spread(x: Any) -> Any:
+            return stablehlo.broadcast_in_dim(wide, stablehlo.constant(_integers(x)) if isinstance(x, int) else x, [])
+
+        def compare(x: Any, direction: str, y: int) -> Any:
+            return stablehlo.compare(x, spread(y), stablehlo.ComparisonDirectionAttr.get(direction))
+
+        if str(indices.type.element_type) == "ui64":
+            local = stablehlo.select(compare(local, "LT", 0), spread(np.iinfo(np.int64).max), local)
+        outside = compare(places, "LT", 0)
+        for place, (cut, extent) in cuts.items():
+            own = stablehlo.clamp(spread(0), local, spread(extent * cut.parts - 1)) if clamps else local
+            own = stablehlo.subtract(own, spread(self._own(np.array(cut.index) * extent)))
+            is_here = compare(places, "EQ", place)
+            misses = stablehlo.or_(compare(own, "LT", 0), compare(own, "GE", extent))
+            local = stablehlo.select(is_here, own, local)
+            outside = stablehlo.select(is_here, misses, outside)
+        if vector == len(shape):
+            return local, stablehlo.not_(outside)
+        limits = [[place + 1 if axis == vector else n for axis, n in enumerate(shape)] for place in cuts]
+        starts = [[place if axis == vector else 0 for axis in range(len(shape))] for place in cuts]
+        columns = [stablehlo.slice(outside, *bounds, [1] * len(shape)) for bounds in zip(starts, limits)]
+        inside = stablehlo.not_(functools.reduce(stablehlo.or_, columns))
+        return local, stablehlo.reshape(_shaped(inside, shape[:vector] + shape[vector + 1 :]), inside)
+
+    def as_term(self, x: Any, is_kept: Any, axes: Sequence[int]) -> Any:
+        """Elsewhere it has what changes no sum, which for floats is -0. `is_kept` lies along these axes."""
+        nothing = _zeros(x.type)
+        if not isinstance(x.type.element_type, ir.IntegerType):
+            nothing = stablehlo.negate(nothing)
+        return stablehlo.select(stablehlo.broadcast_in_dim(_shaped(is_kept, x.type.shape), is_kept, axes), x, nothing)
 
     def confine(self, op: Any, device: int) -> None:
         """Makes an op run on one device, which sends its results to the others."""

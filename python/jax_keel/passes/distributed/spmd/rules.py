@@ -7,8 +7,8 @@ None stay whole. A label that no result has is reduced over. An op without a rul
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jaxlib.mlir import ir
@@ -31,6 +31,10 @@ class Rule:
     combiner: str = SUM
     # The operands that are added to the result once, and so must be on only one of those tiles.
     addends: tuple[int, ...] = ()
+    # For a gather or a scatter: the first operand's dimensions that may stay cut though indices address them, each with
+    # its place in the index vector. Each tile then serves the indices that fall in it.
+    addressed: Mapping[int, int] = field(default_factory=dict)
+    index_vector: int = 0
 
 
 _MAPS = frozenset(
@@ -145,8 +149,11 @@ def _convolution(op: Any, shapes: Shapes) -> Rule | None:
     return Rule(labels)
 
 
-def _indexed(shapes: Shapes, numbers: dict[str, Any], fields: str) -> tuple[Labels, Labels, Labels]:
-    """Of an array, the indices into it, and the slices that they address, for a gather or a scatter."""
+def _indexed(shapes: Shapes, numbers: dict[str, Any], fields: str) -> Rule:
+    """Of an array, the indices into it, and the slices that they address, for a gather or a scatter.
+
+    An array that is larger than the slices stays where it is, as an embedding table must, and the slices travel.
+    """
     array, indices, slices = shapes
     window, collapsed, addressed, batch, index_batch = (numbers.get(field, ()) for field in fields.split())
     vector = numbers.get("index_vector_dim", 0)
@@ -160,12 +167,17 @@ def _indexed(shapes: Shapes, numbers: dict[str, Any], fields: str) -> tuple[Labe
     for axis, inner in zip(_other_axes(len(array), (*collapsed, *batch)), window, strict=True):
         if array[axis] == slices[inner] and axis not in addressed:
             of_array[axis] = of_slices[inner] = "window", axis
-    return of_array, of_indices, of_slices
+    widths = dict(zip(_other_axes(len(array), (*collapsed, *batch)), [slices[inner] for inner in window], strict=True))
+    is_table = math.prod(array) > math.prod(slices)
+    rows = {axis: place for place, axis in enumerate(addressed) if is_table and widths.get(axis, 1) == 1}
+    for axis in rows:
+        of_array[axis] = "row", axis
+    return Rule([of_array, of_indices, of_slices], addressed=rows, index_vector=vector)
 
 
 def _gather(op: Any, shapes: Shapes) -> Rule:
     fields = "offset_dims collapsed_slice_dims start_index_map operand_batching_dims start_indices_batching_dims"
-    return Rule([*_indexed(shapes, read_struct(ops.Gather, op), fields)])
+    return _indexed(shapes, read_struct(ops.Gather, op), fields)
 
 
 def _scatter(op: Any, shapes: Shapes) -> Rule | None:
@@ -173,10 +185,11 @@ def _scatter(op: Any, shapes: Shapes) -> Rule | None:
         return None
     fields = """update_window_dims inserted_window_dims scatter_dims_to_operand_dims input_batching_dims
         scatter_indices_batching_dims"""
-    array, *others = _indexed(shapes[:3], read_struct(ops.Scatter, op), fields)
+    rule = _indexed(shapes[:3], read_struct(ops.Scatter, op), fields)
+    array, *others = rule.labels
     if _combiner(op) != SUM:
         others = [[label if label in array else None for label in labels] for labels in others]
-    return Rule([array, *others, array], addends=(0,))
+    return replace(rule, labels=[array, *others, array], addends=(0,))
 
 
 def _custom_call(op: Any, shapes: Shapes) -> Rule | None:

@@ -258,31 +258,52 @@ class _Splitter:
         for result, own_cuts in zip(op.results, cuts[count:], strict=True):
             self.place(result, Tiling.of([*own_cuts, terms], rule.combiner))
 
+        result = op.results[-1] if op.results else None
+        if rows := {axis: place for axis, place in rule.addressed.items() if cuts[0][axis].parts > 1}:
+            tile = _shape(op.operands[0])
+            result = self.serve_own_rows(op, rule, {place: (cuts[0][x], tile[x]) for x, place in rows.items()})
         if op.name == "stablehlo.iota" and cuts[-1][axis := op.attributes["iota_dimension"].value].parts > 1:
-            self.finish(op, cuts[-1], lambda x: self.builder.offset(x, axis, cuts[-1][axis]))
+            self.finish(result, cuts[-1], lambda x: self.builder.offset(x, axis, cuts[-1][axis]))
         elif terms.parts > 1 and wanted_terms.parts == 1:
             self.finish(
-                op, cuts[-1], lambda x: self.builder.all_reduce(x, [self.uncut, *cuts[-1]], terms, rule.combiner)
+                result, cuts[-1], lambda x: self.builder.all_reduce(x, [self.uncut, *cuts[-1]], terms, rule.combiner)
             )
 
-    def finish(self, op: Any, cuts: list[Cut], write: Callable[[Any], Any]) -> None:
-        """The users of the op's result get `write(result)` instead, which is cut so."""
-        redirect = redirection(op.result)
-        with ir.InsertionPoint.after(op), op.location:
-            redirect(finished := write(op.result))
+    def serve_own_rows(self, op: Any, rule: Rule, cuts: dict[int, tuple[Cut, int]]) -> Any:
+        """A scatter skips what falls outside its tile by itself. A gather's slices from there must add nothing."""
+        is_gather = op.name == "stablehlo.gather"
+        with ir.InsertionPoint(op), op.location:
+            op.operands[1], inside = self.builder.localise(op.operands[1], rule.index_vector, cuts, clamps=is_gather)
+        if is_gather:
+            redirect, axes = redirection(op.result), [rule.labels[-1].index(x) for x in rule.labels[1] if x]
+            with ir.InsertionPoint.after(op), op.location:
+                redirect(term := self.builder.as_term(op.result, inside, axes))
+            self.tilings[term] = self.tiling(op.result)
+            return term
+        return op.result
+
+    def finish(self, result: Any, cuts: list[Cut], write: Callable[[Any], Any]) -> None:
+        """The users of an op's result get `write(result)` instead, which is cut so."""
+        redirect = redirection(result)
+        with ir.InsertionPoint.after(result.owner), result.location:
+            redirect(finished := write(result))
         self.tilings[finished] = Tiling.of([*cuts, self.uncut])
 
 
 def _choose_cuts(
     rule: Rule, shapes: list[list[int]], tilings: list[Tiling], operands: int, terms: Cut
 ) -> dict[Hashable, Cut]:
-    """Results are asked first. A cut must divide every dimension of its label, and leave each tile as many devices."""
+    """A cut must divide every dimension of its label, and leave each tile as many devices.
+
+    Results are asked first, except that a table whose rows are cut comes before them.
+    """
     extents: dict[Hashable, list[int]] = {}
     for labels, shape in zip(rule.labels, shapes, strict=True):
         for label, n in zip(labels, shape, strict=True):
             extents.setdefault(label, []).append(n)
     chosen: dict[Hashable, Cut] = {}
-    for position in (*range(operands, len(shapes)), *range(operands)):
+    tables = [0] if any(tilings[0].counts[axis] > 1 for axis in rule.addressed) else []
+    for position in (*tables, *range(operands, len(shapes)), *range(operands)):
         for label, cut in zip(rule.labels[position], tilings[position].cuts):
             if label is None or label in chosen or cut.parts == 1 or any(n % cut.parts for n in extents[label]):
                 continue
