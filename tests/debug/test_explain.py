@@ -87,3 +87,28 @@ def test_the_page_draws_its_charts_and_keeps_names_as_text(tmp_path):
     assert page.count("<svg") == 2
     assert page.count("<rect") > 3
     assert not any(text in page for text in ("<script", "src=", "href="))
+
+
+def test_it_takes_a_function_under_equinoxs_jit_with_its_static_leaves_and_donation():
+    eqx = pytest.importorskip("equinox")
+    model = eqx.nn.Lambda(jnp.tanh), jnp.ones(100), 3
+
+    @eqx.filter_jit(donate="all")
+    def step(model):
+        return model[0], model[0](model[1]) * len(range(model[2])), "done"
+
+    report = jax_keel.explain(step, model)
+    assert report.name == "jit_step" and report.kernels[0].ops == ("tanh", "multiply")
+    assert report.profile() and not model[1].is_deleted()
+
+
+def test_it_takes_a_function_under_flaxs_jit_and_leaves_the_model_alone():
+    nnx = pytest.importorskip("flax.nnx")
+    model = nnx.BatchStat(jnp.ones(100))
+
+    @nnx.jit
+    def step(model, rate):
+        model[...] = jnp.tanh(model[...]) * rate
+
+    assert [kernel.ops for kernel in jax_keel.explain(step, model, 0.5).kernels] == [("tanh", "multiply")]
+    assert model[...].tolist() == [1] * 100

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax._src import pjit
+import numpy as np
+from jax._src import core, pjit
 from jax._src.interpreters import mlir
 from jaxlib import _jax
 from jaxlib.mlir import ir
@@ -14,6 +15,7 @@ from jaxlib.mlir.dialects import stablehlo
 
 from jax_keel import bridge
 from jax_keel.bridge.backends import PLATFORM
+from jax_keel.errors import KeelError
 
 
 def serialize(module: ir.Module) -> bytes:
@@ -33,6 +35,39 @@ def lower(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> tup
         lowering_platforms=(PLATFORM,), _private_parameters=mlir.LoweringParameters(hoist_constants_as_args=False)
     )
     return serialize(lowered.compiler_ir()), lowered
+
+
+def unwrap_library_jit(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> tuple[Any, list[Any]] | None:
+    """For a library's wrapper of `jax.jit`, such as `eqx.filter_jit` or `nnx.jit`: the call that it makes of that.
+
+    It gives a jitted function, with the same donation, and its arguments. For any other function it gives None.
+    """
+    if not hasattr(function, "lower") or hasattr(function, "_jit_info"):
+        return None
+    leaves, tree = jax.tree.flatten((arguments, keywords))
+    arrays = {at: x for at, x in enumerate(leaves) if isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct)}
+
+    def call(traced: dict[int, Any]) -> None:
+        arguments, keywords = tree.unflatten([traced.get(at, leaf) for at, leaf in enumerate(leaves)])
+        function(*arguments, **keywords)
+
+    closed = jax.make_jaxpr(call)(arrays)
+    jaxpr = closed.jaxpr
+    known = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*closed.consts, *arrays.values()), strict=True))
+    calls = [equation for equation in jaxpr.eqns if equation.primitive is pjit.jit_p]
+    if len(calls) != 1 or not all(isinstance(x, core.Literal) or x in known for x in calls[0].invars):
+        raise KeelError(
+            f"A {type(function).__name__} is not one call of jax.jit. Pass a jitted function that calls it."
+        )
+    parameters = calls[0].params
+
+    def inner(*operands: Any) -> Any:
+        return pjit.jit_p.bind(*operands, **parameters)
+
+    inner.__name__ = parameters["name"]
+    donated = [at for at, is_donated in enumerate(parameters["donated_invars"]) if is_donated]
+    operands = [x.val if isinstance(x, core.Literal) else known[x] for x in calls[0].invars]
+    return jax.jit(inner, donate_argnums=donated), operands
 
 
 def flat_arguments(function: Callable[..., Any], lowered: Any, *arguments: Any, **keywords: Any) -> list[Any]:

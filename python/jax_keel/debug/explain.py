@@ -37,12 +37,14 @@ _EXACT = (ops.Select, ops.BitcastConvert, ops.DynamicUpdateSlice, ops.Sort)
 def explain(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
     """What Keel makes of `f(*args)`, under this thread's options and whatever the default device. It runs nothing.
 
-    `f` may be jitted, which is the way to give it static or donated arguments.
+    `f` may be jitted, also by `eqx.filter_jit` or `nnx.jit`, which is the way to give it static or donated arguments.
     """
     if not callable(f):
         raise TypeError(
             f"explain takes a function and its arguments, as in explain(f, x), but got a {type(f).__name__}."
         )
+    if unwrapped := tracing.unwrap_library_jit(f, *args, **kwargs):
+        return explain(unwrapped[0], *unwrapped[1])
     code, lowered = tracing.lower(f, *args, **kwargs)
     stopwatch = _Stopwatch()
     with mlir.opened(code) as parsed:
