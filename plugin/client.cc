@@ -14,9 +14,14 @@ constexpr std::string_view kVersion = "keel 1";
 // As for JAX_KEEL_DEVICES.
 constexpr int64_t kMostDevices = 4096;
 
+keel::Error too_few_devices(const std::string& missing, size_t count) {
+  return keel::Error(Code::kInvalidArgument, "There is no keel device " + missing + ": there are " +
+                                                 std::to_string(count) + ". JAX_KEEL_DEVICES sets how many.");
+}
+
 void define_devices(Table& table) {
   table.define([](DeviceDescription_Id& args) { args.id = args.device_description->id; });
-  table.define([](DeviceDescription_ProcessIndex& args) { args.process_index = 0; });
+  table.define([](DeviceDescription_ProcessIndex& args) { args.process_index = args.device_description->process; });
   table.define([](DeviceDescription_Attributes& args) {
     args.num_attributes = 0;
     args.attributes = nullptr;
@@ -30,8 +35,8 @@ void define_devices(Table& table) {
     args.device_attributes = nullptr;
     args.attributes_deleter = [](void*) {};
   });
-  table.define([](Device_IsAddressable& args) { args.is_addressable = true; });
-  table.define([](Device_LocalHardwareId& args) { args.local_hardware_id = args.device->id; });
+  table.define([](Device_IsAddressable& args) { args.is_addressable = args.device->ordinal >= 0; });
+  table.define([](Device_LocalHardwareId& args) { args.local_hardware_id = args.device->ordinal; });
   table.define([](Device_AddressableMemories& args) { args.memories = args.device->memories; });
   table.define([](Device_DefaultMemory& args) { args.memory = args.device->memories[0]; });
   table.define([](Device_MemoryStats& args) {
@@ -71,33 +76,45 @@ void define_topology(Table& table) {
 
 }  // namespace
 
-Client::Client(int device_count, bool as_cpu) : platform(as_cpu ? "cpu" : "keel") {
+Client::Client(std::span<const int64_t> ids, std::span<const int64_t> processes, int process, bool as_cpu)
+    : platform(as_cpu ? "cpu" : "keel"), process(process) {
   const std::string title = as_cpu ? "Cpu" : "Keel";
-  for (int id = 0; id < device_count; ++id) {
+  for (size_t index = 0; index < ids.size(); ++index) {
+    const int id = ids[index], owner = processes[index], ordinal = owner == process ? std::ssize(own_devices) : -1;
     const std::string number = std::to_string(id);
-    Device* device = devices.emplace_back(
-        create<Device>(Device{id, &Allocator::of_device(id), platform, std::string(platform) + ":" + number,
-                              title + "Device(id=" + number + ")"}));
+    Device* device = by_id[id] = devices.emplace_back(
+        create<Device>(Device{id, owner, ordinal, ordinal < 0 ? nullptr : &Allocator::of_device(ordinal), platform,
+                              std::string(platform) + ":" + number, title + "Device(id=" + number + ")"}));
+    if (ordinal >= 0) own_devices.push_back(device);
     for (int kind = 0; kind < std::ssize(kMemoryKinds); ++kind) {
       const std::string text = title + "Memory(device=" + number + ", kind=" + std::string(kMemoryKinds[kind]) + ")";
-      device->memories[kind] = create<Memory>(Memory{nullptr, device, static_cast<int>(memories.size()), kind, text});
-      memories.push_back(device->memories[kind]);
+      const int memory_id = index * kMemoryKinds.size() + kind;
+      device->memories[kind] = create<Memory>(Memory{nullptr, device, memory_id, kind, text});
+      if (ordinal >= 0) memories.push_back(device->memories[kind]);
     }
   }
 }
 
 Device* Client::device(int id) const {
-  if (id >= 0 && id < std::ssize(devices)) return devices[id];
-  throw keel::Error(Code::kInvalidArgument, "There is no keel device " + std::to_string(id) + ": there are " +
-                                                std::to_string(devices.size()) + ". JAX_KEEL_DEVICES sets how many.");
+  if (const auto found = by_id.find(id); found != by_id.end()) return found->second;
+  throw too_few_devices(std::to_string(id), devices.size());
 }
 
 void define_client(Table& table) {
   table.define([](Client_Create& args) {
     std::optional<int64_t> devices;
     bool as_cpu = false;
+    int process = 0;
+    // In a job of several processes, these list the devices of all.
+    std::vector<int64_t> ids, processes;
     for (const NamedValue& option : args.create_options) {
+      if (option.type == kInt64List) {
+        const int64_t *first = option.int64_array_value, *last = first + option.value_size;
+        if (std::string_view(option.name) == "device_ids") ids.assign(first, last);
+        if (std::string_view(option.name) == "device_processes") processes.assign(first, last);
+      }
       if (option.type != kInt64) continue;
+      if (std::string_view(option.name) == "process") process = option.int64_value;
       if (std::string_view(option.name) == "devices") devices = option.int64_value;
       if (std::string_view(option.name) == "as_cpu") as_cpu = option.int64_value;
     }
@@ -106,22 +123,36 @@ void define_client(Table& table) {
       throw keel::Error(Code::kInvalidArgument, "The option devices is " + std::to_string(count) +
                                                     ", but must be from 1 to " + std::to_string(kMostDevices) + ".");
     }
-    args.client = create<Client>(count, as_cpu);
+    if (ids.empty()) {
+      ids.resize(count);
+      std::iota(ids.begin(), ids.end(), 0);
+    }
+    processes.resize(ids.size(), process);
+    args.client = create<Client>(ids, processes, process, as_cpu);
   });
   table.define([](Client_Destroy&) {});
+  // Under jax.distributed, jaxlib aborts if this fails.
+  table.define([](Client_UpdateGlobalProcessInfo&) {});
   table.define([](Client_PlatformName& args) { args.platform_name = args.client->platform; });
   table.define([](Client_PlatformVersion& args) { args.platform_version = kVersion; });
-  table.define([](Client_ProcessIndex& args) { args.process_index = 0; });
+  table.define([](Client_ProcessIndex& args) { args.process_index = args.client->process; });
   table.define([](Client_Devices& args) { args.devices = args.client->devices; });
-  table.define([](Client_AddressableDevices& args) { args.addressable_devices = args.client->devices; });
+  table.define([](Client_AddressableDevices& args) { args.addressable_devices = args.client->own_devices; });
   table.define([](Client_AddressableMemories& args) { args.addressable_memories = args.client->memories; });
   table.define([](Client_LookupDevice& args) { args.device = args.client->device(args.id); });
   table.define([](Client_LookupAddressableDevice& args) {
-    args.addressable_device = args.client->device(args.local_hardware_id);
+    const size_t ordinal = args.local_hardware_id;
+    if (ordinal >= args.client->own_devices.size()) {
+      throw keel::Error(Code::kInvalidArgument, "This process has no keel device " + std::to_string(ordinal) + ".");
+    }
+    args.addressable_device = args.client->own_devices[ordinal];
   });
   table.define([](Client_DefaultDeviceAssignment& args) {
-    args.client->device(args.num_replicas * args.num_partitions - 1);
-    std::iota(args.default_assignment, args.default_assignment + args.default_assignment_size, 0);
+    const Client& client = *args.client;
+    const size_t count = args.default_assignment_size;
+    const std::vector<Device*>& devices = count <= client.own_devices.size() ? client.own_devices : client.devices;
+    if (count > devices.size()) throw too_few_devices(std::to_string(count - 1), devices.size());
+    for (size_t index = 0; index < count; ++index) args.default_assignment[index] = devices[index]->id;
   });
   define_devices(table);
   define_topology(table);

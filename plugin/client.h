@@ -2,6 +2,8 @@
 #pragma once
 
 #include <array>
+#include <map>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -23,7 +25,9 @@ struct Memory {
 };
 
 struct Device {
-  int id;
+  int id, process;
+  // Its position among this process's devices. For a device of another, -1 and null.
+  int ordinal;
   Allocator* allocator;
   std::string_view kind;
   std::string short_text, text;
@@ -31,11 +35,15 @@ struct Device {
 };
 
 struct Client {
-  Client(int device_count, bool as_cpu);
+  // The devices of all processes, and which of those this one is.
+  Client(std::span<const int64_t> ids, std::span<const int64_t> processes, int process, bool as_cpu);
   Device* device(int id) const;
 
   std::string_view platform;
-  std::vector<Device*> devices;
+  int process;
+  std::vector<Device*> devices, own_devices;
+  std::map<int, Device*> by_id;
+  // Of its own devices.
   std::vector<Memory*> memories;
 };
 

@@ -182,6 +182,8 @@ struct StayAtExit {
 
 void dispatch(const pjrt::LoadedExecutable_Execute& args) {
   const StayAtExit stay;
+  // All its devices are in other processes.
+  if (args.executable->loaded->placement.empty()) return;
   auto submission = std::make_unique<Submission>(args);
   const Program& program = *submission->loaded().program;
   const std::span devices = submission->devices();
@@ -190,14 +192,14 @@ void dispatch(const pjrt::LoadedExecutable_Execute& args) {
   Queues& queues = per_process<Queues>();
   Queue& queue = queues.of(*devices[0]);
   // A launch may pass earlier ones, but effects on one device keep their order.
-  if (program.has_effects()) {
+  if (submission->has_effects()) {
     for (auto& earlier : queues.pending_effects(devices)) submission->follow(std::move(earlier));
   }
   if (!runs_inline(*submission, queue) && is_safe_to_queue(*submission, queue)) {
     const bool is_brief = std::chrono::duration<double>(submission->loaded().seconds) < tuning::kBriefTime;
-    const bool is_next = queue.is_idle();
+    const bool is_next = queue.is_idle(), has_effects = submission->has_effects();
     if (const std::shared_ptr<Outcome> outcome = queue.push(submission, args)) {
-      if (program.has_effects()) queues.note_effect(devices, outcome);
+      if (has_effects) queues.note_effect(devices, outcome);
       // A loop that ended quickly last time will likely do so again, sooner than the caller could sleep and wake.
       if (is_brief && is_next) spin_until(tuning::kBriefTime, [&] { return outcome->is_known(); });
       return queue.wait_for_room();

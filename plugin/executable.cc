@@ -61,11 +61,16 @@ void describe_program(pjrt::Executable_OptimizedProgram& args) {
 Loaded::Loaded(Compiled compiled, const pjrt::Client& client)
     : Compiled(std::move(compiled)), seconds(program->estimated_seconds) {
   const int partitions = devices.size() / replicas;
+  std::vector<int> processes;
   for (int position = 0; position < std::ssize(devices); ++position) {
     fingerprint += ":" + std::to_string(devices[position]);
-    placement.push_back(client.device(devices[position]));
+    pjrt::Device* device = client.device(devices[position]);
+    processes.push_back(device->process);
+    if (device->process != client.process) continue;
+    placement.push_back(device);
     logical_ids.push_back({position / partitions, position % partitions});
   }
+  if (placement.size() < devices.size()) roster.emplace(*program, devices, std::move(processes), client.process);
   for (const auto& [property, value] : cost) {
     cost_values.emplace_back(pjrt::named(property, pjrt::kFloat)).float_value = value;
   }

@@ -4,12 +4,14 @@
 #include <atomic>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "plugin/api.h"
 #include "plugin/client.h"
 #include "plugin/host.h"
+#include "xla_ffi/handlers/courier.h"
 
 namespace keel {
 
@@ -17,8 +19,10 @@ namespace keel {
 struct Loaded : Compiled {
   Loaded(Compiled compiled, const pjrt::Client& client);
 
+  // These two leave out the devices of other processes. If there are any, the roster has all.
   std::vector<pjrt::Device*> placement;
   std::vector<pjrt::LogicalDeviceIds> logical_ids;
+  std::optional<Roster> roster;
   std::vector<pjrt::NamedValue> cost_values;
   std::vector<int> result_types, result_kinds;
   std::vector<int64_t> result_dimensions;

@@ -34,6 +34,7 @@ struct Client_AddressableMemories : Args<19> { Client* client; List<Memory* cons
 struct Client_DefaultDeviceAssignment : Args<21> {
   Client* client; int num_replicas; int num_partitions; size_t default_assignment_size; int* default_assignment;
 };
+struct Client_UpdateGlobalProcessInfo : Args<113> {};
 struct Client_TopologyDescription : Args<95> { Client* client; Client* topology; };
 struct TopologyDescription_Destroy : Args<83> {};
 struct TopologyDescription_PlatformName : Args<84> { Client* topology; Text platform_name; };

@@ -8,6 +8,7 @@
 
 #include "plugin/program_bindings.h"
 #include "plugin/python.h"
+#include "xla_ffi/handlers/courier.h"
 #include "xla_ffi/handlers/run_program.h"
 #include "xla_ffi/runtime/data_queue.h"
 
@@ -16,6 +17,9 @@ namespace {
 
 using Seconds = std::chrono::duration<double>;
 using ArrayType = std::pair<py::dtype, std::vector<py::ssize_t>>;
+
+// The loader may launch collectives of its own meanwhile, in no fixed order with those of the loop.
+constexpr int kLane = 1;
 
 size_t total_bytes(const std::vector<ArrayType>& types) {
   size_t total = 0;
@@ -56,9 +60,12 @@ class FedQueue : public DataQueue {
   }
 
   // Each device has its carries, which are both arguments and results. `finished` is one that counts whole steps.
+  // The last three are a roster's, and the lists are empty if all devices are in this process.
   void launch(std::shared_ptr<Program> program, std::vector<std::vector<py::array>> carries,
-              const py::array_t<int32_t>& finished) {
+              const py::array_t<int32_t>& finished, std::vector<int> ids, std::vector<int> processes, int process) {
     join();
+    roster_.reset();
+    if (!ids.empty()) roster_.emplace(*program, std::move(ids), std::move(processes), process, kLane);
     if (program->has_effects()) await_queued_effects();
     program_ = std::move(program);
     carries_ = std::move(carries);
@@ -109,8 +116,10 @@ class FedQueue : public DataQueue {
   void run(const int32_t* finished) {
     try {
       std::vector<Binding> devices;
+      const uint64_t stamp = roster_ ? roster_->next_stamp() : 0;
       for (int device = 0; device < std::ssize(ports_); ++device) {
-        devices.push_back({ports_[device], &Allocator::of_device(device), device});
+        devices.push_back(
+            {ports_[device], &Allocator::of_device(device), device, 0, roster_ ? &*roster_ : nullptr, stamp});
       }
       execute(*program_, devices, cancel_flag());
     } catch (const std::exception&) {
@@ -129,6 +138,7 @@ class FedQueue : public DataQueue {
   std::shared_ptr<const Program> program_;
   std::vector<std::vector<py::array>> carries_;
   std::vector<std::vector<void*>> ports_;
+  std::optional<Roster> roster_;
   std::optional<Error> failure_;
   std::thread thread_;
 };

@@ -46,7 +46,11 @@ bool may_overwrite(const std::shared_ptr<Storage>& storage) {
 }  // namespace
 
 Submission::Submission(const pjrt::LoadedExecutable_Execute& args)
-    : loaded_(args.executable->loaded), program_(*loaded_->program), devices_(devices_of(args)), watch_(program_) {
+    : loaded_(args.executable->loaded),
+      program_(*loaded_->program),
+      devices_(devices_of(args)),
+      stamp_(loaded_->roster ? loaded_->roster->next_stamp() : 0),
+      watch_(program_) {
   storages_.reserve(devices_.size() * (program_.arguments.size() + program_.results.size()));
   for (size_t device = 0; device < devices_.size(); ++device) {
     if (devices_[device]->kind == "cpu")
@@ -142,6 +146,7 @@ void Submission::run() {
   const size_t argument_count = program_.arguments.size(), port_count = argument_count + program_.results.size();
   std::vector<void*> addresses;
   std::vector<Binding> bindings;
+  const Roster* roster = loaded_->roster ? &*loaded_->roster : nullptr;
   addresses.reserve(storages_.size());
   std::vector<PackedCopies*> copies(program_.packs_arguments ? devices_.size() * argument_count : 0);
   for (size_t device = 0; device < devices_.size(); ++device) {
@@ -159,7 +164,8 @@ void Submission::run() {
       }
       addresses.push_back(result.data);
     }
-    bindings.push_back({std::span(addresses).last(port_count), &allocator, devices_[device]->id});
+    bindings.push_back(
+        {std::span(addresses).last(port_count), &allocator, devices_[device]->ordinal, 0, roster, stamp_});
     if (copies.empty()) continue;
     const std::span own = std::span(copies).subspan(device * argument_count, argument_count);
     std::ranges::transform(ports.first(argument_count), own.begin(),

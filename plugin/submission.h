@@ -20,6 +20,8 @@ class Submission {
   const Loaded& loaded() const { return *loaded_; }
   std::span<pjrt::Device* const> devices() const { return devices_; }
   bool takes_donations() const;
+  // Such launches keep their order on each device. Other processes count on that of collectives.
+  bool has_effects() const { return program_.has_effects() || (loaded_->roster && loaded_->roster->crosses); }
   // The launch starts only after that one has ended, well or not.
   void follow(std::shared_ptr<Outcome> earlier) { predecessors_.push_back(std::move(earlier)); }
   // Whether it need not wait for an argument or an earlier launch.
@@ -50,6 +52,7 @@ class Submission {
   std::shared_ptr<Loaded> loaded_;
   const Program& program_;
   std::span<pjrt::Device* const> devices_;
+  const uint64_t stamp_;
   // For each device, the arguments and then the results.
   std::vector<std::shared_ptr<Storage>> storages_;
   std::vector<std::shared_ptr<Outcome>> predecessors_;

@@ -37,6 +37,7 @@ DEFERRED = {
     "driver.pjrt": 200,
     # A first eager op needs none of these.
     "bridge.stock": 41,
+    "bridge.wire": 41,
     "passes.distributed.spmd": 5,
     "plan.budget": 4,
     "debug.probes": 9,

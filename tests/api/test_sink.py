@@ -85,9 +85,9 @@ def test_control_counts_steps_and_launches():
 def test_state_and_control_are_updated_at_their_own_addresses(monkeypatch):
     launch, carried, seen = _native.DataQueue.launch, [], []
 
-    def spying(queue, program, carries, finished):
+    def spying(queue, program, carries, finished, *roster):
         carried.append(carries[0])
-        launch(queue, program, carries, finished)
+        launch(queue, program, carries, finished, *roster)
 
     def step(total, batch, control):
         io_callback(lambda: seen.append([int(x) for x in carried[-1]]), None)
@@ -347,3 +347,31 @@ def test_the_progress_bar_moves_during_a_launch(capsys):
     assert len(list(jax_keel.sink(add, np.int32(0), loader(), progress=True))) == 1
     shown = capsys.readouterr().err
     assert "4step" in shown and any(f"{n}step" in shown for n in (1, 2, 3))
+
+
+def test_leaves_that_are_no_arrays_stay_as_they_are():
+    def step(state, batch, control):
+        return state | {"x": state["function"](state["x"] + batch) * len(state["name"])}, None
+
+    loop = jax_keel.sink(step, {"function": jnp.abs, "name": "ab", "x": np.float32(-3)}, np.ones(2, np.float32))
+    list(loop)
+    assert loop.state == {"function": jnp.abs, "name": "ab", "x": 10}
+    with pytest.raises(KeelError, match=r"changes state\[0\] from 'ab' to 'abab'. Only arrays can change"):
+        next(jax_keel.sink(lambda state, batch, control: ([state[0] * 2], None), ["ab"], [0]))
+
+
+def test_an_equinox_models_numbers_stay_static_unless_the_step_changes_them():
+    eqx = pytest.importorskip("equinox")
+
+    class Model(eqx.Module):
+        dropout: eqx.nn.Dropout
+        weight: jax.Array
+        calls: int
+
+    def step(model, batch, control):
+        assert model.dropout.inference is True and model.dropout.p == 0.5
+        return Model(model.dropout, model.weight + model.dropout(batch), model.calls + 1), None
+
+    loop = jax_keel.sink(step, Model(eqx.nn.Dropout(0.5, inference=True), jnp.zeros(2), 0), np.ones((3, 2), np.float32))
+    list(loop)
+    assert loop.state.weight.tolist() == [3, 3] and loop.state.calls == 3 and loop.state.dropout.inference is True

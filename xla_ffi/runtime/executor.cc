@@ -287,6 +287,8 @@ int device_of(const Call& call) {
   return Frame::of(call.frame()).next.instance->device;
 }
 
+const Binding& binding_of(const Call& call) { return *Frame::of(call.frame()).next.instance->binding; }
+
 Call peer_of(const Call& call, int64_t device) {
   const Strand& next = Frame::of(call.frame()).next;
   const auto& instances = next.instance->launch->instances;

@@ -15,6 +15,8 @@ namespace keel {
 // Once it is not zero, no further task starts and generated loops end.
 using CancelFlag = std::atomic<int32_t>;
 
+struct Roster;
+
 // One device's part of a launch.
 struct Binding {
   // The arguments and then the results. A result that is not at its donor's address is copied from there first.
@@ -24,6 +26,9 @@ struct Binding {
   int ordinal = 0;
   // For a launch that is part of one of XLA's: what handlers are told of that.
   int64_t run_id = 0;
+  // For a launch with devices in other processes: all its devices, and its number among their launches.
+  const Roster* roster = nullptr;
+  uint64_t stamp = 0;
   // Empty, or for each argument its packed copies, or null if its bytes may change.
   std::span<PackedCopies* const> copies = {};
 };
@@ -55,8 +60,9 @@ Block allocate_for(const Program& program, Allocator& allocator, size_t bytes);
 
 // What the call's handler was imported with.
 void* closure_of(const Call& call);
-// The position of the call's device among those of the launch.
+// The position of the call's device among the launch's bindings, and that binding.
 int device_of(const Call& call);
+const Binding& binding_of(const Call& call);
 // The same call on another device of the launch.
 Call peer_of(const Call& call, int64_t device);
 // True for the last of `group` to reach the call. That one does the work of all and then dismisses the others, whose

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from jaxlib.mlir.dialects import stablehlo
 
 from jax_keel import bridge, config
-from jax_keel.bridge import backends, dlpack, plugin, transformations
+from jax_keel.bridge import backends, dlpack, hooks, job, plugin, transformations
 from jax_keel.driver import collector
 from jax_keel.errors import KeelError
 
@@ -72,6 +72,13 @@ def _make_client() -> Any:
     client = plugin.make_client(_api())
     # A NumPy view of an array does not hold jaxlib's client, but reads it when it is released.
     _native.keep_for_ever(client)
+    if job.has_several_processes():
+        from jax_keel.bridge import wire
+
+        # A courier may still wait in it when the process ends.
+        _native.keep_for_ever(backends.stock_client())
+        _native.call_at_shutdown(wire.stop_couriers)
+        hooks.wrap("jax._src.distributed:State.shutdown", functools.partial(wire.leave, _native.await_queued_effects))
     return client
 
 
@@ -80,11 +87,7 @@ def connect() -> int:
     config.check_variable_names()
     settings = config.settings()
     bridge.install()
-    if plugin.process_count() > 1:
-        raise KeelError(
-            "The keel device serves one process, but jax.distributed has started several. Leave the stock CPU as the "
-            "platform and call jax_keel.jit inside shard_map: Keel then computes, and Gloo carries the collectives."
-        )
+    job.join()
     dlpack.install()
     if backends.stands_in():
         transformations.install()

@@ -18,6 +18,8 @@ _ENABLE_EARLIER = "Call jax_keel.enable(as_cpu=True) earlier, right after import
 
 _stands_in = False
 _is_started_by_name = False
+# The stock client from before Keel stood in. The processes of a job can tell each other of their devices only once.
+_retired: Any = None
 
 
 def stands_in() -> bool:
@@ -68,7 +70,7 @@ def client(platform: str) -> Any:
 
 def stock_client() -> Any:
     """XLA:CPU. While Keel stands in, JAX's table does not hold it."""
-    return _stock_aside() if _stands_in else client("cpu")
+    return (_retired or _stock_aside()) if _stands_in else client("cpu")
 
 
 @functools.cache
@@ -121,6 +123,7 @@ def make_default() -> None:
 
 def retire_stock_cpu() -> None:
     """Has JAX start its backends anew, unless that would leave arrays behind."""
+    global _retired
     if not xla_bridge.backends_are_initialized():
         return
     from jax.extend.backend import clear_backends
@@ -129,4 +132,6 @@ def retire_stock_cpu() -> None:
     gc.collect()
     if count := sum(len(x.live_arrays()) for x in xla_bridge.backends().values()):
         raise KeelError(f"Keel cannot become the cpu platform now, since JAX holds {count} arrays. {_ENABLE_EARLIER}")
+    if jax.process_count() > 1:
+        _retired = xla_bridge._backends.get("cpu")
     clear_backends()

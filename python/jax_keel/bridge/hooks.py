@@ -31,6 +31,9 @@ PATCHES = {
     "jaxlib._jax:dlpack_managed_tensor_to_buffer": Patch(),
     "jaxlib._xla:register_xla_transform": Patch(),
     "jaxlib._xla:clear_xla_transform": Patch(),
+    # Once it has done so in a job of several processes.
+    "jaxlib.xla_client:make_cpu_client": Patch("asynchronous"),
+    "jax._src.distributed:State.shutdown": Patch("self"),
     # Once it has started as the keel platform.
     "jax._src.array:ArrayImpl.__dlpack__": Patch("self"),
     "jax._src.array:ArrayImpl.__dlpack_device__": Patch("self"),
@@ -61,7 +64,7 @@ NAMES = {
     "jax._src.random.threefry2x32": "threefry2x32_p _threefry2x32_lowering_rule",
     "jax._src.sharding_impls": "_internal_use_concrete_mesh",
     "jax._src.source_info_util": "register_exclusion",
-    "jax._src.xla_bridge": """backends backends_are_initialized get_backend make_cpu_client make_pjrt_c_api_client
+    "jax._src.xla_bridge": """backends backends_are_initialized get_backend make_cpu_client
         register_backend_factory _backends _backend_errors _backend_factories _backend_lock _default_backend
         _discover_and_register_pjrt_plugins _init_backend""",
     "jaxlib._jax": """hlo_module_cost_analysis mlir.hlo_to_stablehlo mlir.mlir_module_to_xla_computation
@@ -69,8 +72,8 @@ NAMES = {
     "jaxlib._profiler": "register_plugin_profiler",
     "jaxlib.cpu._lapack": "initialize",
     "jaxlib.lapack": "build_lapack_fn_target",
-    "jaxlib.xla_client": """custom_call_targets load_pjrt_plugin_with_c_api pjrt_plugin_loaded
-        register_custom_call_handler register_custom_type_handler""",
+    "jaxlib.xla_client": """custom_call_targets initialize_pjrt_plugin load_pjrt_plugin_with_c_api make_c_api_client
+        pjrt_plugin_initialized pjrt_plugin_loaded register_custom_call_handler register_custom_type_handler""",
 }
 
 _lock = threading.Lock()

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax._src import distributed, xla_bridge
+from jax._src import xla_bridge
 from jaxlib import _profiler, xla_client
 
-from jax_keel.bridge import backends, hooks, is_tested
+from jax_keel.bridge import backends, hooks, is_tested, job
 from jax_keel.bridge.backends import PLATFORM
 from jax_keel.errors import KeelError
 
@@ -37,7 +37,10 @@ def make_client(api: object) -> Any:
         # A jaxlib that dislikes our profiler's table crashes in every trace, those of stock programs too.
         if is_tested():
             _profiler.register_plugin_profiler(api)
-    return xla_bridge.make_pjrt_c_api_client(PLATFORM, {"as_cpu": int(backends.stands_in())})
+    if not xla_client.pjrt_plugin_initialized(PLATFORM):
+        xla_client.initialize_pjrt_plugin(PLATFORM)
+    # It gets no distributed client: in a job, the stock client is the one that talks to the coordinator.
+    return xla_client.make_c_api_client(PLATFORM, {"as_cpu": int(backends.stands_in())} | job.client_options())
 
 
 def guard_forks() -> None:
@@ -61,7 +64,3 @@ def wanted_cpu_devices() -> int:
     count = getattr(jax.config, "jax_num_cpu_devices", -1)
     flags = re.findall(r"--xla_force_host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
     return count if count > 0 else max(int(flags[-1]), 1) if flags else 1
-
-
-def process_count() -> int:
-    return int(distributed.global_state.num_processes or 1)

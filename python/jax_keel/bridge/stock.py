@@ -34,13 +34,19 @@ def _check_overrides(overrides: tuple[tuple[str, Any], ...]) -> None:
 
 
 def _compile(text: str, callbacks: Sequence[Any], overrides: Sequence[tuple[str, Any]] = ()) -> Any:
-    client = backends.stock_client()
-    device = client.local_devices()[0]
-    options = jax.extend.backend.get_compile_options(1, 1, device_assignment=np.array([[device.id]]))
+    return compile_replicas(text, backends.stock_client().local_devices()[:1], callbacks, overrides)
+
+
+def compile_replicas(
+    text: str, devices: Sequence[Any], callbacks: Sequence[Any] = (), overrides: Sequence[tuple[str, Any]] = ()
+) -> Any:
+    """XLA's executable, with one replica on each of these stock devices."""
+    assignment = np.array([[device.id] for device in devices])
+    options = jax.extend.backend.get_compile_options(len(devices), 1, device_assignment=assignment)
     options.env_option_overrides = list(overrides)
     with mlir.make_ir_context():
-        return client.compile_and_load(
-            ir.Module.parse(text), xla_client.DeviceList((device,)), options, list(callbacks)
+        return backends.stock_client().compile_and_load(
+            ir.Module.parse(text), xla_client.DeviceList(tuple(devices)), options, list(callbacks)
         )
 
 

@@ -6,7 +6,7 @@ import json
 from dataclasses import astuple, dataclass, field, replace
 
 from jax_keel import bridge
-from jax_keel.bridge import lowering
+from jax_keel.bridge import job, lowering
 from jax_keel.bridge.placement import Placement, has_compiler_options, read_placement
 from jax_keel.driver import serialized, session
 from jax_keel.errors import KeelError
@@ -58,7 +58,8 @@ def compile(code: bytes, options: bytes) -> Loaded:
     partitions = len(placement.devices) // placement.replicas
     if partitions > 1 and placement.replicas > 1:
         raise KeelError("Keel runs replicas or partitions, not both at once. Use shard_map over a mesh of two axes.")
-    local = session.localise(session.Bytecode(code, partitions, signature.argument_layouts + signature.result_layouts))
+    layouts = signature.argument_layouts + signature.result_layouts
+    local = session.localise(session.Bytecode(code, partitions, layouts, job.processes_of(placement.devices)))
     if local.split:
         arguments, results = (
             [tiling.proto().SerializeToString() for tiling in side]
@@ -80,9 +81,11 @@ def _signature(code: bytes) -> Signature:
 
 def deserialize(data: bytes, options: bytes) -> Loaded:
     parts, _ = serialized.split(data)
-    executable = session.deserialize(data[len(serialized.join(parts)) :])
-    if len(parts) != 2:
+    placement = read_placement(options or parts[0]) if len(parts) == 2 else None
+    processes = job.processes_of(placement.devices) if placement else ()
+    executable = session.deserialize(data[len(serialized.join(parts)) :], processes)
+    if placement is None:
         raise KeelError("The serialised executable does not say which devices it is for. Compile the function again.")
     memories, shardings, *layouts = json.loads(parts[1])
     signature = Signature(*memories, *[[*map(bytes.fromhex, side)] for side in shardings], *layouts)
-    return Loaded(executable, read_placement(options or parts[0]), signature)
+    return Loaded(executable, placement, signature)

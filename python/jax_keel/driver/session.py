@@ -41,6 +41,8 @@ from jax_keel.passes.canonical.inline import inline
 from jax_keel.passes.canonical.partition import partition
 from jax_keel.passes.distributed.buckets import bucket_all_reduces
 from jax_keel.passes.distributed.collectives import lower_collectives
+from jax_keel.passes.distributed.processes import note_processes, order_crossings
+from jax_keel.passes.distributed.sparse_updates import update_sparsely
 from jax_keel.passes.fusion import fuse
 from jax_keel.passes.fusion.multiply_adds import join_multiply_adds
 from jax_keel.passes.fusion.tiny import fuse_tiny
@@ -87,6 +89,8 @@ class Bytecode:
     code: bytes
     partitions: int = 1
     layouts: Sequence[Sequence[int]] = ()
+    # Of each device, if they are in several.
+    processes: Sequence[int] = ()
     split: Partitioned | None = None
 
 
@@ -121,6 +125,10 @@ def _spmd(module: Bytecode) -> Bytecode:
 
     split = partition_module(module.code, module.partitions)
     return replace(module, code=split.code, split=split)
+
+
+def _note_processes(module: Bytecode) -> Bytecode:
+    return replace(module, code=note_processes(module.code, module.processes)) if module.processes else module
 
 
 def _transform(module: Bytecode) -> Bytecode:
@@ -168,6 +176,7 @@ STAGES: list[ModuleStage | Stage] = [
     ModuleStage("spmd", GLOBAL, LOCAL, _spmd),
     ModuleStage("hlo_transformations", LOCAL, LOCAL, _transform),
     ModuleStage("ports", LOCAL, LOCAL, _store_ports),
+    ModuleStage("processes", LOCAL, LOCAL, _note_processes),
     Stage("read", LOCAL, READ, lambda graph, s: graph),
     Stage("inline", READ, INLINED, _inline),
     Stage("instrument", INLINED, INLINED, _instrument),
@@ -176,6 +185,7 @@ STAGES: list[ModuleStage | Stage] = [
     Stage("unify", INLINED, CANONICAL, lambda graph, s: unify(graph, winograd=s.request.options.winograd)),
     Stage("simplify", CANONICAL, CANONICAL, lambda graph, s: simplify(graph)),
     Stage("buckets", CANONICAL, CANONICAL, lambda graph, s: bucket_all_reduces(graph)),
+    Stage("crossings", CANONICAL, CANONICAL, lambda graph, s: order_crossings(graph, s.module.attributes)),
     Stage("partition", CANONICAL, NATIVE, lambda graph, s: partition(graph, s.request.options, handlers.is_known)),
     # Forms that run faster.
     Stage("sunk_loops", NATIVE, NATIVE, lambda graph, s: mark_sunk_loops(graph)),
@@ -184,6 +194,7 @@ STAGES: list[ModuleStage | Stage] = [
     Stage("attention", NATIVE, NATIVE, lambda graph, s: graph if is_small(graph) else fuse_attention(graph)),
     Stage("slabs", NATIVE, NATIVE, lambda graph, s: slabs(graph)),
     Stage("multiply_adds", NATIVE, ROUNDED, lambda graph, s: join_multiply_adds(graph, s.target)),
+    Stage("sparse_updates", ROUNDED, ROUNDED, lambda graph, s: update_sparsely(graph)),
     Stage("scan_outputs", ROUNDED, ROUNDED, lambda graph, s: blank_scan_outputs(graph)),
     Stage("fuse_tiny", ROUNDED, ROUNDED, _fuse_tiny),
     Stage("encode", ROUNDED, ENCODED, lambda graph, s: encode(graph, s.target)),
@@ -261,5 +272,7 @@ def compile_module(code: bytes, serialized_product: Sequence[bytes] = ()) -> Exe
     return load(product, origin)
 
 
-def deserialize(data: bytes) -> Executable:
-    return compile_module(*serialized.unpack(data))
+def deserialize(data: bytes, processes: Sequence[int] = ()) -> Executable:
+    """It may have been compiled for devices in other processes, and is then compiled again."""
+    code, product = serialized.unpack(data)
+    return compile_module(_note_processes(Bytecode(code, processes=processes)).code, product)

@@ -119,6 +119,7 @@ def _schedule(graph: Dependencies, priorities: Sequence[int]) -> tuple[int, list
     # What needs a call in the background comes last, so that the call has work to overlap with.
     background = [node for node, op in enumerate(graph.ops) if is_background(op)]
     after_background = {successor for node in background for successor in graph.successors[node]}
+    after_background.difference_update(background)
 
     def offer(node: int) -> None:
         if blocked[node] or node in after_background:

@@ -16,7 +16,8 @@ from jax_keel.ir.decisions import Declined
 FAMILIES = "attention blank contraction cumulative nest registers scatter sort".split()
 HANDLERS = "keel_argsort keel_concatenate keel_csr_product keel_draw keel_fft".split()
 # These act only under a debug mode, on several devices, with layouts, HLO passes or the fallback, or in `sink`.
-IDLE_STAGES = "spmd hlo_transformations ports read instrument collectives buckets partition sunk_loops".split()
+IDLE_STAGES = """spmd hlo_transformations ports processes read instrument collectives buckets crossings partition
+    sunk_loops""".split()
 IDLE_RULES = {"rule call_the_runtime"}
 IDLE_MODULES = {"distributed"}
 

@@ -77,6 +77,16 @@ def scatter(w, x):
     return w.let(f"{x}.at[{text}].{method}({_update_for(w, x, shape)}, mode={w.choice('drop', 'clip')!r})", x)
 
 
+@step(0.3, least_rank=1)
+def descend_on_rows(w, x):
+    """A step along the gradient of a lookup, or a near miss of one."""
+    x = w.cast(x, "float32")
+    text, shape = _subscript(w, x)
+    gradient = f"jnp.zeros_like({x}).at[{text}].add({_update_for(w, x, shape)}, mode='drop')"
+    forms = ["{0} - 0.5 * {1}", "{0} + {1} * -2", "{0} - {1}", "-{1} / 4 + {0}", "{0} + 0.5 * {1}", "{1} - {0}"]
+    return w.let(w.choice(*forms).format(x, gradient), x)
+
+
 @step(0.5, least_rank=1)
 def histogram(w, x):
     x = w.real(x)

@@ -74,6 +74,7 @@ GROUPS = [
     },
     {"passes.layout.encodings.LEAST_ROWS": [4], "passes.layout.encodings.LEAST_TRIPS": [2]},
     {"plan.double_buffer.LEAST_BYTES": [1]},
+    {"passes.distributed.sparse_updates.LEAST_RATIO": [0]},
     {"passes.select.folds.PARALLEL_FOLD": [64, 256]},
     {"passes.select.dots.LEAST_STEPS": [2, 8]},
     {
@@ -108,6 +109,7 @@ TARGETS = {"wide": dict(vector_bytes=64, vector_registers=32, cheap_masks=True),
 # A program that takes one of these steps is likely to shrink the groups with these words in a name.
 FAVOURED = {
     "attention": ["slabs"],
+    "descend_on_rows": ["sparse_updates"],
     "complex_product": ["complex_dots"],
     "convolve": ["convolutions", "residuals"],
     "counted_loop": ["loops.products", "double_buffer"],

@@ -127,11 +127,11 @@ class Sink:
         else:
             if self._held is None and self._loader_error is None:
                 for batch in itertools.islice(self._batches, 1):
-                    self._hold(to_host(batch, "batch"))
+                    self._hold(to_host(batch))
             if self._held is None:
                 return
             signature = self._held.signature
-        loop = self._compile(signature, context.current())
+        loop = self._compile(signature, context.current(), len(self._state.static))
         queue = self._queue_for(signature, loop)
         carries = []
         for control, shards in zip(self._state.control, self._state.shards, strict=True):
@@ -142,7 +142,7 @@ class Sink:
         try:
             queue.reset()
             self._launch = _Launch(loop, queue, threading.get_ident(), self._steps, self._epoch)
-            queue.launch(loop.program, carries, self._state.control[0][0])
+            queue.launch(loop.program, carries, self._state.control[0][0], *self._state.roster)
             self._feed(queue, signature)
             queue.close()
             self._wait(queue.wait_until_ended)
@@ -178,21 +178,21 @@ class Sink:
         if self._loader_error is not None or queue.ended:
             return
         # Arrays that are plain and right already need no look in Python.
-        is_plain = not any(leaf.weak_type or leaf.key_implementation for leaf in signature.leaves)
+        is_plain = not any(leaf.weak_type or leaf.key_implementation or leaf.sharding for leaf in signature.leaves)
         flatten, push, tree, bar = jax.tree_util.default_registry.flatten, queue.push, signature.tree, self._bar
         try:
             for batch in itertools.islice(self._batches, self._sink_size - queue.pushed):
                 leaves, found = flatten(batch)
                 try:
                     if not (is_plain and found == tree and push(leaves)):
-                        converted = to_host(batch, "batch")
+                        converted = to_host(batch)
                         if converted.signature != signature:
                             self._hold(converted)
                             return
                         push(converted.arrays)
                 except KeelError:
                     # There is no memory for the step's output.
-                    self._hold(to_host(batch, "batch"))
+                    self._hold(to_host(batch))
                     raise
                 if bar is not None:
                     self._show()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,7 +13,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jax_keel import _native
-from jax_keel.api.sink.arrays import Leaf, Signature, State, unwrap
+from jax_keel.api.sink.arrays import Leaf, Signature, State, is_array_like, unwrap
+from jax_keel.api.sink.queue_calls import QueueCalls
 from jax_keel.bridge import tracing
 from jax_keel.driver import session
 from jax_keel.errors import KeelError
@@ -45,30 +46,44 @@ class SunkProgram:
     output: Signature
 
 
+class _NumbersChanged(Exception):
+    """The step has changed static leaves that can be arrays instead. The argument lists their positions."""
+
+
 def compile_loop(step: Step, state: State, batch: Signature) -> SunkProgram:
+    while True:
+        try:
+            return _compile_loop(step, state, batch)
+        except _NumbersChanged as changed:
+            for position in changed.args[0]:
+                del state.static[position]
+
+
+def _compile_loop(step: Step, state: State, batch: Signature) -> SunkProgram:
     outputs: list[Signature] = []
     replicated = None if state.mesh is None else NamedSharding(state.mesh, PartitionSpec())
 
-    def launch(control: Control, arrays: list[jax.Array], queue: jax.Array) -> tuple[Control, list[jax.Array]]:
-        def call(name: str, results: Any, *operands: jax.Array) -> Any:
-            return jax.ffi.ffi_call(name, results, has_side_effect=True)(queue, *operands)
+    def launch(control: Control, arrays: list[jax.Array], key: jax.Array) -> tuple[Control, list[jax.Array]]:
+        queue = QueueCalls(key, state.mesh)
 
         def has_batch(carry: tuple[Control, list[jax.Array]]) -> jax.Array:
-            return call("keel_await_batch", jax.ShapeDtypeStruct((), bool), carry[0].cur_loop)
+            return queue.await_batch(carry[0].cur_loop)
 
         def body(carry: tuple[Control, list[jax.Array]]) -> tuple[Control, list[jax.Array]]:
             control = carry[0]._replace(next_loop=carry[0].next_loop + 1)
-            leaves = call("keel_dequeue", [leaf.struct() for leaf in batch.leaves])
-            leaves = [_weakened(x) if leaf.weak_type else x for x, leaf in zip(leaves, batch.leaves, strict=True)]
-            before = state.signature.wrap(list(map(_placed, carry[1], state.shardings)))
-            after, output = _pair(step(before, batch.wrap([_sharded(x, state.mesh) for x in leaves]), control))
-            _check_state(before, after)
+            leaves = []
+            for x, leaf in zip(queue.dequeue(batch.leaves), batch.leaves, strict=True):
+                x = _weakened(x) if leaf.weak_type else x
+                leaves.append(x if leaf.sharding else _sharded(x, state.mesh))
+            before = state.wrap(list(map(_placed, carry[1], state.shardings)))
+            after, output = _pair(step(before, batch.wrap(leaves), control))
+            _check_state(before, after, state.static)
             emitted = [unwrap(jnp.asarray(x)) for x in jax.tree.leaves(output)]
             outputs.append(Signature(jax.tree.structure(output), tuple(leaf for _, leaf in emitted)))
-            # On several devices, passing round this 1 keeps all from writing their state before any could fail.
-            one = call("keel_emit", jax.ShapeDtypeStruct((), np.int32), *[_placed(x, replicated) for x, _ in emitted])
+            one = queue.emit([_placed(x, replicated) for x, _ in emitted])
             control = control._replace(cur_loop=control.cur_loop + one)
-            arrays = [unwrap(jnp.asarray(x))[0] for x in jax.tree.leaves(after)]
+            pairs = enumerate(zip(carry[1], jax.tree.leaves(after), strict=True))
+            arrays = [old if at in state.static else unwrap(jnp.asarray(new))[0] for at, (old, new) in pairs]
             return control, list(map(_placed, arrays, state.shardings))
 
         return jax.lax.while_loop(has_batch, body, (control, arrays))
@@ -82,12 +97,14 @@ def compile_loop(step: Step, state: State, batch: Signature) -> SunkProgram:
         if any(isinstance(constant, jax.Ref) for constant in jitted.trace(*arguments).jaxpr.consts):
             raise KeelError("A sunk step cannot close over a jax.Ref. Put its value in the state.")
         code, lowered = tracing.lower(jitted, *arguments)
-    if (wanted := lowered.compiler_ir().operation.attributes["mhlo.num_partitions"].value) != len(state.shards):
+    size = state.mesh.size if state.mesh else 1
+    if (wanted := lowered.compiler_ir().operation.attributes["mhlo.num_partitions"].value) != size:
         raise KeelError(
             f"The sunk step uses a mesh of {wanted} devices, but its state is not on that mesh. "
             "Move the state there with jax.device_put."
         )
-    program = session.compile_module(session.localise(session.Bytecode(code, wanted)).code).program
+    local = session.localise(session.Bytecode(code, wanted, processes=state.roster[1]))
+    program = session.compile_module(local.code).program
     return SunkProgram(program, len(program.donors) - len(Control._fields) - len(arrays), outputs[-1])
 
 
@@ -123,7 +140,7 @@ def _pair(returned: Any) -> tuple[Any, Any]:
     return returned[0], returned[1]
 
 
-def _check_state(before: Any, after: Any) -> None:
+def _check_state(before: Any, after: Any, static: Mapping[int, Any]) -> None:
     old, new = ({jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(y)} for y in (before, after))
     advice = "The state is updated in place, so a step must return it as it got it."
     if jax.tree.structure(before) != jax.tree.structure(after):
@@ -131,10 +148,19 @@ def _check_state(before: Any, after: Any) -> None:
         changes += [f"drops state{path}" for path in old if path not in new]
         change = " and ".join(changes[:4]) or f"turns {jax.tree.structure(before)} into {jax.tree.structure(after)}"
         raise KeelError(f"The sunk step {change}. {advice}")
-    for path in old:
-        was, now = (f"{x.dtype}{list(x.shape)}" for x in (jax.typeof(old[path]), jax.typeof(new[path])))
+    changed = []
+    for position, ((keys, leaf), result) in enumerate(zip(jax.tree.leaves_with_path(before), jax.tree.leaves(after))):
+        path = jax.tree_util.keystr(keys)
+        if position in static and (result is leaf or (type(result) is type(leaf) and result == leaf)):
+            continue
+        if not (is_array_like(leaf) and is_array_like(result)):
+            raise KeelError(f"The sunk step changes state{path} from {leaf!r} to {result!r}. Only arrays can change.")
+        was, now = (f"{x.dtype}{list(x.shape)}" for x in (jax.typeof(leaf), jax.typeof(result)))
         if was != now:
             raise KeelError(
                 f"The sunk step changes state{path} from {was} to {now}. {advice} "
                 f"Start with a {now}, or convert the step's result."
             )
+        changed += [position] if position in static else []
+    if changed:
+        raise _NumbersChanged(changed)

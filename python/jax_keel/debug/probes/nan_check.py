@@ -21,6 +21,7 @@ from jax_keel.ir.graph import Graph, Op, Value
 
 # A launch that fails for another reason leaves its log behind, until this many later ones have begun.
 _KEPT_LOGS = 64
+_IN_OTHER_PROCESS = "A NaN reached a result in another process of the job, whose error says where it was made."
 
 
 class _Logs:
@@ -111,7 +112,7 @@ def _raise_if(
 
     def fail(inputs: Arrays, outputs: Arrays) -> None:
         messages = [explain(inputs)] if devices == 1 else list(findings)[-int(inputs[0]) :]
-        throw(FloatingPointError(min(messages, key=lambda message: ELSEWHERE in message)))
+        throw(FloatingPointError(min(messages, key=lambda message: ELSEWHERE in message, default=_IN_OTHER_PROCESS)))
 
     if devices == 1:
         return [wiring.host_call_if(hit, request.add_probe(fail), given)]

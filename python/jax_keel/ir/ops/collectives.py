@@ -43,7 +43,7 @@ class ReplicaId(Collective, name="replica_id"): ...
 class Communication(Op):
     """Moves or sums whole blocks within groups of devices, which are named by their positions in the launch.
 
-    Its name is that of the runtime's handler.
+    Its name is that of the runtime's handler. It has an effect if a group spans processes.
     """
 
     groups: tuple[Axes, ...] = ()

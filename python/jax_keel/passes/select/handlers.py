@@ -46,6 +46,8 @@ def call_the_runtime(op: ops.Communication) -> Replacement:
         call.backend_config = {name: np.array(numbers, np.int64) for name, numbers in config.items()}
         moved = sum(x.nbytes for x in op.operands) * len(op.groups[0])
         call.seconds = costs.seconds(len(op.operands) * costs.HANDLER_CYCLES, copied=moved)
+    if op.has_effect:
+        call.has_effect, call.backend_config["crosses_processes"] = True, np.True_
     if isinstance(op, ops.SumBlocks):
         call.updates, call.background = tuple((x.index, x.index) for x in op.results), op.background
     return call.results

@@ -19,8 +19,6 @@ from jax_keel.ir.stablehlo.modules import target_of
 SUM = "stablehlo.add"
 # By the value of Shardy's ReductionOp, which jax 0.10.2 does not have.
 _COMBINERS = (SUM, "stablehlo.maximum", "stablehlo.minimum")
-# A sunk loop has one data queue.
-_QUEUE_CALLS = ("keel_await_batch", "keel_dequeue", "keel_emit")
 
 
 class Axis(NamedTuple):
@@ -186,8 +184,6 @@ class Meshes:
 
     def sole_device(self, op: Any) -> int | None:
         """The device that alone must run this op, such as a callback."""
-        if target_of(op) in _QUEUE_CALLS:
-            return 0
         if "mhlo.sharding" in op.attributes:
             device = re.search(r"maximal device=(\d+)", op.attributes["mhlo.sharding"].value)
             return int(device[1]) if device and target_of(op) else None

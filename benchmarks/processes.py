@@ -1,0 +1,126 @@
+"""Times jobs of two processes on loopback, on Keel and on the stock CPU. Each process gets half of the cores.
+
+A data-parallel step has 100 gradient leaves. An embedding step looks up 4,096 rows of a table that is sharded by rows,
+and updates them. Its traffic is what the loopback interface has carried meanwhile, so nothing else should use that.
+
+python benchmarks/processes.py [data_parallel] [embedding]
+"""
+
+import functools
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+PROCESSES = 2
+LAYERS = 50
+# Width and batch.
+MODELS = ((64, 64), (128, 256))
+TABLE_ROWS, WIDTH, LOOKUPS = (100_000, 1_000_000), 64, 4096
+SECONDS = 1.0
+
+
+def loopback_bytes():
+    (line,) = [line for line in Path("/proc/net/dev").read_text().splitlines() if line.strip().startswith("lo:")]
+    return int(line.split(":")[1].split()[0])
+
+
+def work(port, rank, wanted):
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, cores[rank::PROCESSES] or cores)
+
+    import jax
+    import jax.numpy as jnp
+    import numpy as np
+    from jax.experimental import multihost_utils
+    from jax.sharding import Mesh, NamedSharding
+    from jax.sharding import PartitionSpec as P
+    from jaxlib import _jax
+
+    # By default Gloo listens on whatever the host's name resolves to.
+    _jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
+    address = f"127.0.0.1:{port}"
+    jax.distributed.initialize(
+        address, PROCESSES, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
+    )
+    mesh, rng = Mesh(jax.devices(), ("data",)), np.random.default_rng(0)
+
+    def place(array, *spec):
+        return jax.make_array_from_callback(array.shape, NamedSharding(mesh, P(*spec)), array.__getitem__)
+
+    def measure(name, step, state, batches):
+        step, times = jax.jit(step, donate_argnums=0), []
+
+        def run(state, count):
+            for number in range(count):
+                start = time.perf_counter()
+                state = jax.block_until_ready(step(state, batches[number % len(batches)]))
+                times.append(time.perf_counter() - start)
+            return state
+
+        state = run(state, 4)
+        checksum = float(jnp.abs(jax.tree.leaves(state)[0].addressable_data(0)[:1000]).mean())
+        count = int(multihost_utils.broadcast_one_to_all(np.int32(max(SECONDS / min(times), 5))))
+        before = loopback_bytes()
+        run(state, count)
+        traffic = (loopback_bytes() - before) / count
+        print("result", json.dumps([name, float(np.median(times[4:])), traffic, checksum]), flush=True)
+
+    def loss(layers, x):
+        h = x
+        for w, b in layers:
+            h = h + jnp.tanh(h @ w + b)
+        return jnp.mean((h - x) ** 2)
+
+    def descend(layers, x):
+        return jax.tree.map(lambda p, g: p - 1e-3 * g, layers, jax.grad(loss)(layers, x))
+
+    def score(rows):
+        return jnp.tanh(rows).sum()
+
+    def update_rows(table, ids):
+        return table.at[ids].add(-0.1 * jax.grad(score)(table[ids]))
+
+    def update_table(table, ids):
+        return table - 0.1 * jax.grad(lambda table: score(table[ids]))(table)
+
+    for width, batch in MODELS if "data_parallel" in wanted else ():
+        layers = [(rng.standard_normal((width, width), "f") / width, np.zeros(width, "f")) for _ in range(LAYERS)]
+        x = place(rng.standard_normal((batch, width), "f"), "data")
+        measure(f"data-parallel, width {width}, batch {batch}", descend, jax.tree.map(place, layers), [x])
+    for step in (update_rows, update_table) if "embedding" in wanted else ():
+        for rows in TABLE_ROWS:
+            table = jnp.full((rows, WIDTH), 0.5, device=NamedSharding(mesh, P("data")))
+            batches = [place(rng.integers(0, rows, LOOKUPS, np.int32), "data") for _ in range(64)]
+            measure(f"embedding, {step.__name__}, {rows:,} rows", step, table, batches)
+
+
+def run_job(as_cpu, wanted):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    environment = os.environ | {"JAX_PLATFORMS": "", "JAX_KEEL_AS_CPU": str(as_cpu), "JAX_KEEL_FALLBACK": "error"}
+    command = [sys.executable, __file__, "--work", str(port)]
+    workers = [
+        subprocess.Popen([*command, str(rank), *wanted], env=environment, stdout=subprocess.PIPE, text=True)
+        for rank in range(PROCESSES)
+    ]
+    outputs = [worker.communicate()[0] for worker in workers]
+    assert not any(worker.returncode for worker in workers)
+    return [json.loads(line.removeprefix("result")) for line in outputs[0].splitlines() if line.startswith("result")]
+
+
+def main(wanted):
+    for theirs, ours in zip(run_job(0, wanted), run_job(1, wanted), strict=True):
+        assert abs(ours[3] - theirs[3]) <= 1e-4 * theirs[3], (ours, theirs)
+        stock, keel = (f"{seconds * 1e3:7.2f} ms {traffic / 1e6:5.2f} MB" for _, seconds, traffic, _ in (theirs, ours))
+        print(f"{ours[0]:42} stock {stock}, Keel {keel}: {theirs[1] / ours[1]:.2f}x")
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--work"]:
+        work(int(sys.argv[2]), int(sys.argv[3]), sys.argv[4:])
+    else:
+        main(sys.argv[1:] or ["data_parallel", "embedding"])

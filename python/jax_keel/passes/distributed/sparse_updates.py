@@ -1,0 +1,115 @@
+"""Gradient descent on an embedding table touches only the rows that were looked up.
+
+The gradient of a lookup is `g = scatter_add(zeros, rows, updates)`, as large as the table. In `table - rate * g` every
+other row stays as it is, so the step is done on those rows alone, with the same arithmetic:
+
+    g = scatter_add(scatter(blank, rows, 0), rows, updates)
+    scatter(table, rows, table[rows] - rate * g[rows])
+
+It fires when nothing else reads g or its multiples, the factors are constants, the table is much larger than the
+updates, and a gradient of zero gives the zero that leaves every element alone: -0 in a sum, and +0 in a difference.
+"""
+
+from __future__ import annotations
+
+import math
+
+from jax_keel.ir import ops
+from jax_keel.ir.editing import list_new_ops, remove_dead, substitute
+from jax_keel.ir.graph import Graph, Op, Uses, Value, collect
+
+# The rows are written three times and read twice, at random places. The dense step streams the table as often.
+LEAST_RATIO = 8
+
+_SCALINGS = (ops.Multiply, ops.Divide, ops.Negate)
+
+
+def update_sparsely(graph: Graph) -> Graph:
+    for body in graph.bodies():
+        if gradients := [op for op in body.ops if isinstance(op, ops.Scatter) and _is_sparse_sum(op)]:
+            uses = body.uses()
+            replaced: dict[Value, Value] = {}
+            for gradient in gradients:
+                # Two gradients may meet in one sum.
+                if (chain := _descent(gradient, uses)) and chain[-1].result not in replaced:
+                    replaced[chain[-1].result] = _on_rows(gradient, chain)
+            if replaced:
+                _replace(body, replaced)
+    return graph
+
+
+def _is_sparse_sum(op: ops.Scatter) -> bool:
+    if op.combiner != "add" or len(op.results) > 1 or not 0 < op.operands[2].size * LEAST_RATIO <= op.result.size:
+        return False
+    # A window that is partly outside the table is no set of whole rows.
+    are_rows = all(op.window[axis] == 1 for axis in op.scatter_dims_to_operand_dims)
+    return are_rows and op.result.dtype.is_float and ops.number(op.operand) == 0
+
+
+def _descent(gradient: ops.Scatter, uses: Uses) -> list[Op]:
+    """The maps from the gradient to the new table, or none."""
+    chain: list[Op] = []
+    x, zero = gradient.result, ops.number(gradient.operand)
+    while uses.is_read_once(x):
+        chain.append(op := uses[x][0])
+        place = op.operands.index(x)
+        if isinstance(op, ops.Negate):
+            zero = -zero
+        elif isinstance(op, ops.Multiply) or (isinstance(op, ops.Divide | ops.Fma) and place < len(op.operands) - 1):
+            if not (factor := _constant(op.operands[1 - place])) or not math.isfinite(factor):
+                break
+            zero *= math.copysign(1, factor)
+        elif not (isinstance(op, ops.Add) or (isinstance(op, ops.Subtract) and place == 1)):
+            break
+        if not isinstance(op, _SCALINGS):
+            return chain if (math.copysign(1, zero) > 0) == isinstance(op, ops.Subtract) else []
+        x = op.result
+    return []
+
+
+def _constant(x: Value) -> float | None:
+    """An FMA's factor may have been negated after constants were folded."""
+    if isinstance(x.producer, ops.Negate) and (number := ops.number(x.producer.operand)):
+        return -number
+    return ops.number(x)
+
+
+def _on_rows(gradient: ops.Scatter, chain: list[Op]) -> Value:
+    zeros, indices, updates = gradient.operands
+
+    def read(x: Value) -> Value:
+        """A row outside the table reads another, and is dropped when it is written."""
+        if (number := _constant(x)) is not None:
+            return ops.splat_like(number, updates)
+        return ops.gather(
+            x,
+            indices,
+            slice_sizes=gradient.window,
+            index_vector_dim=gradient.index_vector_dim,
+            offset_dims=gradient.update_window_dims,
+            collapsed_slice_dims=gradient.inserted_window_dims,
+            start_index_map=gradient.scatter_dims_to_operand_dims,
+            operand_batching_dims=gradient.input_batching_dims,
+            start_indices_batching_dims=gradient.scatter_indices_batching_dims,
+        )
+
+    def write(x: Value, rows: Value) -> Value:
+        return ops.scatter(x, indices, rows, "assign", **vars(gradient))
+
+    blank = ops.Fusion([], [zeros.type], [collect([], [ops.splat_like(0, zeros)])], family="blank").result
+    whole, rows = gradient.result, read(gradient.like([write(blank, read(zeros)), indices, updates]).result)
+    for op in chain:
+        others = [x for x in op.operands if x is not whole]
+        rows = op.like([rows if x is whole else read(x) for x in op.operands], [updates.type]).result
+        whole = op.result
+    return write(others[-1], rows)
+
+
+def _replace(graph: Graph, replaced: dict[Value, Value]) -> None:
+    """Each new last op takes the old one's place, so that all it reads comes before it."""
+    for old, new in replaced.items():
+        new.producer.source = old.producer.source
+    graph.ops = [replaced[op.result].producer if op.results and op.result in replaced else op for op in graph.ops]
+    list_new_ops(graph)
+    substitute(graph, replaced)
+    remove_dead(graph)
