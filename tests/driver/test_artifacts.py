@@ -199,10 +199,11 @@ assert scipy.linalg.cython_lapack.__pyx_capi__ and scipy.linalg.det(np.eye(2)) =
     subprocess.run([sys.executable, "-c", script], env=os.environ | {"JAX_PLATFORMS": "keel"}, check=True)
 
 
-def test_the_cycle_collector_is_left_as_it_was(code):
+def test_the_cycle_collector_and_the_switch_interval_are_left_as_they_were(code):
+    interval = sys.getswitchinterval()
     with pytest.raises(Exception, match="parse"):
         session.compile_module(b"not a module")
-    assert gc.isenabled()
+    assert gc.isenabled() and sys.getswitchinterval() == interval
     gc.disable()
     try:
         session.compile_module(code)

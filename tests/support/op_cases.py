@@ -189,6 +189,7 @@ _MAKERS = {
     ops.BitcastConvert: [_bitcast],
     ops.ReducePrecision: [_reduce_precision],
     ops.Complex: [lambda new, t, shape: _plain_map(ops.Complex, new, t, shape) if t is F32 else None],
+    ops.NextAfter: [lambda new, t, shape: _plain_map(ops.NextAfter, new, t, shape) if t is F32 else None],
     ops.Threefry2x32: [lambda new, t, shape: _plain_map(ops.Threefry2x32, new, U32, shape) if t is U8 else None],
     ops.Constant: [lambda new, t, shape: ops.constant(2, t), lambda new, t, shape: ops.constant([[2, 0, 7]], t)],
     ops.Iota: [lambda new, t, shape: None if t is BOOL else ops.iota(t, shape, 2)],

@@ -38,6 +38,7 @@ def lower_module(stock: Callable[..., Any], keywords: dict[str, Any]) -> Any:
         is_whole = keywords.get("num_partitions", 1) == 1
         rules.append((threefry2x32.threefry2x32_p, _threefry if is_whole else threefry2x32._threefry2x32_lowering_rule))
         rules += [(jax.lax.erf_p, _erf), (jax.lax.erf_inv_p, _erf_inv)] if is_whole else []
+        rules += [(jax.lax.nextafter_p, _next_after)] if is_whole else []
         rules.append((custom_partitioning_p, _custom_partitioning))
         rules += _synchronous_collectives()
     keywords["platforms"] = tuple("cpu" if platform == PLATFORM else platform for platform in platforms)
@@ -102,6 +103,15 @@ def _erf(ctx: Any, x: ir.Value) -> Any:
 def _erf_inv(ctx: Any, x: ir.Value) -> Any:
     """Every normal random number passes through it, and the stock rule writes out some eighty ops."""
     return stablehlo.CustomCallOp([x.type], [x], "keel.erf_inv").results
+
+
+def _next_after(ctx: Any, *operands: ir.Value) -> Any:
+    """It would be expanded into some thirty ops, and Diffrax takes a hundred steps in a row to clip a time."""
+    result = ctx.avals_out[0]
+    if result.dtype.itemsize < 4:
+        return mlir._lowerings[jax.lax.nextafter_p].rule(ctx, *operands)
+    operands = tuple(mlir.multi_broadcast_in_dim(ctx, operands, ctx.avals_in, result.shape, result.sharding))
+    return stablehlo.CustomCallOp([operands[0].type], operands, "keel.next_after").results
 
 
 def _custom_partitioning(ctx: Any, *operands: ir.Value, call: Any, **parameters: Any) -> Any:

@@ -212,7 +212,7 @@ class Builder(Instructions):
         for table in (self._numbered, self._constants, self._splats):
             table.clear()
         definition = f"define {returns} @{name}{text}"
-        return Code(name, definition, frozenset(self.declarations), tuple(self._callees.values()))
+        return Code(name, definition, frozenset(self.declarations), tuple(self._callees.values()), result is None)
 
 
 class KernelBuilder(Builder):

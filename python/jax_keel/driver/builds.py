@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import contextlib
 import math
+import sys
 import threading
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from jax_keel import _native
@@ -25,6 +26,8 @@ from jax_keel.machine.target import Target
 _BATCH_CHARACTERS = {OPTIMISED: 24_000, CHEAP: 64_000}
 _LEAST_PART = 1 / 8
 _MOST_THREADS = 8
+# A worker needs the GIL four times a batch. By default it would wait 5 ms each time, beside the passes.
+_SWITCH_SECONDS = 0.0003
 # Cheap code builds in a third of the time and runs up to six times slower. Together, the kernels that stay cheap may
 # stand for this share of a program's estimated time, or for this time, which a launch's own cost hides.
 _CHEAP_SHARE = 0.004
@@ -32,8 +35,10 @@ _CHEAP_SECONDS = 0.2e-6
 _MOST_CHEAP_SECONDS = 10e-6
 # A kernel is optimised from the start if a launch spends this long in it for each character. Cheap code would lose
 # within a few launches what it had saved. A function costs LLVM as much as these many characters besides.
-_HOT_SECONDS = 50e-9
-_FUNCTION_CHARACTERS = 6000
+_HOT_SECONDS = 150e-9
+_FUNCTION_CHARACTERS = 2000
+# The part of a kernel's time that is taken to be spent in the procedures that it calls, such as a product's tiles.
+_PROCEDURES_SHARE = 0.8
 
 
 @dataclass
@@ -90,13 +95,16 @@ class Builds:
 
     def start(self, kernel: Kernel, runs: float = 1) -> None:
         """A launch runs it at least `runs` times."""
-        code = kernel.code
-        self._seconds[code.name] = self._seconds.get(code.name, 0.0) + kernel.seconds * runs
+        code, seconds = kernel.code, kernel.seconds * runs
+        procedures = [callee for callee in code.callees if callee.is_procedure]
+        shares = [(callee, _PROCEDURES_SHARE / len(procedures)) for callee in procedures]
         if kernel.extents:
             self._generic.add(code.name)
-        if self._may_defer:
-            self._request(code, OPTIMISED if self._heat(code) >= _HOT_SECONDS else CHEAP)
-            self._start_workers(int(self._backlog / _LEAST_PART))
+        for function, share in [*shares, (code, 1 - _PROCEDURES_SHARE if procedures else 1)]:
+            self._seconds[function.name] = self._seconds.get(function.name, 0.0) + seconds * share
+            if self._may_defer:
+                self._request(function, OPTIMISED if self._heat(function) >= _HOT_SECONDS else CHEAP)
+        self._start_workers(int(self._backlog / _LEAST_PART))
 
     def _heat(self, code: Code) -> float:
         return self._seconds.get(code.name, math.inf) / (len(code.definition) + _FUNCTION_CHARACTERS)
@@ -173,6 +181,20 @@ class Builds:
                 batch.outcome = native.object_code(batch.codes, self.target, batch.level)
             except Exception as error:
                 batch.outcome = error
+
+
+@contextlib.contextmanager
+def prompt_switches() -> Iterator[None]:
+    """For the time in which workers run beside Python. Of threads that overlap, the first decides when it ends."""
+    before = sys.getswitchinterval()
+    if is_first := before > 2 * _SWITCH_SECONDS:
+        sys.setswitchinterval(_SWITCH_SECONDS)
+    try:
+        yield
+    finally:
+        if is_first:
+            # Python rounds down to whole microseconds.
+            sys.setswitchinterval(before + 1e-7)
 
 
 def _cores() -> int:

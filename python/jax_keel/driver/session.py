@@ -12,7 +12,7 @@ from jax_keel.bridge.request import Request, request
 from jax_keel.codegen.schedule import schedule
 from jax_keel.debug.graph_files import GraphFiles
 from jax_keel.driver import artifacts, collector, handlers, serialized
-from jax_keel.driver.builds import Builds
+from jax_keel.driver.builds import Builds, prompt_switches
 from jax_keel.driver.loading import Origin, bind, load
 from jax_keel.ir.graph import Graph
 from jax_keel.ir.stablehlo import mlir
@@ -248,6 +248,7 @@ def _compile_graph(parent: Session, graph: Graph, request: Request) -> Callable[
 
 
 @collector.paused()
+@prompt_switches()
 def compile_module(code: bytes, serialized_product: Sequence[bytes] = ()) -> Executable:
     """Runs the stages only if neither a serialised executable nor the disk cache has what they would make."""
     target, sources = host_target(), source_table(code)

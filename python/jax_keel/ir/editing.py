@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from jax_keel.ir import ops
@@ -20,6 +20,14 @@ def remove_dead(graph: Graph) -> None:
                 needed.add(operand.producer)
     kept.reverse()
     graph.ops = kept
+
+
+def release(dead: Iterable[Op]) -> None:
+    """For ops that nothing will look at again. An op and its results refer to each other, and would wait for Python's
+    cycle collector, which takes several times as long over them.
+    """
+    for op in dead:
+        op.results = []
 
 
 def substitute(graph: Graph, replaced: Mapping[Value, Value]) -> None:

@@ -17,6 +17,8 @@ class Code:
     # Of the intrinsics and other functions that it calls.
     declarations: frozenset[str]
     callees: tuple[Code, ...] = ()
+    # It returns nothing. Such a callee does a part of its caller's work, and any other one serves a few elements.
+    is_procedure: bool = False
 
 
 class Packed(NamedTuple):

@@ -10,6 +10,7 @@
 A rule sees an op whose operands and regions are already rewritten. It gives what replaces the results (values of the
 graph, or of free-standing ops that it made), or else None or `Declined`, to leave the op to the next rule. It may edit
 the op's attributes. To rebuild an op that may have an effect, it gives the new op itself, which may have no results.
+An op that a sweep has dropped has lost its results, so a rule must keep none for a later sweep.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jax_keel.ir.decisions import Declined
-from jax_keel.ir.editing import remove_dead
+from jax_keel.ir.editing import release, remove_dead
 from jax_keel.ir.graph import PARAMETER, Control, Graph, Op, Source, Value, new_ops
 
 Replacement = Value | Sequence[Value] | Op | Declined | None
@@ -128,6 +129,7 @@ class _Sweep:
         graph.ops = kept
         graph.results = [replaced.get(result, result) for result in graph.results]
         remove_dead(graph)
+        release(known.difference(graph.ops))
 
     def _enter(self, op: Op) -> Value | Sequence[Value] | Op | None:
         """Rewrites the op's regions, unless a rule replaces the op first."""

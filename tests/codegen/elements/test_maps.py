@@ -11,6 +11,7 @@ from jax_keel.errors import KeelError
 from jax_keel.ir import dtypes
 from jax_keel.machine.target import AVX512, NEON
 from support.maps import HOST, WITHOUT_FMA, all_pairs, assert_identical, map_kernel, run_map, run_maps, scalar_op
+from support.stock import assert_same_bits
 
 INTEGERS = [dtype.numpy for dtype in dtypes.ALL.values() if dtype.is_integer]
 NARROW = [dtype.numpy for dtype in dtypes.ALL.values() if dtype.is_float and dtype.bits < 32]
@@ -77,6 +78,18 @@ def test_four_bit_integers_wrap_as_stocks(dtype):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn])
 def test_float_edges_are_stocks(dtype):
     assert_like_stock(FLOAT_UNARY, SHARED, float_edges(dtype))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16])
+def test_nextafter_is_stocks_also_when_folded_or_broadcast(dtype):
+    x, y = all_pairs(np.append(float_edges(dtype), [np.finfo(dtype).max, np.finfo(dtype).tiny]))
+
+    def steps(x, y):
+        folded = [lax.nextafter(dtype(a), dtype(b)) for a, b in [(1, 2), (1, -2), (0, -1), (-0.0, 0), (np.inf, 0)]]
+        return lax.nextafter(x, y), lax.nextafter(lax.nextafter(x, y), y), lax.nextafter(x, y[3]), folded
+
+    with jax.enable_x64(True):
+        assert_same_bits(steps, x, y)
 
 
 def test_integer_powers_wrap_and_negative_ones_vanish():

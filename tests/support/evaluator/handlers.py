@@ -218,6 +218,7 @@ _TARGETS = {
     "cpu_csr_sparse_dense_ffi": _csr_product,
     "cpu_digamma_ffi": lambda op, x: arithmetic("digamma", x),
     "cpu_lgamma_ffi": lambda op, x: arithmetic("lgamma", x),
+    "keel.next_after": lambda op, x, y: arithmetic("next_after", x, y),
     "keel.erf_inv": lambda op, x: arithmetic("erf_inv", x),
     "keel.threefry2x32": threefry,
     "keel_argsort": _keel_argsort,

@@ -196,6 +196,10 @@ def _of_floats(name, *operands):
         return _add(_OF_INTEGERS[name], *operands)
     if name == "multiply":
         return _multiply(*operands)
+    if name == "next_after":
+        # What later ops make of a denormal is open.
+        value = np.nextafter(x.value, operands[1].value)
+        return Bounded(value, _open(is_uncertain(*operands) | (abs(value) < limits(x.dtype)[1])))
     # Narrow floats are computed in float32.
     slack = ULPS * min(limits(x.dtype)[0], 2.0**-23) if name in _APPROXIMATED else 0.0
     function = _APPROXIMATED.get(name) or _CORRECTLY_ROUNDED[name]

@@ -7,6 +7,7 @@ _OF_FLOATS = [f"lax.{name}({{0}})" for name in "floor ceil round tanh tanh logis
 _OF_FLOATS += [f"lax.{name}({{0}})" for name in "sqrt rsqrt log log1p cbrt tan".split()]
 _OF_FLOATS += [f"lax.{name}(lax.abs({{0}}))" for name in "sqrt rsqrt log1p".split()]
 _OF_FLOATS += ["jnp.round({0})", "jax.nn.relu({0})", "lax.reduce_precision({0}, 5, 7)", "lax.erf_inv(lax.tanh({0}))"]
+_OF_FLOATS += ["lax.nextafter({0}, -{0})"]
 _OF_INTEGERS = ["lax.bitwise_not({0})", "~~{0}", "lax.population_count({0})", "lax.clz({0})"]
 _BINARY = "add add add sub sub mul mul mul max min div".split()
 _BITWISE = "bitwise_and bitwise_or bitwise_xor shift_left shift_right_logical shift_right_arithmetic rem".split()

@@ -38,6 +38,15 @@ def settings_of(program):
                 yield
 
 
+def _copy(graph):
+    """With functions of its own, since later stages change them."""
+    graph = graph.copy()
+    for op in graph.walk():
+        if op.name == "call":
+            op.callee = _copy(op.callee)
+    return graph
+
+
 def _compile(program, stages, **options):
     """Also gives the arguments, and a copy of the graph after each of these stages."""
     graphs, reached = {}, ["lowering"]
@@ -45,7 +54,7 @@ def _compile(program, stages, **options):
     def keep(stage, graph, _):
         reached.append(stage.name)
         if stages is None or stage.name in stages:
-            graphs[stage.name] = graph.copy()
+            graphs[stage.name] = _copy(graph)
 
     with jax_keel.options(**options), observing(keep):
         function, arguments = program.function()

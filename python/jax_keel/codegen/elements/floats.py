@@ -97,6 +97,15 @@ def sign(x: Reg) -> Reg:
     return b.select(b.is_nan(x), x, with_sign(b.select(x.ne(0), x.like(1), 0), x))
 
 
+def next_after(x: Reg, toward: Reg) -> Reg:
+    """It steps the bits, so that it reaches denormals, which arithmetic flushes."""
+    b, own, other = x.builder, bits(x), bits(toward)
+    largest = (1 << (x.type.bits - 1)) - 1
+    shrinks = ((own ^ other) < 0) | ((own & largest) > (other & largest))
+    stepped = b.select((own & largest).eq(0), other & ~largest | 1, own + b.select(shrinks, own.like(-1), 1))
+    return b.select(b.is_nan(x, toward), math.nan, b.select(x.eq(toward), other, stepped).bitcast(x.type))
+
+
 def round_half_away(x: Reg) -> Reg:
     almost_half = 0.5 - 2.0 ** -(mantissa_bits(x) + 2)
     return x.builder.intrinsic("trunc", x + with_sign(x.like(almost_half), x))

@@ -87,6 +87,7 @@ _FLOAT: Table = {
     ops.Logistic: exponential.logistic,
     ops.Maximum: floats.maximum,
     ops.Minimum: floats.minimum,
+    ops.NextAfter: floats.next_after,
     ops.Power: exponential.power,
     ops.Real: lambda x: x,
     ops.Remainder: floats.remainder,

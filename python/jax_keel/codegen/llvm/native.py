@@ -52,7 +52,7 @@ def _entry(name: str, result: Any, *parameters: Any, holds_gil: bool = True) -> 
     """One of llvmlite's C functions, without its wrapper.
 
     The wrapper lets one thread into LLVM at a time, though separate contexts and machines are safe. It also gives up
-    the GIL on every call, and beside a busy Python thread each return then waits for milliseconds.
+    the GIL on every call, and beside a busy Python thread each return then waits. Only the long calls are worth that.
     """
     prototype = (ctypes.PYFUNCTYPE if holds_gil else ctypes.CFUNCTYPE)(result, *parameters)
     return prototype((f"LLVMPY_{name}", llvm.ffi.lib))
@@ -60,9 +60,9 @@ def _entry(name: str, result: Any, *parameters: Any, holds_gil: bool = True) -> 
 
 _POINTER, _MESSAGE = ctypes.c_void_p, ctypes.POINTER(ctypes.c_char_p)
 _create_context = _entry("ContextCreate", _POINTER)
-_dispose_context = _entry("ContextDispose", None, _POINTER)
-_parse = _entry("ParseAssembly", _POINTER, _POINTER, ctypes.c_char_p, _MESSAGE)
-_verify = _entry("VerifyModule", ctypes.c_int, _POINTER, _MESSAGE)
+_dispose_context = _entry("ContextDispose", None, _POINTER, holds_gil=False)
+_parse = _entry("ParseAssembly", _POINTER, _POINTER, ctypes.c_char_p, _MESSAGE, holds_gil=False)
+_verify = _entry("VerifyModule", ctypes.c_int, _POINTER, _MESSAGE, holds_gil=False)
 _emit = _entry("TargetMachineEmitToMemory", _POINTER, _POINTER, _POINTER, ctypes.c_int, _MESSAGE, holds_gil=False)
 _buffer_start = _entry("GetBufferStart", _POINTER, _POINTER)
 _buffer_size = _entry("GetBufferSize", ctypes.c_size_t, _POINTER)

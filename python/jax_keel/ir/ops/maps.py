@@ -127,6 +127,11 @@ class IsFinite(Map, name="is_finite"):
         return BOOL
 
 
+class NextAfter(Map, name="next_after", arity=2, cycles=6, is_stablehlo=False):
+    def is_valid(self) -> bool:
+        return super().is_valid() and self.result.dtype in (dtypes.F32, dtypes.F64)
+
+
 class Compare(Map, name="compare", arity=2):
     comparison_direction: Direction
     # Otherwise the operands' type decides.

@@ -62,14 +62,16 @@ class _Parser:
 
     def parse(self, code: bytes | str) -> ir.Module:
         self.seen_bytes += len(code)
-        # Older versions, and Shardy's ops among VHLO's, take further passes.
-        if not isinstance(code, bytes) or self._current not in code[:32] or b"sdy\0" in code:
+        # Older versions, and casts between Shardy's ops and VHLO's, take further passes.
+        if not isinstance(code, bytes) or self._current not in code[:32] or b"unrealized_conversion_cast" in code:
             return parse(code, self.context)
         if self._legalize is None:
             # Only this loads the VHLO dialect.
             module = parse(code, self.context)
             stablehlo.register_stablehlo_passes()
             self._legalize = passmanager.PassManager.parse("builtin.module(vhlo-legalize-to-stablehlo)", self.context)
+            # jaxlib verified the module before it wrote it.
+            self._legalize.enable_verifier(False)
         else:
             module = ir.Module.parse(code, self.context)
             self._legalize.run(module.operation)

@@ -13,7 +13,7 @@ from jax_keel.ir import dtypes, ops
 from jax_keel.ir.graph import Graph, Op, Value
 from jax_keel.ir.stablehlo.attributes import STRUCTS, struct_fields
 
-_CHLO = (ops.Digamma, ops.Erf, ops.ErfInv, ops.Lgamma)
+_CHLO = (ops.Digamma, ops.Erf, ops.ErfInv, ops.Lgamma, ops.NextAfter)
 _ENUMERATIONS = {
     "comparison_direction": "comparison_direction",
     "compare_type": "comparison_type",

@@ -16,6 +16,7 @@ _ANNOTATIONS = frozenset(
 _MAPS: dict[str, type[ops.Map]] = {
     "mhlo.erf": ops.Erf,
     "keel.erf_inv": ops.ErfInv,
+    "keel.next_after": ops.NextAfter,
     "keel.threefry2x32": ops.Threefry2x32,
     "cpu_lgamma_ffi": ops.Lgamma,
     "cpu_digamma_ffi": ops.Digamma,

@@ -55,7 +55,7 @@ def inline_all_but_blocks(graph: Graph) -> dict[Graph, int]:
         candidates -= refused
     blocks = {}
     for function, own in calls.items():
-        blocks[block := inline(function.copy())] = len(own)
+        blocks[block := inline(function.copy(), spare=True)] = len(own)
         for call in own:
             call.callee = block
     return blocks
@@ -64,7 +64,7 @@ def inline_all_but_blocks(graph: Graph) -> dict[Graph, int]:
 def splice(graph: Graph) -> Graph:
     """Replaces each call by the kernels of its function."""
     if any(isinstance(op, ops.Call) for op in graph.ops):
-        remove_dead(inline(graph, merge=False))
+        remove_dead(inline(graph, merge=False, spare=True))
     return graph
 
 

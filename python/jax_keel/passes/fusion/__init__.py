@@ -10,7 +10,7 @@ from __future__ import annotations
 import numpy as np
 
 from jax_keel.ir import ops
-from jax_keel.ir.editing import remove_dead, set_results, take_over
+from jax_keel.ir.editing import release, remove_dead, set_results, take_over
 from jax_keel.ir.graph import Graph, Op, Value, clone
 from jax_keel.passes.fusion.groups import Group, form_groups
 from jax_keel.passes.fusion.roots import Roots, is_literal, updated_operands, whole_operands
@@ -67,7 +67,8 @@ def _fuse_body(graph: Graph, generic: bool) -> None:
             op = take_over(op, ops.Alias(op.operands, (), offset=offset))
         lowered.append(op)
     used = {value.producer for op in lowered for value in op.operands} | {value.producer for value in graph.results}
-    graph.ops = [op for op in graph.ops if op in used and is_literal(op)] + lowered
+    listed, graph.ops = graph.ops, [op for op in graph.ops if op in used and is_literal(op)] + lowered
+    release(set(listed).difference(graph.ops))
 
 
 def _write_fusion(group: Group, roots: Roots, wanted: set[Value], generic: bool) -> Op:

@@ -14,7 +14,7 @@ from jax_keel.analysis.independence import MIN_BATCH, SMALL, Batch, follow, grow
 from jax_keel.analysis.registers import STATIC_VIEWS, Survey, is_written_out
 from jax_keel.ir import ops
 from jax_keel.ir.decisions import Declined
-from jax_keel.ir.editing import remove_dead, set_results
+from jax_keel.ir.editing import release, remove_dead, set_results
 from jax_keel.ir.graph import PARAMETER, Graph, Op, Value
 
 # LLVM's time grows faster than a function's size. Loops are worth more of it, since they run many times.
@@ -266,6 +266,7 @@ class _Fuser:
             set_results(fusion, outputs)
         self.graph.ops = _in_order(list(dict.fromkeys([homes.get(op, op) for op in self.graph.ops])))
         remove_dead(self.graph)
+        release(homes)
 
 
 def _in_order(listed: list[Op]) -> list[Op]:

@@ -26,6 +26,7 @@ _EXACT: dict[type[Op], Callable[..., Any]] = {
     ops.IsFinite: np.isfinite,
     ops.Multiply: np.multiply,
     ops.Negate: np.negative,
+    ops.NextAfter: np.nextafter,
     ops.Not: np.invert,
     ops.Or: np.bitwise_or,
     ops.RoundNearestEven: np.rint,
