@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_keel.codegen.families import small_dots
+from jax_keel.codegen.shared import small_dots
 from jax_keel.driver import builds
 from jax_keel.ir import dtypes, ops
 from jax_keel.ir.graph import types_of

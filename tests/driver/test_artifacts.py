@@ -84,6 +84,46 @@ def test_a_new_shape_of_an_eager_op_needs_no_llvm(work):
     assert work == ["passes"] * 3
 
 
+def test_a_new_shape_of_a_large_map_starts_on_shared_code_and_keeps_its_bits(work, monkeypatch):
+    monkeypatch.setattr(builds, "_cores", lambda: 2)
+    improve, waiting = optimiser.improve, []
+    monkeypatch.setattr(optimiser, "improve", lambda *job: waiting.append(job))
+    for rows, columns in ((700, 257), (90, 1003), (1203, 64)):
+        x = np.linspace(-3, 3, rows * columns, dtype=np.float32).reshape(rows, columns)
+        work.clear()
+        program = session.compile_module(tracing.lower(lambda x, row: jnp.tanh(x) * row, x, x[0])[0]).program
+        assert rows == 700 or work == ["passes"]
+        first, (built, key) = program.run([x, x[0]])[0], waiting.pop()
+        np.testing.assert_allclose(first, np.tanh(x) * x[0], rtol=1e-6)
+        before = built.addresses
+        improve(built, key)
+        optimiser.wait()
+        assert built.addresses != before and program.run([x, x[0]])[0].tobytes() == first.tobytes()
+
+
+def test_launches_that_share_tuned_code_do_not_share_a_stand_in(work, monkeypatch):
+    monkeypatch.setattr(builds, "_cores", lambda: 2)
+    monkeypatch.setattr(optimiser, "improve", lambda *job: None)
+    # Generic code for a square has one extent less.
+    arrays = [np.arange(rows * 300, dtype=np.float32).reshape(rows, 300) for rows in (300, 400)]
+    found = jax.jit(lambda *pairs: [x * 7 - row for x, row in pairs])(*[(x, x[1]) for x in arrays])
+    for result, x in zip(found, arrays, strict=True):
+        np.testing.assert_array_equal(result, x * 7 - x[1])
+
+
+@pytest.mark.parametrize("columns", [(), (3,), (32,)])
+def test_a_new_shape_of_a_small_scatter_needs_no_llvm(work, columns):
+    for rows, count in ((50, 37), (61, 90)):
+        optimiser.wait()
+        work.clear()
+        x, updates = (np.arange(n * np.prod(columns), dtype=np.float32).reshape(n, *columns) for n in (rows, count))
+        at = np.random.default_rng(0).integers(-rows, rows + 9, count, dtype=np.int32)
+        result = jax.jit(lambda x, at, updates: x.at[at].add(updates))(x, at, updates)
+        np.add.at(wanted := x.copy(), at[at < rows], updates[at < rows])
+        np.testing.assert_array_equal(result, wanted)
+    assert work == ["passes"]
+
+
 @pytest.mark.parametrize(("cores", "first_level"), [(1, libraries.OPTIMISED), (2, libraries.CHEAP)])
 def test_a_small_programs_cheap_code_is_replaced_while_it_runs(work, monkeypatch, cores, first_level):
     forget()

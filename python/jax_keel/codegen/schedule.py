@@ -6,12 +6,16 @@ import importlib
 from collections.abc import Callable, Hashable
 
 from jax_keel.analysis.hashing import operation
-from jax_keel.codegen.families import nest, small_dots
+from jax_keel.codegen.families import nest
+from jax_keel.codegen.shared import small_dots, small_scatters
 from jax_keel.ir import ops
 from jax_keel.ir.graph import Graph
 from jax_keel.ir.kernel import Kernel
 from jax_keel.machine.costs import UNKNOWN_TRIPS
 from jax_keel.machine.target import Target
+
+# A program of so few kernels, with so few ops in each, is likely to come again with other shapes, as an eager op does.
+STAND_IN_KERNELS, STAND_IN_OPS = 2, 12
 
 
 def schedule(
@@ -23,7 +27,7 @@ def schedule(
     for fusion in runs:
         twins.setdefault(operation(fusion) if len(runs) > 1 else None, []).append(fusion)
     for first, *others in twins.values():
-        kernel = _kernel(first, target, generic, max([runs[x] for x in (first, *others)]))
+        kernel = _kernel(first, target, generic, max([runs[x] for x in (first, *others)]), len(runs))
         if started:
             started(kernel, sum([least_runs[x] for x in (first, *others)]))
         for fusion in (first, *others):
@@ -31,9 +35,12 @@ def schedule(
     return graph
 
 
-def _kernel(fusion: ops.Fusion, target: Target, generic: bool, repeats: float) -> Kernel:
+def _kernel(fusion: ops.Fusion, target: Target, generic: bool, repeats: float, kernels: int) -> Kernel:
     if fusion.family == "nest":
-        return nest.schedule(fusion, target, generic=generic, repeats=repeats)
+        stand_in = not generic and kernels <= STAND_IN_KERNELS and len(fusion.regions[0].ops) <= STAND_IN_OPS
+        return nest.schedule(fusion, target, generic=generic, repeats=repeats, stand_in=stand_in and repeats <= 1)
+    if fusion.family == "scatter" and generic and (shared := small_scatters.schedule(fusion, target)):
+        return shared
     # In a loop even a few per cent repay code of its own.
     if fusion.family == "contraction" and repeats <= 1 and (shared := small_dots.schedule(fusion, target)):
         return shared

@@ -52,10 +52,13 @@ class Built:
     provisional: list[Code] = field(default_factory=list)
     # A launch may still be inside these.
     replaced: list[Library] = field(default_factory=list)
+    # For a provisional function that has not been built at all: the one that its home holds in its place.
+    stand_ins: dict[str, str] = field(default_factory=dict)
 
     @property
     def addresses(self) -> list[int]:
-        return [home.addresses[name] for name, home in zip(self.names, self.homes, strict=True)]
+        pairs = zip(self.names, self.homes, strict=True)
+        return [home.addresses.get(name) or home.addresses[self.stand_ins[name]] for name, home in pairs]
 
     @property
     def libraries(self) -> list[Library]:
@@ -84,6 +87,7 @@ class Builds:
         self._seconds: dict[str, float] = {}
         # These will serve larger shapes too, so none of them is negligible.
         self._generic: set[str] = set()
+        self._stand_ins: dict[str, str] = {}
         self._levels: dict[str, int] = {}
         self._homes: dict[str, Library] = {}
         self._workers: list[threading.Thread] = []
@@ -96,10 +100,15 @@ class Builds:
     def start(self, kernel: Kernel, runs: float = 1) -> None:
         """A launch runs it at least `runs` times."""
         code, seconds = kernel.code, kernel.seconds * runs
-        procedures = [callee for callee in code.callees if callee.is_procedure]
-        shares = [(callee, _PROCEDURES_SHARE / len(procedures)) for callee in procedures]
         if kernel.extents:
             self._generic.add(code.name)
+        # Launches of one function share its address. Another launch's extents may be for another stand-in, or none.
+        if self._stand_ins.pop(code.name, None) is None and code.name not in self._seconds:
+            if kernel.stand_in and self._may_defer and not self._is_found(code, OPTIMISED):
+                self._seconds[code.name] = seconds
+                self._stand_ins[code.name], code = kernel.stand_in.name, kernel.stand_in
+        procedures = [callee for callee in code.callees if callee.is_procedure]
+        shares = [(callee, _PROCEDURES_SHARE / len(procedures)) for callee in procedures]
         for function, share in [*shares, (code, 1 - _PROCEDURES_SHARE if procedures else 1)]:
             self._seconds[function.name] = self._seconds.get(function.name, 0.0) + seconds * share
             if self._may_defer:
@@ -113,7 +122,7 @@ class Builds:
         """`seconds` is the most time that a launch spends in each function, by name. Without it all are optimised."""
         negligible = _negligible_names(codes, seconds) - self._generic if seconds else set()
         for code in sorted(codes, key=lambda code: code.name in negligible):
-            if not (seconds and code.name in self._levels):
+            if not (seconds and self._stand_ins.get(code.name, code.name) in self._levels):
                 self._request(code, CHEAP if code.name in negligible else OPTIMISED)
         # Small portions let all threads end together.
         self._portion = min(max(self._backlog / (2 * _cores()), _LEAST_PART), 1)
@@ -122,9 +131,14 @@ class Builds:
         for worker in self._workers:
             worker.join()
         self._link({code.name for code in with_callees([code for code in codes if code.name in negligible])})
-        provisional = [x for x in codes if self._homes[x.name].level == CHEAP and x.name not in negligible]
+        stand_ins = self._stand_ins if seconds else {}
+        homes = {code.name: self._homes[stand_ins.get(code.name, code.name)] for code in codes}
+        provisional = [
+            x for x in codes if x.name in stand_ins or (homes[x.name].level == CHEAP and x.name not in negligible)
+        ]
         provisional.sort(key=self._heat, reverse=True)
-        return Built([code.name for code in codes], [self._homes[code.name] for code in codes], provisional)
+        names = [code.name for code in codes]
+        return Built(names, [homes[name] for name in names], provisional, stand_ins=stand_ins)
 
     def _link(self, lasting: set[str]) -> None:
         """`lasting` are the functions whose cheap code a later process may want."""
@@ -142,14 +156,20 @@ class Builds:
         if self._levels.get(code.name, -1) >= level:
             return
         self._levels[code.name] = level
-        with contextlib.suppress(LookupError):
-            self._homes[code.name] = libraries.find(code.name, self.target, level)
+        if self._is_found(code, level):
             return
         for callee in code.callees:
             self._request(callee, level)
         with self._lock:
             self._waiting[level].append(code)
             self._backlog += len(code.definition) / _BATCH_CHARACTERS[level]
+
+    def _is_found(self, code: Code, level: int) -> bool:
+        try:
+            self._homes[code.name] = libraries.find(code.name, self.target, level)
+        except LookupError:
+            return False
+        return True
 
     def _start_workers(self, wanted: int) -> None:
         """A worker ends when nothing waits, so that none is left over at a fork or at exit."""

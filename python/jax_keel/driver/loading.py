@@ -67,7 +67,9 @@ def load(product: Compiled, origin: Origin) -> Executable:
     def serialize() -> bytes:
         if product.built.provisional:
             optimiser.wait()
-        return serialized.pack(code, artifacts.export(key, kept) if key and kept else ())
+        # Where the optimiser could not run, the product lacks its final code.
+        is_whole = not product.built.provisional
+        return serialized.pack(code, artifacts.export(key, kept) if key and kept and is_whole else ())
 
     cost: dict[str, float] = {"flops": product.flops, "bytes accessed": product.bytes_accessed}
     text, fingerprint = partial(plain_text, code), key or str(program.key)

@@ -247,7 +247,7 @@ def arithmetic(name, *operands):
     return Bounded(value, _open(is_open))
 
 
-@meaning(*_OF_INTEGERS, *_CORRECTLY_ROUNDED, *_APPROXIMATED, elementwise=True)
+@meaning("next_after", *_OF_INTEGERS, *_CORRECTLY_ROUNDED, *_APPROXIMATED, elementwise=True)
 def _arithmetic(op, *operands):
     return arithmetic(op.name, *operands)
 

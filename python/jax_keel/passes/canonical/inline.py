@@ -46,7 +46,7 @@ class _Body:
     def expand(self, graph: Graph, arguments: Sequence[Value], caller: Source | None, moves: bool) -> list[Value]:
         """Appends the graph's ops if it `moves` them, or else copies."""
         values = dict(zip(graph.parameters, arguments, strict=True))
-        dropped = []
+        dropped: list[Op] = []
         for op in graph.ops:
             operands = [values[operand] for operand in op.operands]
             if self.merge and isinstance(op, _MERGED):
