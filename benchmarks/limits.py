@@ -15,7 +15,7 @@ def fastest(function: Callable, *arguments: np.ndarray) -> float:
     import jax
 
     jitted, arrays = jax.jit(function), jax.device_put(arguments)
-    return min(timeit.repeat(lambda: jitted(*arrays).block_until_ready(), number=1, repeat=12))
+    return min(timeit.repeat(lambda: jitted(*arrays).block_until_ready(), number=1, repeat=25))
 
 
 @functools.cache

@@ -115,13 +115,14 @@ def test_other_vectors_and_a_kernel_that_looks_for_ctrl_c(monkeypatch, changes):
     check(with_gradient(by_hand(causal)), *normal(*HEADS), count=2)
 
 
-def test_a_cache_is_read_up_to_a_position_that_comes_at_run_time():
+@pytest.mark.parametrize("count", [1, 10])
+def test_a_cache_is_read_up_to_a_position_that_comes_at_run_time(count):
     def step(q, keys, values, start):
-        return attend(q, keys[1], values[1], mask=(jnp.arange(200) <= start + jnp.arange(10)[:, None])[None, None])
+        return attend(q, keys[1], values[1], mask=(jnp.arange(350) <= start + jnp.arange(count)[:, None])[None, None])
 
-    q, keys, values = normal((1, 10, 4, 8), *[(2, 1, 200, 2, 8)] * 2)
-    keys[:, :, 47:] = np.nan
-    check(step, q, keys, values, np.int32(37), count=1)
+    q, keys, values = normal((1, count, 6, 19), *[(2, 1, 350, 2, 19)] * 2)
+    keys[:, :, 280:], values[1, 0, -1, 0, -1] = np.nan, np.inf
+    check(step, q, keys, values, np.int32(270), count=1)
 
 
 def test_weights_and_the_gradient_of_a_bias_are_stored_for_their_readers():
@@ -163,6 +164,9 @@ def classifier(x, w, labels):
     ("function", "shapes"),
     [
         (by_hand(), [(8, 7, 4), (8, 64, 4), (8, 64, 4)]),
+        (lambda q, k, v: jax.nn.softmax(q @ k) @ v, [(8, 7, 16), (8, 16, 64), (8, 64, 16)]),
+        (by_hand(), [(48, 4), (400, 4), (400, 4)]),
+        (by_hand(), [(64, 1), (1 << 17, 1), (1 << 17, 33)]),
         (by_hand(), [(8, 64, 4), (8, 15, 4), (8, 15, 4)]),
         (by_hand(), [(64, 257), (64, 257), (64, 4)]),
         (by_hand(softmax=jnp.tanh), HEADS),
@@ -171,7 +175,7 @@ def classifier(x, w, labels):
         (lambda q, k: jax.nn.softmax(q @ k.mT), HEADS[:2]),
         (classifier, [(64, 8), (8, 100), (64, 100)]),
     ],
-    ids=["few rows", "few keys", "deep", "no softmax", "over heads", "over rows too", "no values", "a classifier"],
+    ids="shallow transposed serial packed short deep no-softmax over-heads over-rows no-values classifier".split(),
 )
 def test_near_misses_are_left_alone(function, shapes):
-    assert not kernels(fuse_attention(graph_of(function, *normal(*shapes))))
+    assert not kernels(fuse_attention(graph_of(function, *[np.zeros(shape, np.float32) for shape in shapes])))

@@ -107,7 +107,12 @@ def attention(w, x):
 @step(0.8)
 def softmax_attention(w, x):
     """With a mask, and now and then a gradient. Other steps may change the scores or read the weights."""
-    batch, rows, keys, depth = w.choice(1, 2, 3), w.choice(1, 7, 12, 20), w.choice(5, 16, 33, 48), w.choice(1, 3, 8, 17)
+    batch, rows, keys, depth = (
+        w.choice(1, 2, 3),
+        w.choice(1, 3, 7, 12, 20),
+        w.choice(5, 16, 33, 48),
+        w.choice(1, 3, 8, 17),
+    )
     q, shape = w.fit(x, (batch, rows, depth), w.floating(x).dtype), (batch, rows, keys)
     k, v = (w.like((batch, keys, n), q.dtype) for n in (depth, w.choice(1, 4, 24)))
     mask = f"{w.choice('', '~')}jnp.tri({rows}, {keys}, {w.choice(-2, 0, 9)}, bool)"

@@ -39,7 +39,8 @@ GROUPS = [
     {"passes.simplify.loops._UNROLLED_TRIPS": [1, 6]},
     {"passes.loops.hoisting._KEPT_CHEAP_BYTES": [0], "passes.loops.hoisting._KEPT_COSTLY_BYTES": [0, 1 << 24]},
     {
-        "passes.attention.LEAST_ROWS": [1],
+        "passes.attention.FEW_ROWS": [1, 1, 8],
+        "codegen.families.attention.blocks.THIN_ROWS": [0, 7, 7],
         "passes.attention.LEAST_KEYS": [2],
         "passes.attention.LEAST_SCORES": [1],
         "passes.attention.regions.LEAST_PART_ROWS": [2, 128],

@@ -15,13 +15,19 @@ from jax_keel.ir.decisions import Declined
 from jax_keel.ir.editing import list_new_ops, remove_dead
 from jax_keel.ir.graph import Graph, Op, Uses, Value
 from jax_keel.passes.attention.chains import Chain, sums_exponentials
-from jax_keel.passes.attention.layouts import Role
+from jax_keel.passes.attention.layouts import Role, digits, having
 from jax_keel.passes.attention.regions import Writer
 
-# With fewer queries for each head of keys, packing the keys is not repaid. Fewer keys fill no tile.
-LEAST_ROWS, LEAST_KEYS = 8, 16
-# A smaller table takes longer to compile this way than it will ever save.
-LEAST_SCORES = 2048
+# Fewer keys fill no tile.
+LEAST_KEYS = 16
+# With fewer queries for each head of keys, as in decoding, vectors run along a head's depth, which must be this long.
+FEW_ROWS, LEAST_THIN_DEPTH = 8, 16
+# So many queries of one head may be a single chunk, which more scores than this make too long for one thread.
+BLOCK_ROWS, MOST_SERIAL_SCORES = 48, 1 << 14
+# A smaller table may live in registers, with the whole loop round it.
+LEAST_SCORES = 400
+# Each worker packs a head's keys and values. Past this many elements, they must be far fewer than the scores.
+MOST_PACKED = 1 << 22
 # Each kernel computes the scores again. A gradient takes two, and a second derivative four.
 MOST_KERNELS = 4
 
@@ -84,8 +90,15 @@ def _objection(chain: Chain) -> str | None:
     values = [op.operands[1 - slot] for op, (slot, summed) in chain.weighted.items() if summed is Role.KEY]
     if not values:
         return "no product with a short depth sums the weights over the keys"
-    if rows < LEAST_ROWS or keys < LEAST_KEYS or batch * rows * keys < LEAST_SCORES:
-        return "there are too few queries or keys"
+    if keys < LEAST_KEYS or batch * rows * keys < LEAST_SCORES:
+        return "there are too few keys or scores"
+    if batch == 1 and rows <= BLOCK_ROWS and rows * keys > MOST_SERIAL_SCORES:
+        return "a single block of queries would leave all threads but one idle"
+    if rows < FEW_ROWS and not all(_is_thin(chain, op) for op in chain.reads if isinstance(op, ops.Dot)):
+        return "there are few queries, and the keys do not lie along a long depth"
+    depth = sum(x.size for x in values) // (batch * keys)
+    if rows >= FEW_ROWS and keys * depth > MOST_PACKED and batch * rows < 8 * depth:
+        return "packed keys and values would take more memory than the scores"
     factors = {_origin(x) for op in filter(chain.makes_scores, chain.reads) for x in op.operands}
     if (
         batch == 1
@@ -96,6 +109,19 @@ def _objection(chain: Chain) -> str | None:
     ):
         return "it is a classifier's gradient, whose large products run better whole"
     return None
+
+
+def _is_thin(chain: Chain, dot: Op) -> bool:
+    """Whether its operand that has a line for each key has those lines in one piece."""
+    for slot, (x, layout) in enumerate(zip(dot.operands, chain.reads[dot], strict=True)):
+        if having(Role.KEY, layout) and not chain.is_inner(dot, slot):
+            last = digits(layout)[-1]
+            return (
+                last.role is Role.DEPTH
+                and last.extent >= LEAST_THIN_DEPTH
+                and not isinstance(x.producer, ops.Transpose)
+            )
+    return False
 
 
 def _origin(x: Value) -> Value:

@@ -1,7 +1,7 @@
 """The attention family: products, maps and folds of a table of scores, one block of queries at a time.
 
-`problem` reads the fusion, `products` makes a block's scores and sums them away, `sweeps` does all between, and
-`skipping` decides on which keys. A block holds whole rows of scores, so each op is computed as the program wrote it.
+`problem` reads the fusion, `products` or `thin` makes a block's scores and sums them away, `sweeps` does all between,
+and `skipping` decides on which keys. A block holds whole rows of scores, so each op is computed as it was written.
 A chunk is one block of one head or, where the kernel also sums over the rows, a fixed share of a head's blocks.
 """
 
@@ -14,7 +14,7 @@ import math
 from jax_keel.codegen import index as indexing
 from jax_keel.codegen import strips
 from jax_keel.codegen.builder import KernelBuilder
-from jax_keel.codegen.families.attention import skipping
+from jax_keel.codegen.families.attention import skipping, thin
 from jax_keel.codegen.families.attention.blocks import Blocks, Live
 from jax_keel.codegen.families.attention.problem import Problem
 from jax_keel.codegen.families.attention.products import Products
@@ -45,11 +45,13 @@ class _Attention:
         self.blocks = Blocks(self.b, problem)
         self.gates = skipping.find_gates(self.blocks)
         self.sweeps = Sweeps(self.blocks)
-        self.products = Products(self.blocks, self.sweeps.tables, measures=bool(self.gates))
+        kind = thin.ThinProducts if self.blocks.is_thin else Products
+        self.products = kind(self.blocks, self.sweeps.tables, [x for gate in self.gates for x in gate.factors])
         factors = [*(x.keys for x in problem.scores), *(x.factor for x in problem.weighted)]
         cycles = sum(x.depth.extent for x in factors) / 2 + strips.cycles(problem.terms)
         size = problem.batch.extent * problem.rows.extent * problem.keys.extent
-        self.seconds = costs.seconds(cycles * size / self.blocks.lanes)
+        lines = problem.batch.extent * problem.keys.extent * sum(x.depth.extent for x in factors)
+        self.seconds = costs.seconds(cycles * size / self.blocks.lanes, copied=lines * self.blocks.type.size / 2)
         self.is_cancellable = self.seconds > CANCELLABLE_SECONDS
 
     def kernel(self, flops: int) -> Kernel:
@@ -90,11 +92,11 @@ class _Attention:
 
         def attempt(state: list[Reg]) -> list[Reg]:
             live, is_proved = Live(*state[:2]), b.constant(BOOL, 1)
-            self.products.make_scores(rows, live)
+            self.products.make_scores(point, rows, live)
             self.sweeps.run(point.at({}), rows, live)
             for gate, before, after in zip(self.gates, steps, steps[1:]):
                 is_used = _is_less(after, before) & _is_less(live, everything)
-                proof = functools.partial(self._prove, point, rows, gate)
+                proof = functools.partial(self._prove, point, rows, gate, live)
                 is_proved &= b.choose(is_used, proof, lambda: [b.constant(BOOL, 1)])[0]
             return [*(b.select(is_proved, x, y) for x, y in zip(live, everything, strict=True)), ~is_proved]
 
@@ -103,13 +105,14 @@ class _Attention:
             return everything
         return Live(*b.repeat([*steps[-1], b.constant(BOOL, 1)], lambda state: state[2], attempt)[:2])
 
-    def _prove(self, point: Point, rows: Span, gate: skipping.Gate) -> list[Reg]:
+    def _prove(self, point: Point, rows: Span, gate: skipping.Gate, live: Live) -> list[Reg]:
         b, problem = self.b, self.problem
-        largest = {factor: self.products.largest(factor) for factor in self.products.sizes}
+        self.products.measure(point, gate.factors, live)
+        largest = {factor: self.products.largest(factor) for factor in gate.factors}
         with b.loop(0, rows.count, carried=[b.constant(BOOL, 1)]) as loop:
             row = point.at({problem.rows: counter(rows.first + loop.index, problem.rows.extent)})
             self.sweeps.recall(row, loop.index, problem.statistics)
-            proof = skipping.prove(problem, row, gate, largest.__getitem__)
+            proof = skipping.prove(problem, row, gate.bounds, largest.__getitem__, set())
             assert proof is not None
             loop.next = [loop.carried[0] & proof]
         return loop.results

@@ -14,6 +14,8 @@ from jax_keel.machine.splitting import round_up
 
 # The queries of a block. More would stream the keys less often, but waste more at a mask's edge and fill the cache.
 MOST_ROWS = 48
+# Up to this many queries do not repay packing the keys, and are one block.
+THIN_ROWS = 7
 # A tile of sums is this many vectors wide, and at most this high.
 TILE_VECTORS, MOST_TILE_ROWS = 2, 12
 
@@ -35,7 +37,9 @@ class Blocks:
         self.height = min((b.target.vector_registers - 4) // TILE_VECTORS, MOST_TILE_ROWS)
         self.panels = -(-problem.keys.extent // self.width)
         rows = problem.rows.extent
-        self.rows = round_up(-(-rows // max(-(-rows // MOST_ROWS), problem.parts.extent)), self.height)
+        self.is_thin = rows <= THIN_ROWS
+        even = -(-rows // max(-(-rows // MOST_ROWS), problem.parts.extent))
+        self.rows = rows if self.is_thin else round_up(even, self.height)
         self.count = -(-rows // self.rows)
         # From one row of scores to the next: an odd number of cache lines, so that rows do not share cache sets.
         line = LINE_BYTES // self.type.size

@@ -74,8 +74,10 @@ def _multiply(target: Target, type_: Type, height: int, vectors: int, form: _Mat
 
 
 class Products:
-    def __init__(self, blocks: Blocks, tables: dict[Scores | Weighted, Reg], *, measures: bool) -> None:
-        """`tables` say where the block's scores and weights are. With `measures`, `largest` can be asked."""
+    packs_keys = True
+
+    def __init__(self, blocks: Blocks, tables: dict[Scores | Weighted, Reg], measured: list[Factor]) -> None:
+        """`tables` say where the block's scores and weights are. Of the `measured`, `largest` can be asked."""
         self.blocks, self.b, self.problem, self.tables = blocks, blocks.b, blocks.problem, tables
         problem, keys = self.problem, blocks.panels * blocks.width
         self.over_keys = [x for x in problem.weighted if x.factor.lines is problem.keys]
@@ -83,19 +85,17 @@ class Products:
         row_factors = [*(x.queries for x in problem.scores), *(x.factor for x in self.over_rows)]
         # As [row][depth], as [panel of keys][depth][key], and as [panel of the depth][key][depth].
         self.lines = {x: blocks.array(blocks.rows * self._length(x)) for x in dict.fromkeys(row_factors)}
-        self.keys = {x: blocks.array(keys * self._length(x)) for x in dict.fromkeys(x.keys for x in problem.scores)}
-        self.values = {
-            x: blocks.array(keys * round_up(x.depth.extent, blocks.width))
-            for x in dict.fromkeys(x.factor for x in self.over_keys)
-        }
+        key_factors = dict.fromkeys(x.keys for x in problem.scores if self.packs_keys)
+        value_factors = dict.fromkeys(x.factor for x in self.over_keys if self.packs_keys)
+        self.keys = {x: blocks.array(keys * self._length(x)) for x in key_factors}
+        self.values = {x: blocks.array(keys * round_up(x.depth.extent, blocks.width)) for x in value_factors}
         # Laid out as the lines are, or as the keys are.
         self.sums = {
             x: blocks.array((blocks.rows if x in self.over_keys else keys) * self._length(x.factor))
             for x in problem.weighted
         }
-        factors = dict.fromkeys([*self.lines, *self.keys, *self.values])
-        self.staging = blocks.array(blocks.width * max(map(self._length, factors)))
-        self.sizes = {x: blocks.array(blocks.lanes) for x in factors if measures}
+        self.staging = blocks.array(blocks.width * max(map(self._length, self.lines)))
+        self.sizes = {x: blocks.array(blocks.lanes) for x in dict.fromkeys(measured)}
         self.word = integer(blocks.type.bits, signed=True)
 
     def _length(self, factor: Factor) -> int:
@@ -106,8 +106,16 @@ class Products:
         with b.loop(0, size, blocks.lanes) as loop:
             b.store(b.splat(b.constant(blocks.type, 0), blocks.lanes), blocks.at(array, loop.index))
 
+    def _larger(self, largest: Reg, vectors: list[Reg]) -> Reg:
+        """Magnitudes are compared as integers, where NaN is above infinity."""
+        sizes = [floats.bits(floats.absolute(x)) for x in vectors]
+        return self.b.maximum(largest, functools.reduce(self.b.maximum, sizes))
+
+    def measure(self, point: Point, factors: list[Factor], live: Live) -> None:
+        """Prepares `largest`. Packing has done so."""
+
     def largest(self, factor: Factor) -> Reg:
-        """The largest magnitude of what is packed, or NaN if there is one: as an integer, NaN is above infinity."""
+        """At least the magnitudes in the block's rows or in the keys left out, or NaN if there is one."""
         sizes = self.b.load(self.word, self.sizes[factor], self.blocks.lanes)
         return fold_lanes(sizes, self.b.maximum).bitcast(self.blocks.type)
 
@@ -116,12 +124,12 @@ class Products:
         b, blocks, sizes = self.b, self.blocks, self.sizes.get(factor)
         carried = [] if sizes is None else [b.load(self.word, sizes, blocks.lanes)]
         with b.loop(0, span.count, carried=carried) as loop:
-            line, loop.next = point.at({span.axis: counter(span.first + loop.index, span.axis.extent)}), loop.carried
+            line, vectors = point.at({span.axis: counter(span.first + loop.index, span.axis.extent)}), []
             for start, lanes in blocks.vectors(factor.depth.extent):
                 x = b.splat(vector_at(line, factor.depth, ZERO + start, lanes).register(factor.node), lanes)
                 b.store(x, place(loop.index, start))
-                for largest in loop.next:
-                    loop.next = [b.maximum(largest, floats.bits(floats.absolute(blocks.filled(x, lanes, x.like(0)))))]
+                vectors.append(blocks.filled(x, lanes, x.like(0)))
+            loop.next = [self._larger(largest, vectors) for largest in loop.carried]
         if sizes is not None:
             b.store(loop.results[0], sizes)
 
@@ -168,7 +176,7 @@ class Products:
     def _strips(self, rows: Span) -> Reg:
         return (rows.count + (self.blocks.height - 1)) // self.blocks.height
 
-    def make_scores(self, rows: Span, live: Live) -> None:
+    def make_scores(self, point: Point, rows: Span, live: Live) -> None:
         blocks, width = self.blocks, self.blocks.width
         for scores in self.problem.scores:
             length, depth, first = self._length(scores.keys), scores.keys.depth.extent, live.first * width

@@ -14,6 +14,7 @@ import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from jax_keel.codegen import elements
 from jax_keel.codegen.builder import KernelBuilder
@@ -44,8 +45,11 @@ class Bounds:
     high: float
 
 
-# The first bounds are those of the mask itself.
-Gate = list[Bounds]
+class Gate(NamedTuple):
+    # The first are those of the mask itself.
+    bounds: list[Bounds]
+    # Those whose magnitudes the proof needs.
+    factors: list[Factor]
 
 
 def find_gates(blocks: Blocks) -> list[Gate]:
@@ -73,29 +77,31 @@ def find_gates(blocks: Blocks) -> list[Gate]:
     return [needed for gate in gates if not problem.is_uniform(gate[0].node) and (needed := _needed(blocks, gate))]
 
 
-def _needed(blocks: Blocks, gate: Gate) -> Gate:
-    """Writes the proof into a function that is thrown away, to see whether it can be done and which bounds it reads."""
-    b, problem, read = KernelBuilder(blocks.b.target), blocks.problem, set[Node]()
+def _needed(blocks: Blocks, bounds: list[Bounds]) -> Gate | None:
+    """Writes the proof into a function that is thrown away, to see whether it can be done and what it reads."""
+    b, problem, read, factors = KernelBuilder(blocks.b.target), blocks.problem, set[Node](), dict[Factor, Reg]()
     point = Point(b).at({problem.batch: ZERO, problem.rows: ZERO})
     point.known = {x.given: [b.load(elements.register_type(x.dtype), b.buffer(0))] for x in problem.statistics}
-    proof = prove(problem, point, gate, lambda _: b.load(blocks.type, b.buffer(0)), read)
-    return [] if proof is None or gate[0].node not in read else [x for x in gate if x.node in read]
+    proof = prove(problem, point, bounds, lambda x: factors.setdefault(x, b.load(blocks.type, b.buffer(0))), read)
+    if proof is None or bounds[0].node not in read:
+        return None
+    return Gate([x for x in bounds if x.node in read], list(factors))
 
 
 def prove(
-    problem: Problem, point: Point, gate: Gate, largest: Callable[[Factor], Reg], read: set[Node] | None = None
+    problem: Problem, point: Point, bounds: list[Bounds], largest: Callable[[Factor], Reg], read: set[Node]
 ) -> Reg | None:
-    """Whether the keys that a gate has left out would change nothing in this row. The point knows its statistics."""
+    """Whether the keys left out would change nothing in this row. The point knows its statistics."""
     b, yes = point.b, point.b.constant(BOOL, 1)
-    facts = {x.node: Interval(b.constant(x.type, x.low), b.constant(x.type, x.high), yes) for x in gate}
-    for scores in problem.scores:
-        # Twice the bound of the exact sum leaves room for its roundings.
-        size = largest(scores.queries) * largest(scores.keys) * (2 * scores.keys.depth.extent)
-        facts[scores.given] = Interval(-size, size, size < math.inf)
+    facts = {x.node: Interval(b.constant(x.type, x.low), b.constant(x.type, x.high), yes) for x in bounds}
 
     def fact(node: Node) -> Interval | None:
-        if read is not None:
-            read.add(node)
+        read.add(node)
+        for scores in problem.scores:
+            if node is scores.given:
+                # Twice the bound of the exact sum leaves room for its roundings.
+                size = largest(scores.queries) * largest(scores.keys) * (2 * scores.keys.depth.extent)
+                return Interval(-size, size, size < math.inf)
         return facts.get(node)
 
     def is_zero(x: Interval) -> Reg:
@@ -118,7 +124,7 @@ def prove(
 def narrow(blocks: Blocks, point: Point, gate: Gate, rows: Span, live: Live) -> Live:
     """Drops the panels at either end in which the gate's bounds hold for all rows."""
     b, problem = blocks.b, blocks.problem
-    differs_by_row = any(problem.rows in problem.sources(x.node) for x in gate)
+    differs_by_row = any(problem.rows in problem.sources(x.node) for x in gate.bounds)
 
     def is_ruled_out(panel: Reg) -> Reg:
         # The last panel reaches back, so that it is whole.
@@ -134,7 +140,7 @@ def narrow(blocks: Blocks, point: Point, gate: Gate, rows: Span, live: Live) -> 
             row, (inside,) = point.at({problem.rows: counter(loop.index, problem.rows.extent)}), loop.carried
             for offset, lanes in blocks.vectors(blocks.width):
                 here = vector_at(row, problem.keys, start + offset, lanes)
-                for bounds in gate:
+                for bounds in gate.bounds:
                     inside = b.select(_is_within(here.register(bounds.node), bounds), inside, 0)
             loop.next = [inside]
         return ~b.any(loop.results[0].eq(0))
