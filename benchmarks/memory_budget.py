@@ -1,6 +1,6 @@
-"""Runs gradients with no budget and in a third of their scratch, and compares time and peak resident memory.
+"""Runs gradients with no budget and in a part of their scratch, and compares time and peak resident memory.
 
-    python benchmarks/memory_budget.py [mlp] [transformer] [swap]
+    python benchmarks/memory_budget.py [mlp] [transformer] [recurrent] [pde]
 
 Each run has a process of its own. Its resident figure is the rise of the peak during the calls, less the results.
 """
@@ -51,8 +51,7 @@ def transformer(rng, layers=12, width=256, heads=4, batch=8, length=256):
     return loss, (blocks, rng.standard_normal((batch, length, width), np.float32))
 
 
-def swap(rng, layers=12, width=256, batch=1024, steps=16):
-    """Stacked recurrent layers. What a loop saves for its gradient is never recomputed, so it has to be swapped."""
+def recurrent(rng, layers=12, width=256, batch=1024, steps=16):
 
     def loss(weights, x):
         for w in weights:
@@ -60,6 +59,20 @@ def swap(rng, layers=12, width=256, batch=1024, steps=16):
         return (x * x).mean()
 
     return loss, ([weight(rng, width, width) for _ in range(layers)], rng.standard_normal((batch, width), np.float32))
+
+
+def pde(rng, size=256, steps=1000):
+    """Allen-Cahn on a periodic grid, by the initial field and the diffusion coefficient."""
+
+    def loss(parameters, target):
+        def step(u, _):
+            laplacian = sum(jnp.roll(u, shift, axis) for shift in (1, -1) for axis in (0, 1)) - 4 * u
+            return u + parameters["diffusion"] * laplacian + 0.002 * u * (1 - u * u), None
+
+        return ((jax.lax.scan(step, parameters["start"], length=steps)[0] - target) ** 2).mean()
+
+    start, target = rng.uniform(-1, 1, (2, size, size)).astype(np.float32)
+    return loss, ({"start": start, "diffusion": np.float32(0.1)}, target)
 
 
 def status(field):
@@ -92,11 +105,11 @@ def in_new_process(*arguments):
 
 
 def main():
-    for model in (mlp, transformer, swap):
+    for model, share in ((mlp, 0.32), (transformer, 0.32), (recurrent, 0.32), (pde, 0.1)):
         if sys.argv[1:] and model.__name__ not in sys.argv[1:]:
             continue
         free = in_new_process(model, None)
-        capped = in_new_process(model, int(free[0] * 0.32))
+        capped = in_new_process(model, int(free[0] * share))
         for label, (planned, resident, seconds, written, _) in (("no budget", free), ("budget", capped)):
             print(
                 f"{model.__name__:12}{label:10} planned {planned / MIB:6.1f} MiB, resident {resident / MIB:6.1f} MiB, "

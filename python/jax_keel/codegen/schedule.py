@@ -27,11 +27,23 @@ def schedule(
     for fusion in runs:
         twins.setdefault(operation(fusion) if len(runs) > 1 else None, []).append(fusion)
     for first, *others in twins.values():
-        kernel = _kernel(first, target, generic, max([runs[x] for x in (first, *others)]), len(runs))
+        repeats = max([runs[x] for x in (first, *others)])
+        kernel = _kernel(first, target, generic, repeats, len(runs))
         if started:
             started(kernel, sum([least_runs[x] for x in (first, *others)]))
         for fusion in (first, *others):
-            fusion.scheduled = kernel
+            fusion.scheduled, fusion.repeats = kernel, repeats
+    return graph
+
+
+def reschedule(graph: Graph, target: Target) -> Graph:
+    """For the fusions that a pass has since changed or added. Each counts as often as it did, and so keeps its bits."""
+    kernels: dict[Hashable, Kernel] = {}
+    for fusion in (fusions := _runs(graph, 1)):
+        if fusion.scheduled is None:
+            if (key := operation(fusion)) not in kernels:
+                kernels[key] = _kernel(fusion, target, False, fusion.repeats, len(fusions))
+            fusion.scheduled = kernels[key]
     return graph
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from jax_keel.bridge import transformations
 from jax_keel.bridge.request import Request, request
-from jax_keel.codegen.schedule import schedule
+from jax_keel.codegen.schedule import reschedule, schedule
 from jax_keel.debug.graph_files import GraphFiles
 from jax_keel.driver import artifacts, collector, handlers, serialized
 from jax_keel.driver.builds import Builds, prompt_switches
@@ -48,6 +48,7 @@ from jax_keel.passes.fusion.multiply_adds import join_multiply_adds
 from jax_keel.passes.fusion.tiny import fuse_tiny
 from jax_keel.passes.layout.encodings import encode
 from jax_keel.passes.layout.ports import store_ports
+from jax_keel.passes.loops.checkpoints import checkpoint_scans, has_scans_to_checkpoint
 from jax_keel.passes.loops.hoisting import hoist_kernels
 from jax_keel.passes.loops.outputs import blank_scan_outputs
 from jax_keel.passes.loops.products import defer_loop_dots
@@ -59,7 +60,7 @@ from jax_keel.passes.simplify.narrowing import narrow
 from jax_keel.plan.double_buffer import double_buffer
 from jax_keel.plan.executable import Executable
 from jax_keel.plan.layout import Layout
-from jax_keel.plan.memory import lay_out
+from jax_keel.plan.memory import fits, lay_out
 from jax_keel.plan.order import order
 
 if TYPE_CHECKING:
@@ -76,6 +77,8 @@ class Session:
     is_small: bool = False
     # The functions whose calls have stayed, with how many. They go through the stages beside the program.
     blocks: dict[Graph, int] = field(default_factory=dict)
+    # Of the stacks that a memory budget makes scans compute twice.
+    checkpointed_bytes: int = 0
     builds: Builds = field(init=False)
 
     def __post_init__(self) -> None:
@@ -158,6 +161,17 @@ def _splice(graph: Graph, session: Session) -> Graph:
     return splice(graph)
 
 
+def _checkpoint(graph: Graph, session: Session) -> Graph:
+    """All scans or none, so that a budget which a refusal names leads to the same graph or is met without."""
+    budget, module = session.request.options.memory_budget, session.module
+    if budget is None or not has_scans_to_checkpoint(graph):
+        return graph
+    if fits(order(double_buffer(graph.copy()), module.donors), module.donors, module.spare_donors, budget):
+        return graph
+    session.checkpointed_bytes = checkpoint_scans(graph)
+    return reschedule(graph, session.target)
+
+
 def _fuse_tiny(graph: Graph, session: Session) -> Graph:
     session.is_small = not session.blocks and is_small(graph)
     return graph if session.is_small else fuse_tiny(graph)
@@ -205,6 +219,7 @@ STAGES: list[ModuleStage | Stage] = [
     # Preparing the memory plan.
     Stage("hoist", SCHEDULED, SCHEDULED, lambda graph, s: hoist_kernels(graph)),
     Stage("splice", SCHEDULED, SCHEDULED, _splice),
+    Stage("checkpoint", SCHEDULED, SCHEDULED, _checkpoint),
     Stage("double_buffer", SCHEDULED, SCHEDULED, lambda graph, s: double_buffer(graph)),
     Stage("order", SCHEDULED, ORDERED, lambda graph, s: order(graph, s.module.donors)),
 ]
@@ -236,6 +251,7 @@ def plan(session: Session, *more_observers: Observer) -> Layout:
             for observer in watching:
                 observer(stage, graph, session)
     layout = lay_out(graph, module.donors, module.spare_donors, budget=session.request.options.memory_budget)
+    layout.recomputed_bytes += session.checkpointed_bytes
     if files:
         files.save_plan(layout)
     return layout

@@ -12,6 +12,11 @@ from jax_keel.plan.planner import place
 from jax_keel.plan.streams import assign_background_stream, assign_streams
 
 
+def fits(graph: Graph, donors: Mapping[int, int], spare_donors: Sequence[int], budget: int) -> bool:
+    """Whether the graph meets the budget as it stands."""
+    return lay_out(graph, donors, spare_donors).scratch_bytes(_native.thread_count()) <= budget
+
+
 def lay_out(
     graph: Graph,
     donors: Mapping[int, int],

@@ -167,6 +167,22 @@ def differentiate(w, x):
     return w.let_all(text, [y.type, x.type])
 
 
+@step(0.6, nests=True, not_under=["grad"])
+def back_through_time(w, x):
+    """The gradient of a scan that is long enough for a memory budget to checkpoint."""
+    if w.depth or w.transforms:
+        return None
+    x = w.fit(x, w.choice((450,), (21, 24)), "float32")
+    with w.defining([x.type, x.type], "grad") as body:
+        state, row = body.parameters
+        w.visible.append(mixed := w.let(f"lax.sin({state}) * {row}", x))
+        w.steps(w.choice(0, 1, 2))
+        body.results = [w.let(f"lax.cos({w.result(x.type, w.visible[-1:])}) * {mixed}", x)]
+    rows = w.input((w.choice(12, 13, 17), *x.shape), x.dtype)
+    run = f"lambda x: lax.scan(lambda c, r: ({body.name}(c, r)[0], None), x, {rows}, reverse={w.chance(0.3)})[0]"
+    return w.let(f"jax.vjp({run}, {x})[1]({x})[0]", x)
+
+
 @step(0.4, nests=True)
 def rematerialise(w, x):
     return w.let(f"jax.checkpoint({w.define([x.type], [x.type])})({x})[0]", x)

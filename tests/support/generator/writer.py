@@ -52,7 +52,8 @@ class Writer:
         others = self.random.sample(self.visible, self.random.randint(0, min(len(self.visible), 3)))
         self.function.results = [self.visible[-1], *others]
         donated = {x for x in self.inputs if self.chance(0.4)} if self.chance(0.5) else set()
-        budget = round(self.random.uniform(0.2, 0.9), 2) if self.chance(0.2) else None
+        has_budget = self.chance(0.9 if "back_through_time" in self.taken else 0.2)
+        budget = round(self.random.uniform(0.2, 0.9), 2) if has_budget else None
         chosen = thresholds.choose(self.random, self.taken)
         program = Program(self.function, self.inputs, donated, self.x64, budget, chosen)
         program.drop_dead_code()

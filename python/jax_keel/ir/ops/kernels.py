@@ -28,6 +28,8 @@ class Fusion(Op, name="fusion"):
     # The positions in the region of the ops that the kernel's loops run over, the lead first. Others are inlined.
     roots: tuple[int, ...] = ()
     scheduled: Kernel | None = None
+    # The runs in one launch that it was scheduled for. They steer its lanes, and so the order of its sums.
+    repeats: float = 1
     is_stablehlo = False
 
     @property
