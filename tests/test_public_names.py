@@ -60,13 +60,14 @@ def test_a_class_keeps_its_base_and_members(name):
 
 def test_options_and_variables_keep_their_names_and_defaults():
     options = {"fallback": "warn", "memory_budget": None, "check_nans": False, "save_graphs": None}
-    assert dataclasses.asdict(config.Options()) == options | {"winograd": False}
+    assert dataclasses.asdict(config.Options()) == options | {"winograd": False, "stacks": False}
     assert dataclasses.asdict(config.Settings()) == {
         "cache_dir": None,
         "threads": None,
         "devices": None,
         "cpu": None,
         "as_cpu": False,
+        "packed_weights": None,
     }
 
 

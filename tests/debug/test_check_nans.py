@@ -22,8 +22,8 @@ def line_of(function, text):
     return f"test_check_nans.py:{first + next(n for n, line in enumerate(lines) if text in line)}"
 
 
-def failure(function, *arguments, **keywords):
-    with jax_keel.options(check_nans=True), pytest.raises(FloatingPointError) as caught:
+def failure(function, *arguments, mode=True, **keywords):
+    with jax_keel.options(check_nans=mode), pytest.raises(FloatingPointError) as caught:
         jax.jit(function, **keywords)(*arguments)
     return str(caught.value)
 
@@ -96,15 +96,14 @@ def test_a_replay_repeats_no_effect_and_uses_recorded_results():
     assert len(calls) == 10
 
 
-def test_a_sunk_loop_is_checked_step_by_step_and_keeps_its_state():
+@pytest.mark.parametrize("mode", [True, "all"])
+def test_a_sunk_loop_is_checked_step_by_step_and_keeps_its_state(mode):
     batches = [np.float32(value) for value in (4, 9, -1, 16)]
-    with jax_keel.options(check_nans=True):
+    with jax_keel.options(check_nans=mode):
         loop = jax_keel.sink(
             lambda state, batch, _: (state + jnp.sqrt(batch), None), np.float32(0), batches, sink_size=2
         )
-        with pytest.raises(
-            FloatingPointError, match="(?s)made by sqrt at .* iteration 0 of this launch.* iteration 2 "
-        ):
+        with pytest.raises(FloatingPointError, match="(?s)made by sqrt at .* iteration 0 of .* iteration 2 "):
             list(loop)
     assert (loop.steps, float(loop.state)) == (2, 5.0)
 
@@ -142,11 +141,60 @@ def test_on_several_devices_the_one_that_made_it_explains():
     assert re.findall(r"made by log at .*\n.*min (-\d)", output) == ["-2", "-3"]
 
 
+@pytest.mark.parametrize("mode", [True, "all"])
 @pytest.mark.parametrize("prepare", [jax.jit, lambda f: f, lambda f: jax.jit(f).lower(X).compile(), jax_keel.jit])
-def test_the_error_is_the_same_after_clean_calls(prepare):
-    with jax_keel.options(check_nans=True):
+def test_the_error_is_the_same_after_clean_calls(prepare, mode):
+    with jax_keel.options(check_nans=mode):
         function = prepare(jnp.sqrt)
         for _ in range(2):
             np.testing.assert_array_equal(function(X * X), abs(X))
             with pytest.raises(FloatingPointError, match="made by sqrt"):
                 function(X)
+
+
+@pytest.mark.parametrize("mode", [True, "all"])
+def test_an_op_is_named_by_the_function_that_was_called(mode):
+    message = failure(lambda a: jnp.linalg.cholesky(a) * 2, np.diag(X), mode=mode)
+    assert "made by cholesky at test_check_nans.py" in message and "select" not in message
+    assert "operand 0: float32[3, 3]: min -2, max 3" in message and "operand 1" not in message
+    assert "made by softmax" in failure(lambda x: jax.nn.softmax(x), X * np.inf, mode=mode)
+
+
+def test_all_stops_at_a_masked_nan_before_any_later_effect_or_endless_loop():
+    seen = []
+
+    def function(x):
+        def step(x):
+            root = jnp.where(x > 0, jnp.sqrt(x), 0)
+            jax.debug.callback(seen.append, root)
+            return x - 1
+
+        return lax.while_loop(lambda x: x[0] != 0.25, step, x)
+
+    message = failure(function, X + 4.5, mode="all")
+    assert re.match(rf"A NaN was made by sqrt at {line_of(function, 'jnp.sqrt')}, in iteration 3 ", message)
+    assert len(seen) == 3
+
+
+def test_all_allows_nans_that_were_given_or_that_jax_masks_itself():
+    def function(x, y):
+        padded = jnp.full(5, jnp.nan).at[:3].set(y)
+        return jnp.nansum(2 * x) + jnp.nanmean(padded) + jnp.exp(jnp.logaddexp(-y * jnp.inf, -y * jnp.inf))
+
+    missing = np.array([1, np.nan, 2], np.float32)
+    with jax_keel.options(check_nans="all"):
+        np.testing.assert_array_equal(jax.jit(function)(missing, abs(X)), [8] * 3)
+    assert "made by log" in failure(lambda x: jnp.nansum(jnp.log(x)), missing - 1.5, mode="all")
+    assert "already in argument 0" in failure(lambda x: x + 1, missing, mode="all")
+
+
+def test_a_library_function_is_named_beside_the_users_line_and_the_stack_on_request():
+    optax = pytest.importorskip("optax")
+
+    def function(x):
+        return optax.cosine_similarity(x * 0, x)
+
+    place = rf"made by divide at {line_of(function, 'optax.')} \(cosine_similarity at optax/losses/\w+.py:\d+\)"
+    assert re.search(place, message := failure(function, X)) and "File" not in message
+    with jax_keel.options(stacks=True):
+        assert re.search(r'in \S*function\n  File ".*optax.*", line \d+, in cosine_similarity$', failure(function, X))

@@ -14,3 +14,4 @@ def test_the_tour_trains_explains_and_finds_the_planted_nan(tmp_path):
     assert any("<svg" in output.get("data", {}).get("text/html", "") for output in outputs)
     assert re.search(r"made by sqrt at .*features.*iteration 37 ", text)
     assert "37 steps are kept" in text
+    assert re.search(r"(?s)maximum number of solver steps.*A NaN was made by sqrt at .* the loop at .*equinox/", text)

@@ -59,7 +59,7 @@ def without_mesh() -> Iterator[None]:
 
 
 def options(**overrides: Any) -> contextlib.AbstractContextManager[None]:
-    """Sets options for this thread: `fallback`, `memory_budget`, `check_nans`, `save_graphs` and `winograd`.
+    """Sets options for this thread: `fallback`, `memory_budget`, `check_nans`, `stacks`, `save_graphs` and `winograd`.
 
     They also act on functions that were called before. Ahead-of-time executables keep those they were compiled with.
     """

@@ -69,6 +69,20 @@ def raise_in_caller(error: Exception) -> None:
         before = api._post_hook_state.swap_local(hook)
 
 
+def expect_failures(keepalive: list[Any]) -> None:
+    """For a lowering whose launches may end early with one of Keel's exceptions.
+
+    It is called as one with effects is, by the path on which a failure keeps its class.
+    """
+    keepalive.append(_Announced)
+    hooks.wrap("jax._src.interpreters.pxla:ExecuteReplicated.__init__", _mark_as_effectful)
+
+
+def _mark_as_effectful(stock: Any, call: Any, *arguments: Any, **keywords: Any) -> None:
+    stock(call, *arguments, **keywords)
+    call.has_unordered_effects |= any(x is _Announced for x in call.keepalive or ())
+
+
 def _new(_: Any, cls: type[JaxRuntimeError], *arguments: Any, **keywords: Any) -> JaxRuntimeError:
     if cls is JaxRuntimeError and arguments and isinstance(arguments[0], str):
         for message, announced in list(_announced):

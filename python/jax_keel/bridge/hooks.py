@@ -39,6 +39,8 @@ PATCHES = {
     "jax._src.array:ArrayImpl.__dlpack_device__": Patch("self"),
     # In a child of fork, before jax 0.12.
     "jax._src.compiler:backend_compile_and_load": Patch("backend"),
+    # Once a program is lowered with check_nans="all".
+    "jax._src.interpreters.pxla:ExecuteReplicated.__init__": Patch("self"),
     # Once one of Keel's exceptions has crossed PJRT.
     "jax.errors:JaxRuntimeError.__new__": Patch(),
 }

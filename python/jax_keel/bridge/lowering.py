@@ -16,7 +16,7 @@ from jax._src.random import threefry2x32
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
-from jax_keel.bridge import backends, context, ffi_targets, request
+from jax_keel.bridge import backends, context, exceptions, ffi_targets, request
 from jax_keel.bridge.backends import PLATFORM
 from jax_keel.errors import KeelError
 
@@ -60,8 +60,11 @@ def _attach_request(result: Any) -> None:
         for function in asked.extra_passes:
             _run_extra_pass(function, module)
         attributes = module.operation.attributes
-        encoded = request.Request(asked.options(), asked.modes & {request.OBSERVE, request.OBSERVE_INPUTS}).encode()
+        options = asked.options()
+        encoded = request.Request(options, asked.modes & {request.OBSERVE, request.OBSERVE_INPUTS}).encode()
         attributes[request.REQUEST_ATTRIBUTE] = ir.StringAttr.get(encoded)
+        if options.check_nans == "all":
+            exceptions.expect_failures(result.keepalive)
         if result.host_callbacks:
             table = request.register_callbacks(result.host_callbacks)
             result.keepalive.append(table)

@@ -7,7 +7,7 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import InitVar, dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, dataclass_transform
 
 from jax_keel.ir.axes import FIXED, Along, Axes, AxisMap, Shape
 from jax_keel.ir.dtypes import DType
@@ -17,6 +17,26 @@ Type = tuple[DType, Shape]
 _HAS_EFFECT = operator.attrgetter("has_effect")
 
 
+class Frame(NamedTuple):
+    """A call in a Python stack. The columns count bytes."""
+
+    file: str
+    line: int
+    function: str = ""
+    column: int = 0
+    end_line: int = 0
+    end_column: int = 0
+
+    @property
+    def is_library(self) -> bool:
+        return "/site-packages/" in self.file or "/dist-packages/" in self.file
+
+    @property
+    def short_file(self) -> str:
+        """A library's from its package on."""
+        return self.file.rpartition("-packages/" if self.is_library else "/")[2]
+
+
 @dataclass(frozen=True)
 class Source:
     """Where the user wrote an op, and the `named_scope` path round it."""
@@ -24,6 +44,15 @@ class Source:
     file: str = ""
     line: int = 0
     scope: str = ""
+    # The stack without JAX's own frames, innermost first; and the primitive or jitted function that the first called.
+    frames: tuple[Frame, ...] = ()
+    primitive: str = ""
+
+    @property
+    def library(self) -> str:
+        """The innermost function, if it is a library's."""
+        inner = self.frames[0] if self.frames else None
+        return f"{inner.function} at {inner.short_file}:{inner.line}" if inner and inner.is_library else ""
 
     def __str__(self) -> str:
         return f"{self.file.rpartition('/')[2]}:{self.line}" if self.file else "an unknown line"

@@ -14,7 +14,7 @@ import numpy as np
 
 from jax_keel.bridge.request import Request
 from jax_keel.config import Options
-from jax_keel.debug.probes import wiring
+from jax_keel.debug.probes import naming, wiring
 from jax_keel.debug.probes.provenance import INFINITE, NONE, Provenance, can_be_nan, is_nan, least
 from jax_keel.debug.probes.statistics import statistics
 from jax_keel.ir import ops
@@ -55,7 +55,7 @@ def unrepeatable_ops(graph: Graph) -> list[Op]:
 
 
 @dataclass
-class _Finding:
+class Finding:
     """One execution of an op. Operands that are no floats have shadows too, so that the lists match."""
 
     label: str
@@ -65,6 +65,8 @@ class _Finding:
     operands: Arrays = ()
     shadows: Arrays = ()
     result_shadow: np.ndarray | None = None
+    # What the JAX function that the op belongs to was given, where that says more than the op's own operands.
+    inputs: Arrays | None = None
 
 
 @dataclass
@@ -75,7 +77,7 @@ class Replay:
     is_step: bool
 
     def explain(self, arguments: Arrays, log: Log, step: int | None) -> str:
-        names = [name for name, _ in checked_values(self.graph)]
+        names, stacks = [name for name, _ in checked_values(self.graph)], self.request.options.stacks
         stamps, _ = self._run(arguments, log, None)
         stamp = min(stamps)
         if stamp > NONE:
@@ -88,13 +90,13 @@ class Replay:
         finding = self._run(arguments, log, stamp)[1]
         assert finding is not None
         if issubclass(finding.kind, ops.Collective) and all(np.isfinite(x).all() for x in finding.operands):
-            return f"{opening} It came from {ELSEWHERE}, through {_describe(finding, step)}"
-        lines = [f"{opening} It was first made by {_describe(finding, step)}"]
+            return f"{opening} It came from {ELSEWHERE}, through {describe(finding, step, stacks)}"
+        lines = [f"{opening} It was first made by {describe(finding, step, stacks)}"]
         if (cause := _infinite_cause(finding, stamp)) is not None:
             if cause < len(arguments):
                 lines.append(f"An infinity led to it, which was already in {self._argument(cause, arguments)}.")
             elif (earlier := self._run(arguments, log, cause)[1]) is not None:
-                lines.append(f"An infinity led to it, which was first made by {_describe(earlier, step)}")
+                lines.append(f"An infinity led to it, which was first made by {describe(earlier, step, stacks)}")
         return "\n".join(lines)
 
     def _argument(self, position: int, arguments: Arrays) -> str:
@@ -102,7 +104,7 @@ class Replay:
         name = "the step's state or a constant" if self.is_step else f"argument {position - tokens}"
         return f"{name} ({_summary(arguments[position])})"
 
-    def _run(self, arguments: Arrays, log: Log, wanted: int | None) -> tuple[list[int], _Finding | None]:
+    def _run(self, arguments: Arrays, log: Log, wanted: int | None) -> tuple[list[int], Finding | None]:
         """The least stamp of a NaN in each checked value (above NONE if it has none), or the wanted stamp's op."""
         graph, request = self.graph.copy(), Request(Options(fallback="allow"))
         checked = checked_values(graph)
@@ -124,11 +126,14 @@ class Replay:
         if wanted is not None:
             op, body, stamp = provenance.sites[wanted % provenance.period]
             original = originals.get(op, op)
-            finding = _Finding(original.label, op.source or Source(), type(original))
+            finding = Finding(original.label, op.source or Source(), type(original))
             loops = [loop.source or Source() for loop, _ in counters[body]]
             operands = [x for x in op.operands if x.dtype is not TOKEN]
+            # JAX marks a failure, such as a factorisation's, by choosing a NaN.
+            inputs = list(filter(can_be_nan, naming.call_inputs(op)[0])) if isinstance(op, ops.Select) else None
             shown = [*(x for _, x in counters[body]), *operands, *map(provenance.shadow, (*operands, op.results[0]))]
-            probe = request.add_probe(partial(_note, finding, loops))
+            probe = request.add_probe(partial(_note, finding, loops, len(shown), inputs is not None))
+            shown += inputs or ()
             is_now = ops.compare("EQ", stamp, ops.constant(wanted, I64))
             # Only what leads to the op is compiled then.
             graph.results = []
@@ -143,13 +148,15 @@ def _recall(recorded: Iterator[list[np.ndarray]], inputs: Arrays, outputs: Array
         output[...] = value
 
 
-def _note(finding: _Finding, loops: list[Source], inputs: Arrays, outputs: Arrays) -> None:
+def _note(finding: Finding, loops: list[Source], count: int, has_inputs: bool, inputs: Arrays, outputs: Arrays) -> None:
+    """The first `count` are the counters, the operands, their shadows and the result's."""
+    finding.inputs = [np.array(x) for x in inputs[count:]] if has_inputs else None
     finding.trips = [(loop, int(counter)) for loop, counter in zip(loops, inputs, strict=False)]
-    *arrays, finding.result_shadow = (np.array(x) for x in inputs[len(loops) :])
+    *arrays, finding.result_shadow = (np.array(x) for x in inputs[len(loops) : count])
     finding.operands, finding.shadows = arrays[: len(arrays) // 2], arrays[len(arrays) // 2 :]
 
 
-def _infinite_cause(finding: _Finding, stamp: int) -> int | None:
+def _infinite_cause(finding: Finding, stamp: int) -> int | None:
     """The stamp of the first infinity among the elements from which the op made its NaNs."""
     earliest, result = NONE, finding.result_shadow
     for shadow in finding.shadows:
@@ -163,9 +170,15 @@ def _summary(array: np.ndarray) -> str:
     return f"{array.dtype}{list(array.shape)}: {statistics(array)}"
 
 
-def _describe(finding: _Finding, step: int | None) -> str:
-    place = f"{finding.label} at {finding.source}" + (f" in {finding.source.scope}" if finding.source.scope else "")
+def describe(finding: Finding, step: int | None, with_stack: bool) -> str:
+    source, label = finding.source, finding.label
+    place = name = naming.name_of(label, source)
+    if name != label and finding.inputs is None:
+        place += f" (in its {label})"
+    place += f" at {naming.place_of(source)}" + (f" in {source.scope}" if source.scope else "")
     trips = [] if step is None else [f"iteration {step} of this launch of the sunk loop"]
-    trips += [f"iteration {index} of the loop at {loop}" for loop, index in finding.trips]
-    operands = [f"\n  operand {position}: {_summary(x)}" for position, x in enumerate(finding.operands)]
-    return ", in ".join((place, *trips)) + "." + "".join(operands)
+    trips += [f"iteration {index} of the loop at {naming.place_of(loop)}" for loop, index in finding.trips]
+    shown = finding.operands if finding.inputs is None else finding.inputs
+    lines = [f"operand {position}: {_summary(x)}" for position, x in enumerate(shown)]
+    lines += naming.stack_of(source) if with_stack else ()
+    return "\n  ".join([", in ".join((place, *trips)) + ".", *lines])

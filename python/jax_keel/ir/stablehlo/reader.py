@@ -83,7 +83,8 @@ def source_table(code: mlir.Code) -> SourceTable:
         with mlir.opened(code) as module:
             reader = _Reader(module, table, module_attributes(module), locations=[])
             reader.function(reader.main)
-            parsed = {location: parse_location(location) for location in set(reader.locations or ())}
+            stacks: dict[Any, Any] = {}
+            parsed = {location: parse_location(location, stacks) for location in set(reader.locations or ())}
             return [parsed[location] for location in reader.locations or ()]
 
     table = SourceTable(find)

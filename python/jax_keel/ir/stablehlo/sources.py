@@ -1,4 +1,4 @@
-"""Finds the user's line and scope in MLIR locations, but only once somebody asks."""
+"""Finds the user's line, the scope and the stack in MLIR locations, but only once somebody asks."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxlib.mlir import ir
 
-from jax_keel.ir.graph import Source
+from jax_keel.ir.graph import Frame, Source
 
 # What JAX adds to the name stack by itself: calls, and the parts of control flow.
 _MACHINERY = re.compile(r"(?:^|(?<=/))(?:p?jit\([^/]*\)|while/(?:body|cond)|cond/branch_\d+_fun|closed_call)/")
@@ -22,12 +22,15 @@ class SourceTable:
     def __init__(self, find: Callable[[], list[Source]]) -> None:
         self._find = find
         self._sources: list[Source] | None = None
+        self._by_path: dict[tuple[int, ...], Source] = {}
 
     def __getitem__(self, path: Sequence[int]) -> Source:
         """The path has the numbers of the calls that lead to an op, and then its own."""
         if self._sources is None:
             self._sources = self._find()
-        return functools.reduce(_within, [self._sources[number] for number in path], Source())
+        if (key := tuple(path)) not in self._by_path:
+            self._by_path[key] = functools.reduce(_within, [self._sources[number] for number in path], Source())
+        return self._by_path[key]
 
 
 class LazySource(Source):
@@ -46,9 +49,11 @@ class LazySource(Source):
     file: Any = property(lambda self: self.table[self.path].file)
     line: Any = property(lambda self: self.table[self.path].line)
     scope: Any = property(lambda self: self.table[self.path].scope)
+    frames: Any = property(lambda self: self.table[self.path].frames)
+    primitive: Any = property(lambda self: self.table[self.path].primitive)
 
     def __reduce__(self) -> tuple:
-        return Source, (self.file, self.line, self.scope)
+        return Source, (self.file, self.line, self.scope, self.frames, self.primitive)
 
 
 def called_from(caller: Source, own: Source | None) -> Source:
@@ -62,35 +67,41 @@ def called_from(caller: Source, own: Source | None) -> Source:
 
 def _within(caller: Source, own: Source) -> Source:
     """An op in a library's function has no line of the user's, and takes that of the call."""
-    place = own if own.file and not (caller.file and _is_library(own.file)) else caller
-    return Source(place.file, place.line, "/".join(filter(None, (caller.scope, own.scope))))
+    # A function's stacks end at its call, or else go on to the end.
+    frames = own.frames if own.frames[-1:] == caller.frames[-1:] else own.frames + caller.frames
+    primitive = own.primitive if own.frames or not caller.frames else caller.primitive
+    return _source(frames, "/".join(filter(None, (caller.scope, own.scope))), primitive)
 
 
-def _is_library(file: str) -> bool:
-    return "/site-packages/" in file or "/dist-packages/" in file
+def _source(frames: Sequence[Frame], scope: str, primitive: str) -> Source:
+    place = next((frame for frame in frames if not frame.is_library), frames[0] if frames else Frame("", 0))
+    return Source(place.file, place.line, scope, tuple(frames), primitive)
 
 
-def parse_location(location: Any) -> Source:
-    """JAX writes `"primitive:"("name/stack/primitive"(frames))`, with the innermost frame first."""
-    scope = ""
+def parse_location(location: Any, stacks: dict[Any, list[Frame]]) -> Source:
+    """JAX writes `"primitive:"("name/stack/primitive"(frames))`. `stacks` has the frames that were read before."""
+    scope = primitive = ""
     while isinstance(location, ir.NameLoc):
         name, location = location.name_str, location.child_loc
         if not name.endswith(":"):
             scope = _TRANSFORM_OF_CALL.sub("", _MACHINERY.sub("", name)).rpartition("/")[0]
+            primitive = name.rpartition("/")[2].rpartition("(")[2].rstrip(")")
             break
-    first = None
-    pending = [location]
+    if location not in stacks:
+        stacks[location] = _frames(location)
+    return _source(stacks[location], scope, primitive)
+
+
+def _frames(location: Any) -> list[Frame]:
+    frames, pending = [], [(location, "")]
     while pending:
-        location = pending.pop()
-        if isinstance(location, ir.CallSiteLoc):
-            pending += (location.caller, location.callee)
-        elif isinstance(location, ir.NameLoc):
-            pending.append(location.child_loc)
-        elif isinstance(location, ir.FusedLoc):
-            pending += reversed(location.locations)
-        elif isinstance(location, ir.FileLineColLoc):
-            found = Source(location.filename, location.start_line, scope)
-            if not _is_library(found.file):
-                return found
-            first = first or found
-    return first or Source(scope=scope)
+        at, function = pending.pop()
+        if isinstance(at, ir.CallSiteLoc):
+            pending += ((at.caller, ""), (at.callee, ""))
+        elif isinstance(at, ir.NameLoc):
+            pending.append((at.child_loc, at.name_str))
+        elif isinstance(at, ir.FusedLoc):
+            pending += [(part, "") for part in reversed(at.locations)]
+        elif isinstance(at, ir.FileLineColLoc):
+            frames.append(Frame(at.filename, at.start_line, function, at.start_col, at.end_line, at.end_col))
+    return frames
