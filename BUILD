@@ -13,11 +13,11 @@ cc_library(
     name = "runtime",
     srcs = glob([
         "xla_ffi/runtime/*.cc",
-        "xla_ffi/handlers/*.cc",
+        "xla_ffi/handlers/**/*.cc",
     ]),
     hdrs = glob([
         "xla_ffi/runtime/*.h",
-        "xla_ffi/handlers/*.h",
+        "xla_ffi/handlers/**/*.h",
     ]),
     copts = COPTS,
     linkopts = ["-pthread"],

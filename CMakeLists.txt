@@ -27,7 +27,7 @@ if(KEEL_SANITIZE AND NOT KEEL_SANITIZE STREQUAL "none")
 endif()
 
 # An object library, because nothing refers to a handler but its own registration.
-file(GLOB RUNTIME_SOURCES CONFIGURE_DEPENDS xla_ffi/runtime/*.cc xla_ffi/handlers/*.cc)
+file(GLOB RUNTIME_SOURCES CONFIGURE_DEPENDS xla_ffi/runtime/*.cc xla_ffi/handlers/*.cc xla_ffi/handlers/linalg/*.cc)
 add_library(runtime OBJECT ${RUNTIME_SOURCES})
 target_include_directories(runtime PUBLIC "${PROJECT_SOURCE_DIR}")
 target_include_directories(runtime SYSTEM PUBLIC "${JAXLIB_DIR}/include")

@@ -7,6 +7,7 @@
 
 #include "plugin/api.h"
 #include "plugin/python.h"
+#include "xla_ffi/handlers/linalg/lapack_batches.h"
 #include "xla_ffi/runtime/executor.h"
 #include "xla_ffi/runtime/interrupt.h"
 
@@ -207,6 +208,10 @@ KEEL_BINDINGS(module) {
   module.def("replace_kernels", replace_kernels);
   module.def("set_numpy_types", [](const py::dict& types) { numpy_types() = types; });
   module.def("handler", [](std::string_view name) { return py::capsule(reinterpret_cast<void*>(find_handler(name))); });
+  module.def("split_over_batch", [](const py::capsule& lapack) {
+    const auto handler = reinterpret_cast<XLA_FFI_Handler*>(lapack.get_pointer());
+    return py::capsule(reinterpret_cast<void*>(linalg::split_over_batch(handler)));
+  });
   module.def("empty", [](int64_t bytes) {
     return adopt(XLA_FFI_DataType_U8, {&bytes, 1}, Allocator::shared().allocate(bytes));
   });

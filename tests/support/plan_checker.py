@@ -148,7 +148,7 @@ class ProgramRun(Run):
         if isinstance(task, Launch):
             name, updates, reuses = self.program.kernels[task.kernel], op.kernel.updates, op.kernel.reuses
         else:
-            name, updates, reuses = self.program.handlers[task.handler], op.updates, ()
+            name, updates, reuses = self.program.handlers[task.handler], op.updates, op.reuses
         check_sharing(task, set(updates), set(reuses))
         inputs = tuple(self.load(span(operand)) for operand in task.inputs)
         if op.label == "keel_swap_out":

@@ -21,7 +21,9 @@ def updates(op: Op) -> Pairs:
 
 def reuses(op: Op) -> Pairs:
     """The (result, operand) pairs that may share memory."""
-    return op.kernel.reuses if isinstance(op, ops.Fusion) else ()
+    if isinstance(op, ops.Fusion):
+        return op.kernel.reuses
+    return op.reuses if isinstance(op, ops.HandlerCall) else ()
 
 
 def base(value: Value) -> Value:

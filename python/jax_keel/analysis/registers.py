@@ -36,7 +36,7 @@ def vector_axis(shape: Sequence[int], width: int) -> int:
 
 def is_written_out(op: Op) -> bool:
     """Whether it is linear algebra of a type that registers can take."""
-    return isinstance(op, ops.LinearAlgebra) and op.operand.dtype.is_float
+    return isinstance(op, ops.Elimination) and op.operand.dtype.is_float
 
 
 @dataclass

@@ -21,6 +21,8 @@ from jax_keel.bridge.backends import PLATFORM
 from jax_keel.errors import KeelError
 
 _FULL_USE_BYTES = 1 << 15
+# The order of the largest matrix that is factored in registers.
+_SHORT_PERMUTATION = 8
 # Asynchronous collectives are lowered as calls that only XLA knows. Before, they are StableHLO's own ops.
 _ASYNC_CALLS_SINCE = (0, 12)
 
@@ -39,6 +41,7 @@ def lower_module(stock: Callable[..., Any], keywords: dict[str, Any]) -> Any:
         rules.append((threefry2x32.threefry2x32_p, _threefry if is_whole else threefry2x32._threefry2x32_lowering_rule))
         rules += [(jax.lax.erf_p, _erf), (jax.lax.erf_inv_p, _erf_inv)] if is_whole else []
         rules += [(jax.lax.nextafter_p, _next_after)] if is_whole else []
+        rules += [(jax.lax.linalg.lu_pivots_to_permutation_p, _permutation)] if is_whole else []
         rules.append((custom_partitioning_p, _custom_partitioning))
         rules += _synchronous_collectives()
     keywords["platforms"] = tuple("cpu" if platform == PLATFORM else platform for platform in platforms)
@@ -115,6 +118,15 @@ def _next_after(ctx: Any, *operands: ir.Value) -> Any:
         return mlir._lowerings[jax.lax.nextafter_p].rule(ctx, *operands)
     operands = tuple(mlir.multi_broadcast_in_dim(ctx, operands, ctx.avals_in, result.shape, result.sharding))
     return stablehlo.CustomCallOp([operands[0].type], operands, "keel.next_after").results
+
+
+def _permutation(ctx: Any, pivots: ir.Value, *, permutation_size: int) -> Any:
+    """One op, which can leave a loop, where the stock rule traces a loop of its own. A short one stays in registers."""
+    if permutation_size <= _SHORT_PERMUTATION or not ctx.avals_in[0].size:
+        rule = mlir._lowerings[jax.lax.linalg.lu_pivots_to_permutation_p].rule
+        return rule(ctx, pivots, permutation_size=permutation_size)
+    result = ir.RankedTensorType.get(ctx.avals_out[0].shape, ir.IntegerType.get_signless(32))
+    return stablehlo.CustomCallOp([result], [pivots], "keel.pivots_to_permutation").results
 
 
 def _custom_partitioning(ctx: Any, *operands: ir.Value, call: Any, **parameters: Any) -> Any:

@@ -44,6 +44,8 @@ def resolve(wanted: Handler, request: Request) -> Any:
     if (handler := _find(name)) is None:
         raise KeelError(f'The program calls the FFI target {name!r}. Register it for "cpu" or "keel" before loading.')
     ffi_targets.prepare(name)
+    if name.startswith("lapack_") and ffi_targets.is_jaxlibs(name):
+        return _native.split_over_batch(handler)
     return handler if name != _DRAW and (_own(name) or ffi_targets.is_jaxlibs(name)) else Users(handler)
 
 

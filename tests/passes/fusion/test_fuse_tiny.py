@@ -53,6 +53,6 @@ def test_a_loop_that_mixes_its_rows_is_not_taken_for_a_batch():
     assert "while" in names(fused(lambda y: lax.fori_loop(0, 9, lambda _, y: y - y.mean(0) * y[:, :1], y), LARGE))
 
 
-def test_a_batched_solve_is_one_kernel_but_a_lone_one_calls_lapack():
+def test_a_batched_solve_is_one_kernel_but_a_lone_one_is_left_to_handlers():
     assert names(fused(jnp.linalg.solve, np.ones((99, 3, 3)), np.ones((99, 3, 1)))) == {"fusion": 1}
     assert sum(isinstance(op, ops.LinearAlgebra) for op in fused(jnp.linalg.solve, np.eye(3), TINY).ops) == 3

@@ -1,22 +1,18 @@
-"""Fourier transforms, linear algebra, random bits and custom calls, Keel's own handlers among them."""
+"""Fourier transforms, random bits and custom calls, Keel's own handlers among them."""
 
 import itertools
 import math
 
 import jax
 import numpy as np
-import scipy.linalg
 
-from jax_keel.bridge import ffi_targets
 from jax_keel.ir import ops
 from jax_keel.ir.graph import Value
-from support.evaluator.bounded import Bounded, are_exact, limits, moved, rounded_within, unsettled
+from support.evaluator.bounded import Bounded, limits, moved, rounded_within, unsettled
 from support.evaluator.folds import top_k
+from support.evaluator.linear_algebra import GROWTH, HANDLERS, lapack, on_stock
 from support.evaluator.maps import arithmetic, threefry
 from support.evaluator.table import MEANINGS, meaning
-
-# The rounding errors of a transform or a factorisation, in units in the last place of its norm, for each level or row.
-GROWTH = 8
 
 
 def _transformed(function, x, axes, dtype, scale=1.0):
@@ -79,126 +75,11 @@ def _csr_product(op, values, starts, columns, dense):
     return moved(lambda *arrays: np.stack(arrays), *rows)
 
 
-def _each_matrix(function, operands, results):
-    """`function` gives the error of the first result, to first order, and the results. None leaves them unsettled."""
-    found = [unsettled(result) for result in results]
-    values, errors = [x.value for x in found], [x.errors.copy() for x in found]
-    for at in np.ndindex(operands[0].shape[:-2]):
-        matrices = [x[at] for x in operands]
-        if all((abs(x.wide) + x.errors < 1e15).all() for x in matrices) and (outcome := function(*matrices)):
-            for value, error, answer in zip(values, errors, outcome[1:]):
-                value[at], error[at] = answer, outcome[0] + limits(value.dtype)[1] if error is errors[0] else 0
-    return [Bounded(*pair) for pair in zip(values, errors)]
-
-
-def _factors_error(a, whole, factors):
-    """By norms. None if the matrix is too near a singular one."""
-    noise = np.linalg.norm(a.errors) / np.linalg.norm(whole, 2) + len(whole) * limits(a.dtype)[0]
-    share = 4 * np.linalg.cond(whole) * noise
-    return share * np.linalg.norm(factors, 2) if share < 0.01 else None
-
-
-def _cholesky(a, *, lower, keeps_the_rest):
-    triangle = np.tril if lower else np.triu
-    whole = triangle(a.wide) + triangle(a.wide, -1 if lower else 1).conj().T
-    if np.linalg.eigvalsh(whole)[0] <= 1e-10:
-        return None
-    factor = scipy.linalg.cholesky(whole, lower)
-    error = _factors_error(a, whole, factor)
-    return error and (error, factor + (a.wide - triangle(a.wide)) * keeps_the_rest, 0)
-
-
-def _solve_triangular(a, b, *, left, lower, unit, transpose):
-    """Element by element, as in section 8.2 of Higham's "Accuracy and Stability of Numerical Algorithms"."""
-    t, spread = (np.tril(x) if lower else np.triu(x) for x in (a.wide, a.errors))
-    if unit:
-        np.fill_diagonal(t, 1)
-    if abs(t.diagonal()).min() < 1e-10 or np.linalg.cond(t) > 1e6:
-        return None
-    t = t.conj() if transpose in "CA" else t
-    t, spread = (t.T, spread.T) if (transpose != "N") == left else (t, spread)
-    b = b if left else b.transpose((1, 0))
-    spread = spread + GROWTH * len(t) * limits(a.dtype)[0] * abs(t)
-    x, gain = np.linalg.solve(t, b.wide), abs(np.linalg.inv(2 * np.diag(abs(t.diagonal())) - abs(t)))
-    error = 2 * gain @ (b.errors + spread @ abs(x))
-    return None if (gain @ spread).sum(1).max() > 0.25 else (error, x) if left else (error.T, x.T)
-
-
-def _factor_lu(a):
-    """A pivot that only just wins might have lost."""
-    if a.shape[0] != a.shape[1] or not np.linalg.cond(a.wide) < 1e6:
-        return None
-    factors, pivots = scipy.linalg.lu_factor(a.wide)
-    error = _factors_error(a, a.wide, factors)
-    return (error, factors, pivots + 1, 0) if error and abs(np.tril(factors, -1)).max() + error < 0.9 else None
-
-
-@meaning("cholesky")
-def _cholesky_op(op, a):
-    return _each_matrix(lambda a: _cholesky(a, lower=op.lower, keeps_the_rest=False), [a], op.results)
-
-
-@meaning("factor_cholesky")
-def _factor_cholesky_op(op, a):
-    return _each_matrix(lambda a: _cholesky(a, lower=op.lower, keeps_the_rest=True), [a], op.results)
-
-
-@meaning("factor_lu")
-def _factor_lu_op(op, a):
-    return _each_matrix(_factor_lu, [a], op.results)
-
-
-@meaning("triangular_solve")
-def _triangular_solve(op, a, b):
-    flags = dict(left=op.left_side, lower=op.lower, unit=op.unit_diagonal, transpose=op.transpose_a[0])
-    return _each_matrix(lambda a, b: _solve_triangular(a, b, **flags), [a, b], op.results)
-
-
-def _on_stock(function, op, operands):
-    if not are_exact(operands):
-        return [unsettled(result) for result in op.results]
-    with jax.default_device(jax.devices("cpu")[0]), jax.enable_x64():
-        return [Bounded(np.asarray(x)) for x in function(*[x.value for x in operands])]
-
-
-def _lapack(op, *operands):
-    """Matrices are stored by columns. The routines that Keel may write out are SciPy's, the others stock's."""
-    has_layouts, routine = bool(getattr(op, "operand_layouts", None)), op.call_target_name[len("lapack_s") :]
-    swap = lambda x: moved(lambda array: array.swapaxes(-1, -2), x) if x.dtype.kind != "i" and len(x.shape) > 1 else x
-    flag = lambda name: chr(op.backend_config[name])
-    functions = {
-        "getrf_ffi": _factor_lu,
-        "potrf_ffi": lambda a: _cholesky(a, lower=flag("uplo") == "L", keeps_the_rest=True),
-        "trsm_ffi": lambda a, b: _solve_triangular(
-            a,
-            b,
-            left=flag("side") == "L",
-            lower=flag("uplo") == "L",
-            unit=flag("diag") == "U",
-            transpose=flag("trans_x"),
-        ),
-    }
-    if routine not in functions:
-        ffi_targets.prepare(op.call_target_name)
-        layouts = {"input_layouts": op.operand_layouts, "output_layouts": op.result_layouts} if has_layouts else {}
-        call = jax.ffi.ffi_call(
-            op.call_target_name,
-            [jax.ShapeDtypeStruct(result.shape, result.dtype.numpy) for result in op.results],
-            input_output_aliases={operand: result for result, operand in op.updates},
-            **{name: [layout[::-1] for layout in each] for name, each in layouts.items()},
-        )
-        return _on_stock(lambda *arrays: call(*arrays, **op.backend_config), op, operands)
-    if not has_layouts:
-        operands = [swap(x.reshape(*x.shape[:-2], x.shape[-1], x.shape[-2])) for x in operands]
-    first, *others = _each_matrix(functions[routine], operands, op.results)
-    return [first if has_layouts else swap(first).reshape(first.shape), *others]
-
-
 @meaning("rng_bit_generator")
 def _random_bits(op, state):
     """Which bits go where is defined by what stock does."""
     bits, algorithm = op.results[1], getattr(jax.lax.RandomAlgorithm, f"RNG_{op.rng_algorithm}")
-    return _on_stock(lambda key: jax.lax.rng_bit_generator(key, bits.shape, bits.dtype.numpy, algorithm), op, [state])
+    return on_stock(lambda key: jax.lax.rng_bit_generator(key, bits.shape, bits.dtype.numpy, algorithm), op, [state])
 
 
 @meaning("rng")
@@ -212,6 +93,7 @@ def _approximate_top_k(op, x, *_):
 
 
 _TARGETS = {
+    **HANDLERS,
     "ApproxTopK": _approximate_top_k,
     "LayoutConstraint": lambda op, x: x,
     "Sharding": lambda op, x: x,
@@ -234,4 +116,4 @@ _TARGETS = {
 @meaning("custom_call")
 def _custom_call(op, *operands):
     target = op.call_target_name
-    return (_lapack if target.startswith("lapack_") else _TARGETS[target])(op, *operands)
+    return (lapack if target.startswith("lapack_") else _TARGETS[target])(op, *operands)

@@ -61,6 +61,12 @@ def first_nonzero(x, y):
     return lax.select(x != 0, x, y)
 
 
+def reflected(a):
+    """The adjoint of the matrix's own Q, times its square."""
+    factors, taus = jnp.linalg.qr(a, "raw")
+    return lax.linalg.ormqr(factors.mT, taus, a * a, transpose=True)
+
+
 def dominant(a):
     """A square matrix whose diagonal outweighs the rest, so that it is far from singular."""
     return lax.clamp(a.dtype.type(-1), a, a.dtype.type(1)) + np.eye(a.shape[-1], dtype=a.dtype) * (2 * a.shape[-1])

@@ -174,6 +174,21 @@ def solve(w, x):
     return w.choice(
         lambda: w.let(f"lax.linalg.cholesky({a})", a),
         lambda: w.let(f"jnp.linalg.solve({a}, {b})", b),
+        lambda: w.let(f"jax.scipy.linalg.cho_solve(jax.scipy.linalg.cho_factor({a}), {b})", b),
         lambda: w.let(f"lax.linalg.triangular_solve({a}, {b}, left_side=True, {flags})", b),
         lambda: w.let(f"lax.linalg.triangular_solve({narrow}, left_side=True, {flags})", b, dtype="bfloat16"),
+    )()
+
+
+@step(0.4, not_under=["grad"])
+def decompose(w, x):
+    """The matrix has a mirror image below it, so that no column is close to its own reflection."""
+    a = square_matrices(w, x)
+    tall = f"jnp.concatenate([{a}, {a}[..., ::-1, :]], -2)"
+    return w.choice(
+        lambda: w.let(f"jnp.linalg.qr({tall}, 'r')", a),
+        lambda: w.let(f"jnp.linalg.qr({tall})[0][..., ::2, :]", a),
+        lambda: w.let(f"reflected({tall})[..., ::2, :]", a),
+        lambda: w.let(f"jnp.linalg.eigvalsh({a})", a, shape=a.shape[:-1]),
+        lambda: w.let(f"jnp.linalg.svdvals({w.choice(a, tall)})", a, shape=a.shape[:-1]),
     )()

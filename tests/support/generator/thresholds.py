@@ -91,6 +91,12 @@ GROUPS = [
     {"passes.select.assembly.LEAST_GROWTHS": [2], "passes.select.assembly.LEAST_SHORT_ROWS": [1]},
     {"passes.select.complex_dots.LEAST_ELEMENTS": [1], "passes.select.complex_dots.LEAST_USES": [2]},
     {"passes.layout.tables.LEAST_INDICES": [1], "passes.layout.tables.LEAST_USES": [0]},
+    {f"passes.select.linear_algebra.MOST_{name}_BYTES": [0] for name in ("FACTOR", "SOLVE", "THIN_QR")},
+    {
+        f"passes.select.linear_algebra.{name}_LANE_ELEMENTS": [0, 4]
+        for name in ("CHOLESKY", "LU", "QR", "EIGENVALUE", "SINGULAR_VALUE")
+    },
+    {"passes.select.linear_algebra.LEAST_TRANSPOSED_ORDER": [2], "passes.select.linear_algebra.SHORT_ROW": [4, 8]},
     {"passes.select.residuals.KEPT_BYTES": [1]},
     {"passes.canonical.convolutions._LEAST_TRANSPOSED": [1]},
     {"passes.canonical.pooling._UNROLLED": [1, 3]},

@@ -25,6 +25,8 @@ class HandlerCall(Op):
     backend_config: Any = {}
     # (result, operand) pairs that must share memory.
     updates: tuple[tuple[int, int], ...] = ()
+    # Those that may.
+    reuses: tuple[tuple[int, int], ...] = ()
     # On one core, where Keel knows the handler.
     seconds: float | None = None
     can_fail: bool = True

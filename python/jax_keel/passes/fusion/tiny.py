@@ -112,7 +112,7 @@ class _Fuser:
             return False
         if isinstance(op, (ops.Gather, ops.Scatter)) and op.operands[1].size > MAX_RUN_ELEMENTS:
             return False
-        # Run once, a call of LAPACK takes far less time than compiling it would.
+        # Run once, a call of a handler takes far less time than compiling it would.
         return (self.in_loop or not isinstance(op, ops.LinearAlgebra)) and self._admits(op, plain)
 
     def _admits(self, op: Op, batch: Batch) -> bool:

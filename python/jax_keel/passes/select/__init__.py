@@ -10,7 +10,7 @@ from jax_keel.ir.rewrite import rewrite
 from jax_keel.machine.target import Target
 from jax_keel.passes.canonical.custom_calls import LAYOUT_RULES
 from jax_keel.passes.layout import tables
-from jax_keel.passes.select import assembly, folds, handlers, histograms, residuals
+from jax_keel.passes.select import assembly, folds, handlers, histograms, linear_algebra, residuals
 from jax_keel.passes.select.dots import arrange_dots
 from jax_keel.passes.simplify import views
 
@@ -30,6 +30,8 @@ def is_small(graph: Graph) -> bool:
 
 def select(graph: Graph, target: Target) -> Graph:
     kinds = {type(op) for body in graph.bodies() for op in body.ops}
+    if any(issubclass(kind, ops.LinearAlgebra) for kind in kinds):
+        linear_algebra.call_handlers(graph, target)
     if any(issubclass(kind, (ops.LinearAlgebra, ops.Communication)) for kind in kinds):
         # The transposes that LAPACK needs may cancel, or be shared.
         rewrite(graph, handlers.RULES, LAYOUT_RULES, views.RULES, merge=find_twin)

@@ -187,7 +187,7 @@ class Evaluator:
                 return [np.concatenate(arrays, op.dimension)]
             case ops.Pad():
                 return [_pad(op, arrays[0], arrays[1].item(), shapes[0])]
-            case ops.LinearAlgebra():
+            case ops.Elimination():
                 return linear_algebra.call(bank, op, arrays, shapes)
         return _FOLDS[type(op)](bank, op, arrays, shapes[0])
 

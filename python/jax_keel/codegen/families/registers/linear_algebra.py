@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -64,17 +66,20 @@ def _first(bank: Bank, failures: Sequence[Reg]) -> Array:
 
 
 def _factor_cholesky(on: _Arithmetic, op: ops.FactorCholesky, a: Array) -> list[Array]:
-    """The other triangle is left alone. The status is the first column whose pivot is not positive."""
     upper = a.T if op.lower else a
     failures = []
     for j in range(len(a)):
         for k in range(j):
             upper[j, j:] = on.less_product(upper[j, j:], upper[k, j], upper[k, j:])
         pivot = on.bank.number(upper[j, j])
-        failures.append(~(pivot > 0))
+        failures.append(pivot <= 0)
         root = on.b.intrinsic("sqrt", pivot)
         upper[j, j] = on.bank.add(root)
         upper[j, j + 1 :] = on.map(Reg.__truediv__, upper[j, j + 1 :], root)
+    has_failed = functools.reduce(Reg.__or__, failures)
+    for j in range(len(a)):
+        upper[j, j:] = on.map(lambda failed, x: on.b.select(failed, math.nan, x), has_failed, upper[j, j:])
+        upper[j, :j] = on.bank.add(on.b.constant(root.type, 0))
     return [a, _first(on.bank, failures)]
 
 
@@ -99,7 +104,7 @@ _ROUTINES: dict[type[Op], Callable[..., list[Array]]] = {
 }
 
 
-def call(bank: Bank, op: ops.LinearAlgebra, operands: Sequence[Array], shapes: Sequence[Shape]) -> list[Array]:
+def call(bank: Bank, op: ops.Elimination, operands: Sequence[Array], shapes: Sequence[Shape]) -> list[Array]:
     on, results = _Arithmetic(bank, op), [np.empty(shape, int) for shape in shapes]
     for place in np.ndindex(operands[0].shape[:-2]):
         found = _ROUTINES[type(op)](on, op, *[x[place].copy() for x in operands])
