@@ -27,16 +27,18 @@ if(KEEL_SANITIZE AND NOT KEEL_SANITIZE STREQUAL "none")
 endif()
 
 # An object library, because nothing refers to a handler but its own registration.
-file(GLOB RUNTIME_SOURCES CONFIGURE_DEPENDS xla_ffi/runtime/*.cc xla_ffi/handlers/*.cc xla_ffi/handlers/linalg/*.cc)
+file(GLOB_RECURSE RUNTIME_SOURCES CONFIGURE_DEPENDS xla_ffi/runtime/*.cc xla_ffi/handlers/*.cc)
 add_library(runtime OBJECT ${RUNTIME_SOURCES})
 target_include_directories(runtime PUBLIC "${PROJECT_SOURCE_DIR}")
 target_include_directories(runtime SYSTEM PUBLIC "${JAXLIB_DIR}/include")
 target_link_libraries(runtime PUBLIC Threads::Threads)
 if(NOT KEEL_SANITIZE)
-  # These rely on loops being unrolled and vectorised.
-  set_source_files_properties(xla_ffi/handlers/argsort.cc xla_ffi/handlers/fft.cc PROPERTIES
-                              COMPILE_OPTIONS "-O3;-Wno-psabi")
+  # This relies on loops being unrolled and vectorised.
+  set_source_files_properties(xla_ffi/handlers/argsort.cc PROPERTIES COMPILE_OPTIONS "-O3;-Wno-psabi")
 endif()
+# These pass vectors only between functions that are inlined.
+file(GLOB FFT_SOURCES xla_ffi/handlers/fft/*.cc)
+set_source_files_properties(${FFT_SOURCES} PROPERTIES COMPILE_OPTIONS -Wno-psabi)
 
 if(KEEL_SANITIZE)
   enable_testing()

@@ -32,6 +32,10 @@ void store_vector(T* address, const Vector<T>& vector) {
 }
 
 #if defined(__x86_64__)
+inline bool has_avx2() {
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2");
+}
+
 template <typename Body>
 [[gnu::target("avx2,fma,bmi2"), gnu::flatten]] auto with_avx2(const Body& body) {
   return body();
@@ -42,9 +46,7 @@ template <typename Body>
 template <typename Body>
 auto with_wide_vectors(const Body& body) {
 #if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2")) {
-    return with_avx2(body);
-  }
+  if (has_avx2()) return with_avx2(body);
 #endif
   return body();
 }

@@ -31,27 +31,12 @@ def _fft(op, x):
     return _transformed(lambda wide: function(wide, lengths, axes), x, axes, op.results[0].dtype.numpy, scale)
 
 
-def _keel_fft(op, x, roots, *factors):
-    """xla_ffi/handlers/fft.cc describes the operands."""
-    config, result, length = op.backend_config, op.results[0], roots.value.size
-    is_inverse, scale, dtype = bool(config["inverse"]), float(config["scale"]), result.dtype.numpy
-    if config["real"] and not is_inverse:
-        return _transformed(np.fft.rfft, x.reshape(-1, 2 * length), (1,), dtype).reshape(result.shape)
-    if config["real"]:
-        return _transformed(np.fft.irfft, x.reshape(-1, length + 1), (1,), dtype, scale).reshape(result.shape)
-    if x.dtype.kind != "c":
-        x = Bounded(np.ascontiguousarray(x.value).reshape(-1).view(roots.dtype), x.errors.reshape(-1, 2).sum(1))
-    twiddles = factors[0].wide.reshape(length, -1, 1) if factors else np.ones((length, 1, 1))
-
-    def function(wide):
-        forward = np.fft.fft(wide.conj() if is_inverse else wide, axis=1) * twiddles * scale
-        return forward.conj() if is_inverse else forward
-
-    found = _transformed(function, x.reshape(-1, *twiddles.shape[:2], config["inner"]), (1,), roots.dtype, scale)
-    found = found.transpose((0, 2, 1, 3)).reshape(-1)
-    if dtype.kind != "c":
-        found = Bounded(np.ascontiguousarray(found.value).view(dtype), found.errors.repeat(2))
-    return found.reshape(result.shape)
+def _keel_fft(op, x):
+    axes, inverse, result = tuple(op.backend_config["axes"]), op.backend_config["inverse"], op.results[0]
+    lengths = [(result if inverse else x).shape[axis] for axis in axes]
+    function = getattr(np.fft, "i" * bool(inverse) + "r" * (x.dtype != result.dtype.numpy) + "fftn")
+    scale = 2 / math.prod(lengths) if inverse else 1
+    return _transformed(lambda wide: function(wide, lengths, axes), x, axes, result.dtype.numpy, scale)
 
 
 def _keel_argsort(op, *words):

@@ -144,6 +144,9 @@ def scatter_by_function(w, x):
 
 @step(0.5, least_rank=1)
 def fourier(w, x):
+    if x.rank > 1 and w.choice(False, False, True):
+        x = w.cast(x, "complex64")
+        return w.let(f"jnp.fft.{w.choice('fft', 'ifft')}({x}, axis={w.choice(0, x.rank - 2)})", x)
     count = w.choice(1, 1, min(2, x.rank))
     lengths, kind = x.shape[-count:], w.choice("FFT", "IFFT", "RFFT", "IRFFT")
     x = w.cast(x, "float32" if kind == "RFFT" else "complex64")

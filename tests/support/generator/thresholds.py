@@ -100,7 +100,7 @@ GROUPS = [
     {"passes.select.residuals.KEPT_BYTES": [1]},
     {"passes.canonical.convolutions._LEAST_TRANSPOSED": [1]},
     {"passes.canonical.pooling._UNROLLED": [1, 3]},
-    {"passes.canonical.fourier._LARGEST_RADIX": [5, 7]},
+    {"passes.canonical.fourier.FEWEST_NEIGHBOURS": [1, 2], "passes.canonical.fourier.LONGEST_STRIDED": [4, 64]},
     {"codegen.families.nest.loops.HOT_CYCLES": [0]},
     {"codegen.families.nest.loops.GENERIC_POINTS": [16]},
     {"codegen.families.nest.transposing.LEAST_ELEMENTS": [16]},
