@@ -80,16 +80,23 @@ FITS = [
         lambda z: 512 * z * z,
         {64: 8},
     ),
-    Fit("SIN", "sin(r) = r + r z P(z), z = r^2", 0, 0.625, odd_tail(mp.sin), lambda z: z, {32: 3, 64: 6}),
-    Fit(
-        "COS",
-        "cos(r) = 1 + z P(z), z = r^2",
-        0,
-        0.625,
-        lambda z: (mp.cos(mp.sqrt(z)) - 1) / z,
-        lambda z: z / mp.cos(mp.sqrt(z)),
-        {32: 4, 64: 7},
-    ),
+    # The count of quarter turns in a large float32 may be off by a tenth, so its range reaches well past pi / 4.
+    *[
+        Fit(f"SIN{bits}", "sin(r) = r + r z P(z), z = r^2", 0, high, odd_tail(mp.sin), lambda z: z, {bits: terms})
+        for bits, high, terms in ((32, 0.915, 3), (64, 0.625, 6))
+    ],
+    *[
+        Fit(
+            f"COS{bits}",
+            "cos(r) = 1 + z P(z), z = r^2",
+            0,
+            high,
+            lambda z: (mp.cos(mp.sqrt(z)) - 1) / z,
+            lambda z: z / mp.cos(mp.sqrt(z)),
+            {bits: terms},
+        )
+        for bits, high, terms in ((32, 0.915, 4), (64, 0.625, 7))
+    ],
     Fit("ATAN", "atan(a) = a + a z P(z), z = a^2", 0, 1, odd_tail(mp.atan), lambda z: z, {32: 8, 64: 20}),
     Fit(
         "LGAMMA",

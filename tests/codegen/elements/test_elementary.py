@@ -1,5 +1,6 @@
 """Elementary functions against NumPy in a higher precision."""
 
+import ctypes
 import math
 
 import numpy as np
@@ -45,7 +46,7 @@ def samples(dtype, count=6000, seed=0):
         rng.uniform(0, 6, count),
         *(abs(edge) + rng.uniform(-1, 1, count // 4) for edge in edges),
         *(abs(edge) + np.arange(-3, 4) * np.spacing(edge) for edge in edges),
-        np.round(2 ** rng.uniform(0, 40, count)) * (np.pi / 2),
+        np.round(2 ** rng.uniform(0, 48, count)) * (np.pi / 2),
     ]
     values = np.concatenate(sizes).astype(dtype)
     return np.concatenate([values, -values, specials(dtype)])
@@ -140,9 +141,40 @@ def test_results_that_can_be_exact_are(dtype):
         assert run_map(name, np.array([at], dtype)) == 1, name
 
 
-def test_a_huge_argument_does_not_change_its_neighbours():
-    x = np.linspace(-50, 50, 4096, dtype=np.float32)
-    mixed = x.copy()
-    mixed[::8] = 1e30
-    keep = np.arange(x.size) % 8 != 0
-    assert_identical(run_map("sine", mixed)[keep], run_map("sine", x)[keep])
+@pytest.mark.parametrize("dtype", HIGHER)
+@pytest.mark.parametrize("name", ["sine", "cosine", "tan", "lgamma", "digamma", "erf_inv", "remainder"])
+def test_a_rare_argument_does_not_change_its_neighbours(name, dtype):
+    x = np.concatenate([np.linspace(-50, 50, 401), np.linspace(-1, 1, 99), np.geomspace(1e3, 1e30, 300)]).astype(dtype)
+    rare = np.concatenate([specials(dtype), dtype([-2.457, 1e7])])
+    others = [np.full(8 * x.size, 0.7, dtype)] * (name == "remainder")
+    mixed = np.resize(rare, (x.size, 8))
+    mixed[:, 0] = x
+    assert_identical(run_map(name, mixed.ravel(), *others)[::8], run_map(name, x.repeat(8), *others)[::8])
+
+
+@pytest.mark.parametrize("name", ["sine", "cosine", "tan"])
+def test_large_float32_angles_are_within_four_ulp_even_beside_a_quarter_turn(name):
+    turns = np.arange(1, 3_000_000) * (np.pi / 2)
+    nearest = turns[abs(turns.astype(np.float32) - turns) < 1e-4]
+    x = np.concatenate([nearest, np.random.default_rng(0).uniform(2**21, 2**23, 200_000)]).astype(np.float32)
+    assert_accurate(name, UNARY[name], [x], "vector")
+
+
+def test_lgamma_of_negative_numbers_keeps_its_accuracy_near_roots_and_poles():
+    rng = np.random.default_rng(0)
+    roots = np.add.outer([-2.4570247, -2.7476826, -3.1435809, -3.9552943], np.linspace(-1e-5, 1e-5, 41))
+    poles = np.add.outer(-np.arange(0.0, 12), [-1e-3, 1e-3, -1e-6, 1e-6, -1e-12])
+    x = np.concatenate([rng.uniform(-30, 0, 3000), -np.geomspace(1e-30, 1e6, 300) * np.pi, roots, poles], axis=None)
+    libm = ctypes.CDLL("libm.so.6").lgamma
+    libm.argtypes, libm.restype = [ctypes.c_double], ctypes.c_double
+    for dtype, most in ((np.float32, 4), (np.float64, 12)):
+        arguments = np.concatenate([x, [-0.0, -3, -1e30, -np.inf, np.inf, np.nan]]).astype(dtype)
+        exact = np.array([libm(value) for value in arguments.tolist()], HIGHER[dtype])
+        assert ulp_errors(run_map("lgamma", arguments), exact).max() <= most
+
+
+@pytest.mark.parametrize("dtype", HIGHER)
+def test_remainders_are_exact_whatever_the_quotient(dtype):
+    rng = np.random.default_rng(0)
+    x, y = (2 ** rng.uniform(-100, 120, (2, 4000)) * rng.choice([-1, 1], (2, 4000))).astype(dtype)
+    assert_identical(run_map("remainder", x, y), np.fmod(x, y))

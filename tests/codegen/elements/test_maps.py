@@ -177,3 +177,28 @@ def test_maths_is_generated_for_other_targets(dtype, target):
     ops = [scalar_op(name, [dtype] * (1 + (name in binary)), dtype) for name in sorted(unary | binary)]
     code = map_kernel(ops, 64, target.lanes(np.dtype(dtype).itemsize), target).code
     assert ("zmm" if target is AVX512 else "fmla") in builds.assembly([code], target)
+
+
+def of_every_size(dtype):
+    """Runs of small numbers, which divide as floats, and of those round and past the size where that ends."""
+    rng = np.random.default_rng(0)
+    shifts = np.concatenate([np.arange(64).repeat(16), rng.integers(64, size=1024)]).astype(dtype)
+    edges = np.add.outer([-(2**51), -(2**50), 2**50, 2**51, 2**53], np.arange(-2, 3)).repeat(8).astype(dtype)
+    return np.concatenate([rng.integers(2**64, size=2048, dtype=np.uint64).astype(dtype) >> shifts, edges])
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.uint64])
+def test_64_bit_division_is_exact_at_every_size(dtype):
+    def divisions(x, y):
+        return [
+            f(x, z) for f in (lax.div, lax.rem) for z in (y, dtype(10), dtype(2**52 + 1), np.int64(-7).astype(dtype))
+        ]
+
+    x = of_every_size(dtype)
+    with jax.enable_x64():
+        assert_same_bits(divisions, np.tile(x, 3), np.concatenate([np.roll(x, 1), np.roll(x, -300), x[::-1]]))
+
+
+def test_int64_converts_to_the_nearest_float64():
+    x = np.concatenate([of_every_size(np.int64), [0, -(2**63), 2**63 - 1]])
+    assert_identical(run_map("convert", x, dtype=np.float64), x.astype(np.float64))

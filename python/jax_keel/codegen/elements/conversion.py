@@ -6,7 +6,7 @@ import math
 
 import ml_dtypes
 
-from jax_keel.codegen import types
+from jax_keel.codegen import isa, types
 from jax_keel.codegen.builder import Builder
 from jax_keel.codegen.elements import floats, narrow
 from jax_keel.codegen.elements.representation import (
@@ -20,7 +20,7 @@ from jax_keel.codegen.elements.representation import (
     storage_type,
 )
 from jax_keel.codegen.llvm.instructions import Reg
-from jax_keel.codegen.types import F32, F64, I32
+from jax_keel.codegen.types import F32, F64, I32, I64, U64
 from jax_keel.ir import dtypes
 from jax_keel.ir.dtypes import DType, Kind
 
@@ -43,7 +43,16 @@ def convert(b: Builder, source: DType, to: DType, value: Element) -> Element:
         value = _round_to_odd(b, value)
     if source.kind is Kind.BOOL and to.is_float:
         return fit(b, to, b.select(value, b.constant(register_type(to), 1), 0))
+    if value.type is I64 and to is dtypes.F64 and value.lanes > 1 and not isa.has(b.target, "convert_int64"):
+        return _by_halves(value.bitcast(U64))
     return fit(b, to, value.to(register_type(to)))
+
+
+def _by_halves(word: Reg) -> Reg:
+    """The bits of an I64 as the nearest F64. Each half becomes the mantissa of a float, and only their sum rounds."""
+    low = (word & 0xFFFFFFFF | 1075 << 52).bitcast(F64)
+    high = (word >> 32 ^ (1107 << 52 | 1 << 31)).bitcast(F64)
+    return (high - (2.0**84 + 2.0**63 + 2.0**52)) + low
 
 
 def from_index(b: Builder, dtype: DType, index: Reg) -> Element:

@@ -105,9 +105,9 @@ def _log_near_one(f: Reg, tail: tuple[float, ...]) -> Reg:
     return fma(-s, fma(-z, polynomial(z, tail), f), f)
 
 
-def _assemble_log(x: Reg, minus_n: Reg, f: Reg) -> Reg:
-    """The logarithm of `x = 2**n (1 + f)`."""
-    return _with_special_logs(x, fma(minus_n, -_LN2, _log_near_one(f, coefficients.LOG[x.type.bits])))
+def _assemble_log(minus_n: Reg, f: Reg) -> Reg:
+    """The logarithm of `2**n (1 + f)`."""
+    return fma(minus_n, -_LN2, _log_near_one(f, coefficients.LOG[f.type.bits]))
 
 
 def _with_special_logs(x: Reg, result: Reg) -> Reg:
@@ -116,9 +116,14 @@ def _with_special_logs(x: Reg, result: Reg) -> Reg:
     return b.select(x < 0, math.nan, result)
 
 
-def log(x: Reg) -> Reg:
+def positive_log(x: Reg) -> Reg:
+    """Of a number that is normal, positive and finite."""
     minus_n, field = _exponent(x)
-    return _assemble_log(x, minus_n, (bits(x) - field).bitcast(x.type) - 1)
+    return _assemble_log(minus_n, (bits(x) - field).bitcast(x.type) - 1)
+
+
+def log(x: Reg) -> Reg:
+    return _with_special_logs(x, positive_log(x))
 
 
 def log2(x: Reg) -> Reg:
@@ -133,7 +138,7 @@ def log1p(x: Reg) -> Reg:
     minus_n, field = _exponent(total)
     # 4 / 2**n, since 1 / 2**n may be subnormal.
     scale = (bits(x.like(4)) - field).bitcast(x.type)
-    return _assemble_log(total, minus_n, fma(x, scale, -(4 - scale)) * 0.25)
+    return _with_special_logs(total, _assemble_log(minus_n, fma(x, scale, -(4 - scale)) * 0.25))
 
 
 def _one_less_square(x: Reg) -> Reg:

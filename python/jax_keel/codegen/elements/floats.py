@@ -111,18 +111,43 @@ def round_half_away(x: Reg) -> Reg:
     return x.builder.intrinsic("trunc", x + with_sign(x.like(almost_half), x))
 
 
+def _small_remainder(top: Reg, bottom: Reg) -> tuple[Reg, Reg]:
+    """Of positive numbers, with their quotient, which must fit the mantissa."""
+    b = top.builder
+    quotient = b.intrinsic("trunc", top / bottom)
+    # Rounding can make the quotient one too large, and never too small.
+    rest = fma(-quotient, bottom, top)
+    return b.select(bits(rest) < 0, rest + bottom, rest), quotient
+
+
+@functools.cache
+def _long_remainder(target: Target, type_: Type, lanes: int) -> Code:
+    """Long division of the mantissas, by nearly a mantissa's bits at a time."""
+    b = Builder(target, [(type_, lanes)] * 2)
+    top, bottom = b.parameters
+    width, one, field = mantissa_bits(top), bits(top.like(1)), bits(top.like(math.inf))
+    rest, divisor = ((bits(x) & (1 << width) - 1 | one).bitcast(type_) for x in (top, bottom))
+
+    def step(state: list[Reg]) -> list[Reg]:
+        rest, gap = state
+        taken = b.minimum(gap, width - 2 << width)
+        return [_small_remainder(rest * (taken + one).bitcast(type_), divisor)[0], gap - taken]
+
+    is_defined = (top < math.inf) & (bottom >= smallest_normal(bottom))
+    gap = b.select(is_defined, b.maximum((bits(top) & field) - (bits(bottom) & field), 0), 0)
+    rest = b.repeat([rest, gap], lambda state: b.any(state[1] > 0), step)[0] * (bits(bottom) & field).bitcast(type_)
+    return b.function(b.select(is_defined, b.select(top < bottom, top, rest), math.nan))
+
+
 def remainder(x: Reg, y: Reg) -> Reg:
     """Exact, with the sign of `x`."""
     b = x.builder
     if not b.target.has_fma:
         return x % y
     top, bottom = absolute(x), absolute(y)
-    quotient = b.intrinsic("trunc", top / bottom)
-    # Rounding can make the quotient one too large, and never too small.
-    rest = fma(-quotient, bottom, top)
-    rest = b.select(bits(rest) < 0, rest + bottom, rest)
+    rest, quotient = _small_remainder(top, bottom)
     is_usual = (quotient < 2.0 ** mantissa_bits(x)) & (bottom < math.inf)
-    return unless(~is_usual, with_sign(rest, x), "fmod", x, y)
+    return with_sign(b.rarely(~is_usual, _long_remainder(b.target, x.type, rest.lanes), b.unify(top, bottom), rest), x)
 
 
 def fma(x: Reg, y: Operand, z: Operand) -> Reg:

@@ -10,7 +10,7 @@ import math
 
 from jax_keel.codegen.builder import Builder
 from jax_keel.codegen.elements import coefficients, floats, trigonometric
-from jax_keel.codegen.elements.exponential import log
+from jax_keel.codegen.elements.exponential import log, positive_log
 from jax_keel.codegen.elements.floats import fma, polynomial
 from jax_keel.codegen.llvm.instructions import Reg
 from jax_keel.codegen.types import F32, F64, Type
@@ -21,7 +21,14 @@ from jax_keel.machine.target import Target
 _ROOT_BITS = 0x762D86356BE3F6E1A9C8865E0A4F
 
 
-def lgamma(x: Reg) -> Reg:
+def _stirling(x: Reg, logarithm: Reg) -> Reg:
+    """lgamma from 5.25 on."""
+    inverse = 1 / x
+    terms = polynomial(inverse * inverse, coefficients.STIRLING[x.type.bits])
+    return fma(x - 0.5, logarithm - 1, fma(inverse, terms, math.log(math.tau) / 2 - 0.5))
+
+
+def _positive_lgamma(x: Reg) -> Reg:
     """Stirling's series for large arguments. A small one is brought near 2 by gamma(x + 1) = x gamma(x)."""
     b, width = x.builder, x.type.bits
     is_large = x >= 5.25
@@ -30,11 +37,37 @@ def lgamma(x: Reg) -> Reg:
     factors = b.select(n < 1, fma(x, x, x), b.select(n < 2, x, 1))
     for k in (1, 2, 3):
         factors *= b.select(n > k + 1, x - k, 1)
-    logarithm = log(b.select(is_large, x, factors))
+    # For infinity this is large and finite, which does as well.
+    logarithm = positive_log(b.select(is_large, x, factors))
     small = fma(t, polynomial(t + 0.25, coefficients.LGAMMA[width]), b.select(n < 2, -logarithm, logarithm))
-    inverse = 1 / x
-    series = fma(inverse, polynomial(inverse * inverse, coefficients.STIRLING[width]), math.log(math.tau) / 2 - 0.5)
-    return floats.unless(x <= 0, b.select(is_large, fma(x - 0.5, logarithm - 1, series), small), "lgamma", x)
+    return b.select(is_large, _stirling(x, logarithm), small)
+
+
+@functools.cache
+def _reflected_lgamma(target: Target, type_: Type, lanes: int) -> Code:
+    """lgamma(x) = -log|sin(pi x) / pi| - lgamma(1 - x), in F64 since the terms cancel near each root."""
+    b = Builder(target, [(type_, lanes)])
+    x = b.parameters[0].to(F64)
+    fraction = floats.absolute(x - b.intrinsic("rint", x))
+    half_angle = fraction * (math.pi / 2)
+    ratio, cosine = trigonometric.near_zero(half_angle * half_angle)
+    sine = fraction * ratio * cosine
+    if type_ is F32:
+        # There are bits to spare for a shorter way: gamma(1 - x) = gamma(6 - x) / ((1 - x) (2 - x) ... (5 - x)).
+        square = (3 - x) * (3 - x)
+        result = positive_log((square - 1) * (square - 4) * (3 - x) / sine) - _stirling(6 - x, positive_log(6 - x))
+    else:
+        mirror = _positive_lgamma(1 - x)
+        result = -positive_log(sine) - mirror
+        # Nothing wider is at hand where they do. The C library answers at once for the other lanes' 1.
+        cancels = (floats.absolute(result) < mirror * 0.5) & (x < 0) & (fraction > 0)
+        result = floats.unless(cancels, result, "lgamma", b.select(cancels, x, 1))
+    return b.function(b.select(fraction > 0, result, math.inf).to(type_))
+
+
+def lgamma(x: Reg) -> Reg:
+    b = x.builder
+    return b.rarely(x <= 0, _reflected_lgamma(b.target, x.type, x.lanes), [x], _positive_lgamma(x))
 
 
 def _positive_digamma(x: Reg) -> Reg:

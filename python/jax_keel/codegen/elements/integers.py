@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
 
 from jax_keel.codegen import isa, types
+from jax_keel.codegen.builder import Builder
 from jax_keel.codegen.llvm.instructions import Reg
-from jax_keel.codegen.types import BOOL, F32, F64, I32, U32
+from jax_keel.codegen.types import BOOL, F32, F64, I32, U32, U64, Type
+from jax_keel.ir.kernel import Code
+from jax_keel.machine.target import Target
 
 _THREEFRY_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _THREEFRY_PARITY = 0x1BD11BDA
@@ -27,13 +31,38 @@ def _safe_divisor(x: Reg, y: Reg) -> Reg:
 
 
 def _is_divided_as_floats(x: Reg, y: Reg) -> bool:
-    """No CPU divides vectors of integers, but a float with twice the bits gives the exact quotient."""
-    return y.constant is None and max(x.lanes, y.lanes) > 1 and x.type.bits <= 32
+    """No CPU divides vectors of integers, but a float that holds both gives the exact quotient.
+
+    A constant divisor becomes a shift, or the upper half of a product, which vectors have up to 32 bits.
+    """
+    if max(x.lanes, y.lanes) == 1:
+        return False
+    return y.constant is None or (x.type.bits == 64 and int(abs(y.constant)).bit_count() > 1)
+
+
+@functools.cache
+def _wide_quotient(target: Target, type_: Type, lanes: int, divisor: float | None) -> Code:
+    b = Builder(target, [(type_, lanes)] * 2)
+    x, y = b.parameters
+    return b.function(x // (y if divisor is None else divisor))
+
+
+def _quotient_of_64_bits(x: Reg, y: Reg) -> Reg:
+    """An integer that is small enough passes to and from F64 in the low bits of a larger number."""
+    b, shifter = x.builder, 1.5 * 2.0**52
+    offset = b.constant(F64, shifter).bitcast(x.type)
+    top, bottom = ((z + offset).bitcast(F64) - shifter for z in (x, y))
+    usual = (b.intrinsic("trunc", top / bottom) + shifter).bitcast(x.type) - offset
+    half = x.type.is_signed << 50
+    is_large = (((x + half) | (y + half)).bitcast(U64) >> 51).ne(0)
+    return b.rarely(is_large, _wide_quotient(b.target, x.type, usual.lanes, y.constant), b.unify(x, y), usual)
 
 
 def _quotient(x: Reg, y: Reg) -> Reg:
     if not _is_divided_as_floats(x, y):
         return x // y
+    if x.type.bits == 64:
+        return _quotient_of_64_bits(x, y)
     if x.type.bits == 32:
         return (x.to(F64) / y.to(F64)).to(x.type)
     return (x.to(I32).to(F32) / y.to(I32).to(F32)).to(I32).to(x.type)

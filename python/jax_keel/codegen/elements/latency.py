@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from jax_keel.codegen.elements import coefficients, exponential, floats
+from jax_keel.codegen.elements import coefficients, exponential, floats, trigonometric
 from jax_keel.codegen.elements.floats import absolute, fma
 from jax_keel.codegen.llvm.instructions import Reg
 from jax_keel.ir import ops
@@ -32,7 +32,7 @@ def _sin(x: Reg) -> Reg:
 
 def _cos(x: Reg) -> Reg:
     z = x * x
-    return floats.unless(absolute(x) > 0.79, fma(z, _estrin(z, coefficients.COS[x.type.bits]), 1), "cos", x)
+    return floats.unless(absolute(x) > 0.79, fma(z, _estrin(z, trigonometric.COS[x.type.bits]), 1), "cos", x)
 
 
 def _power(x: Reg, y: Reg) -> Reg:

@@ -19,4 +19,4 @@ _DOTS = [
     for row in byte_rows({(I8, I8): functools.partial(_dot, "sdot"), (U8, U8): functools.partial(_dot, "udot")})
 ]
 
-ISA = Isa((*MULTIPLY_ADDS, *_DOTS), {"convert_float16": "fp-armv8", "ieee_minimum": "neon"})
+ISA = Isa((*MULTIPLY_ADDS, *_DOTS), {"convert_float16": "fp-armv8", "convert_int64": "neon", "ieee_minimum": "neon"})

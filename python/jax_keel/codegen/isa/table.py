@@ -8,7 +8,7 @@ from jax_keel.codegen.llvm.instructions import Reg
 from jax_keel.ir.dtypes import F32, F64, I8, I32, U8, DType
 
 # What LLVM can say for any CPU, but makes slow code of where there is no one instruction for it.
-Instruction = Literal["convert_float16", "ieee_minimum", "mask_words", "rotate"]
+Instruction = Literal["convert_float16", "convert_int64", "ieee_minimum", "mask_words", "rotate"]
 
 Emitter = Callable[[Builder, Reg, Reg, Reg], Reg]
 # The top bit of each byte of a lane.

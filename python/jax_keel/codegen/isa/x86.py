@@ -49,5 +49,6 @@ _VNNI = [
 _BF16_DOT = MicroKernel((BF16, BF16), F32, _dpbf16ps, depth_group=2, features=("avx512bf16",), vector_bytes=64)
 
 ISA = Isa(
-    (*MULTIPLY_ADDS, *_PAIRS, *_VNNI, _BF16_DOT), {"convert_float16": "f16c", "mask_words": "avx2", "rotate": "avx512f"}
+    (*MULTIPLY_ADDS, *_PAIRS, *_VNNI, _BF16_DOT),
+    {"convert_float16": "f16c", "convert_int64": "avx512dq", "mask_words": "avx2", "rotate": "avx512f"},
 )
