@@ -28,6 +28,8 @@ BROKEN_SIZE = 400
 MAX_BREAKS = 15
 # Below this many cycles in all, wider vectors than the CPU's do not repay their compile time.
 HOT_CYCLES = 4000
+# From this many, maps as deep as a logarithm get four vectors side by side, which makes them up to twice as fast.
+LONG_CHAIN_CYCLES = 200_000
 # A kernel that a launch runs many times counts as one that is larger by that number over this one.
 HOT_REPEATS = 50
 # Past this many points, generic code that moves its lanes one by one loses more than a call costs.
@@ -306,7 +308,8 @@ def _choose_lanes(survey: _Survey, loops: Loops, lanes: int, cycles: float, targ
     if cycles > HOT_CYCLES and is_dense and not branches:
         # Several registers side by side hide the latency of a fold's steps, or of a long chain of maps.
         rows = math.prod([axis.extent for axis in loops.unrolled if axis in loops.kept])
-        most = (8 if loops.vector in loops.kept else 4) if loops.reduced else 2
+        is_long_chain = cycles > LONG_CHAIN_CYCLES and survey.cycles[True] >= ops.Log.float_cycles
+        most = (8 if loops.vector in loops.kept else 4) if loops.reduced else 4 if is_long_chain else 2
         while (
             factor < most
             and 2 * factor * lanes <= extent
