@@ -182,7 +182,7 @@ class Setting(NamedTuple):
 
 INLINED = (ops.Map, ops.View, ops.Iota)
 IN_NESTS = (*INLINED, ops.Reduce, ops.Contraction, ops.DynamicUpdateSlice)
-IN_REGISTERS = (*INLINED, ops.Reduce, ops.Dot, ops.Cumulative, ops.Scatter, ops.LinearAlgebra, ops.Control)
+IN_REGISTERS = (*INLINED, ops.Reduce, ops.Dot, ops.Cumulative, ops.Scatter, ops.Elimination, ops.Control)
 SETTINGS = {
     "nest": Setting("nest", in_a_nest, IN_NESTS),
     "generic_nest": Setting("nest", in_a_nest, IN_NESTS, generic=True),

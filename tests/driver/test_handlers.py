@@ -90,7 +90,7 @@ def test_checkify_and_debug_nans():
 
 
 @pytest.mark.parametrize("name", ["eigvalsh", "svdvals", "inv", "cholesky"])
-def test_lapack_is_called_by_the_runtime(name):
+def test_linear_algebra_is_called_by_the_runtime(name):
     a = np.random.default_rng(0).standard_normal((2, 40, 40))
     a = a @ a.mT + 40 * np.eye(40)
     expected = getattr(np.linalg, name)(a)

@@ -82,7 +82,8 @@ def test_random_bits_are_one_op():
 
 
 def test_column_major_operands_become_transposes():
-    graph = checked_graph(lambda x: jnp.linalg.qr(x, mode="r"), np.random.default_rng(0).random((40, 50), np.float32))
+    x = np.random.default_rng(0).random((40, 50), np.float32)
+    graph = checked_graph(lambda x: lax.linalg.qr(x, pivoting=True)[1], x)
     (call,) = find(graph, "custom_call")
     assert call.operands[0].shape == (40, 50)
     assert call.operand_layouts is None

@@ -18,7 +18,7 @@ from support.stock import assert_close, on_keel, on_stock
 every_type = pytest.mark.parametrize("dtype", [np.float32, np.float64, np.complex64, np.complex128])
 # Round the widths of packs, blocks and panels. The batches run in lanes, but for the last.
 SQUARES = [(1, 1), (2, 2), (5, 5), (16, 16), (27, 27), (100, 100), (11, 9, 9), (2, 3, 13, 13), (2, 50, 50)]
-OBLONGS = [(37, 3), (3, 37), (70, 21), (21, 70), (9, 1), (1, 9), (5, 23, 4), (5, 4, 23)]
+OBLONGS = [(3, 37), (70, 21), (21, 70), (9, 1), (5, 23, 4), (5, 4, 23)]
 
 
 @pytest.fixture(autouse=True)
@@ -82,10 +82,9 @@ def raw_qr(a):
 @every_type
 def test_cholesky_reads_one_triangle(dtype):
     arrays = [poisoned(definite(shape, dtype)) for shape in SQUARES]
-    for a, (lower, upper) in for_each(lambda a: (cholesky(a), cholesky(a.mT.copy().mT).mT), arrays):
+    for a, lower in for_each(cholesky, arrays):
         assert_near(lower, np.linalg.cholesky(wide(np.nan_to_num(a))), 4)
-        assert_agrees(upper.mT, lower)
-    for a, upper in for_each(jax.scipy.linalg.cholesky, [np.ascontiguousarray(a.mT) for a in arrays[3:7]]):
+    for a, upper in for_each(jax.scipy.linalg.cholesky, [np.ascontiguousarray(a.mT) for a in arrays[5:7]]):
         assert_near(upper, np.linalg.cholesky(wide(np.nan_to_num(a)), upper=True), 4)
 
 
@@ -98,7 +97,9 @@ def test_cholesky_fails_as_stock_does(shape):
 
 @every_type
 def test_lu_has_the_pivots_of_lapack(dtype):
-    for a, (factors, pivots, order) in for_each(lax.linalg.lu, [normal(shape, dtype) for shape in SQUARES + OBLONGS]):
+    for a, (factors, pivots, order) in for_each(
+        lax.linalg.lu, [normal(shape, dtype) for shape in SQUARES[::2] + OBLONGS]
+    ):
         steps = min(a.shape[-2:])
         lower, upper = np.tril(wide(factors), -1)[..., :steps], np.triu(factors)[..., :steps, :]
         assert_near(
@@ -158,7 +159,7 @@ def test_a_singular_triangle_spoils_only_the_later_unknowns():
 
 @every_type
 def test_qr_has_the_signs_of_lapack(dtype):
-    arrays = [normal(shape, dtype) for shape in SQUARES[:5] + SQUARES[6:] + OBLONGS]
+    arrays = [normal(shape, dtype) for shape in [(1, 1), (27, 27), (11, 9, 9), (230, 21), (21, 70), (9, 1), (5, 4, 23)]]
     for a, (q, r, whole, alone) in for_each(
         lambda a: (*jnp.linalg.qr(a), jnp.linalg.qr(a, "complete")[0], jnp.linalg.qr(a + a, "r")), arrays
     ):

@@ -76,10 +76,11 @@ def _factor_lu(a):
 
 def _factor_qr(a):
     """A column that starts near zero might have been reflected the other way."""
-    if a.shape[0] < a.shape[1] or not np.linalg.cond(a.wide) < 1e6:
+    leading = a.wide[:, : a.shape[0]]
+    if not np.linalg.cond(leading) < 1e6:
         return None
     (factors, taus), _ = scipy.linalg.qr(a.wide, mode="raw")
-    error = _factors_error(a, a.wide, np.eye(1))
+    error = _factors_error(a, leading, np.eye(1))
     # tau is 0 only where the rest of a column is exactly zero, which rounding decides, except in the last row.
     if not error or (abs(taus[: len(factors) - 1]) < 1 + 10 * error).any() or (taus.real > 2 - 10 * error).any():
         return None
