@@ -91,10 +91,11 @@ def _flood(control: Op, found: dict[Value, int]) -> bool:
                 exits.update(x.producer for x in op.condition.results if isinstance(x.producer, ops.Reduce))
             passes_on = isinstance(op, (ops.Control, ops.Barrier))
             for values in _passed(op) if passes_on else ():
-                for value in values:
+                for value in values if values[0].shape else ():
                     same.setdefault(value, []).extend(values)
-            for value in () if passes_on or op in exits else (*op.operands, *op.results):
-                touching.setdefault(value, []).append(op)
+            for value in () if passes_on or op in exits else op.operands + op.results:
+                if value.shape:
+                    touching.setdefault(value, []).append(op)
     pending, seen = list(found), set(found)
     crossings: dict[Op, list[Value]] = {}
     for value in pending:

@@ -28,6 +28,9 @@ class DType:
     bits: int
     numpy: np.dtype
     size: int
+    is_integer: bool
+    is_float: bool
+    is_complex: bool
 
     def __repr__(self) -> str:
         return self.name
@@ -35,25 +38,14 @@ class DType:
     def __reduce__(self) -> tuple:
         return by_name, (self.name,)
 
-    @property
-    def is_integer(self) -> bool:
-        return self.kind is Kind.SIGNED or self.kind is Kind.UNSIGNED
-
-    @property
-    def is_float(self) -> bool:
-        return self.kind is Kind.FLOAT
-
-    @property
-    def is_complex(self) -> bool:
-        return self.kind is Kind.COMPLEX
-
 
 ALL: dict[str, DType] = {}
 
 
 def _define(name: str, mlir: str, kind: Kind, bits: int) -> DType:
     numpy = np.dtype(getattr(ml_dtypes, name, name))
-    ALL[name] = DType(name, mlir, kind, bits, numpy, numpy.itemsize)
+    traits = kind in (Kind.SIGNED, Kind.UNSIGNED), kind is Kind.FLOAT, kind is Kind.COMPLEX
+    ALL[name] = DType(name, mlir, kind, bits, numpy, numpy.itemsize, *traits)
     return ALL[name]
 
 
@@ -71,7 +63,7 @@ for _bits, _format in ((4, "e2m1fn"), (6, "e2m3fn"), (6, "e3m2fn")):
     _define(f"float{_bits}_{_format}", f"f{_bits}{_format.upper()}", Kind.FLOAT, _bits)
 
 # A token is an empty array of a type of its own: it orders effects and holds nothing.
-TOKEN = ALL["token"] = DType("token", "!stablehlo.token", Kind.BOOL, 1, np.dtype(bool), 1)
+TOKEN = ALL["token"] = DType("token", "!stablehlo.token", Kind.BOOL, 1, np.dtype(bool), 1, False, False, False)
 
 
 def by_name(name: str) -> DType:

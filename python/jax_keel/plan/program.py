@@ -20,7 +20,8 @@ class Space(enum.IntEnum):
     ARENA = 3
 
 
-@dataclass(frozen=True, slots=True)
+# Not frozen, which would treble the time to make one.
+@dataclass(slots=True, unsafe_hash=True)
 class Operand:
     """A row-major array at byte `offset` of buffer `index` of a space. The arena is one buffer."""
 
