@@ -124,8 +124,9 @@ class Builds:
         for code in sorted(codes, key=lambda code: code.name in negligible):
             if not (seconds and self._stand_ins.get(code.name, code.name) in self._levels):
                 self._request(code, CHEAP if code.name in negligible else OPTIMISED)
-        # Small portions let all threads end together.
-        self._portion = min(max(self._backlog / (2 * _cores()), _LEAST_PART), 1)
+        # Where a first call waits, small portions let all threads end together. Each costs every later load a link.
+        if seconds:
+            self._portion = min(max(self._backlog / (2 * _cores()), _LEAST_PART), 1)
         self._start_workers(int(self._backlog / self._portion) - 1)
         self._work()
         for worker in self._workers:
