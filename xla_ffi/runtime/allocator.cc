@@ -32,24 +32,54 @@ size_t capacity_of(size_t size_class) {
   return kAlignment * (size_class < 8 ? size_class + 1 : (size_class % 4 + 5) << (size_class / 4 - 1));
 }
 
+// A model's weights are many blocks too small for huge pages of their own, and on small pages they are read a fifth
+// slower. So once a process has kCarvingBytes in use, blocks of up to kCarvedBytes lie side by side in regions.
+constexpr size_t kCarvingBytes = 16 << 20, kCarvedBytes = 4 << 20, kRegionBytes = 32 << 20;
+
 constexpr size_t kColourRange = 16 << 10;
 static_assert(tuning::kColours * tuning::kColourBytes <= kColourRange);
 
 size_t round_up(size_t value, size_t multiple) { return (value + multiple - 1) / multiple * multiple; }
-size_t mapped_bytes(size_t capacity) { return round_up(capacity + kColourRange, getpagesize()); }
+size_t mapped_bytes(size_t capacity) {
+  return round_up(capacity + kColourRange, std::max<size_t>(getpagesize(), kColourRange));
+}
 
-std::byte* obtain(size_t bytes, size_t capacity) {
-  if (capacity < tuning::kMappedBytes) return static_cast<std::byte*>(std::aligned_alloc(kAlignment, capacity));
-  const bool huge = bytes >= tuning::kHugePageBytes;
-  const size_t alignment = huge ? tuning::kHugePageBytes : kColourRange, length = mapped_bytes(capacity);
+std::byte* map_aligned(size_t length, size_t alignment) {
   void* mapping = mmap(nullptr, length + alignment, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (mapping == MAP_FAILED) return nullptr;
   const size_t address = reinterpret_cast<uintptr_t>(mapping), lead = round_up(address, alignment) - address;
   std::byte* start = static_cast<std::byte*>(mapping) + lead;
   if (lead) munmap(mapping, lead);
   munmap(start + length, alignment - lead);
-  // A huge page is resident as a whole, so only those that the request fills are asked for.
-  if (huge) madvise(start, bytes / alignment * alignment, MADV_HUGEPAGE);
+  return start;
+}
+
+// The next bytes of a region of huge pages, which neighbouring blocks share. Each is still unmapped by itself.
+std::byte* carve(size_t length) {
+  static std::byte* next = nullptr;
+  static size_t left = 0;
+  const std::lock_guard lock(free_list_mutex());
+  if (left < length) {
+    std::byte* region = map_aligned(kRegionBytes, tuning::kHugePageBytes);
+    if (!region) return nullptr;
+    if (left) munmap(next, left);
+    madvise(region, kRegionBytes, MADV_HUGEPAGE);
+    next = region;
+    left = kRegionBytes;
+  }
+  left -= length;
+  return std::exchange(next, next + length);
+}
+
+std::byte* obtain(size_t bytes, size_t capacity, bool shares_pages) {
+  if (capacity < tuning::kMappedBytes) return static_cast<std::byte*>(std::aligned_alloc(kAlignment, capacity));
+  const size_t length = mapped_bytes(capacity), page = tuning::kHugePageBytes;
+  std::byte* start = shares_pages && capacity <= kCarvedBytes ? carve(length) : nullptr;
+  if (!start) {
+    if (!(start = map_aligned(length, bytes >= page ? page : kColourRange))) return nullptr;
+    // A huge page is resident as a whole, so only those that the request fills are asked for.
+    if (bytes >= page) madvise(start, bytes / page * page, MADV_HUGEPAGE);
+  }
   static std::atomic<size_t> colour;
   return start + colour++ % tuning::kColours * tuning::kColourBytes;
 }
@@ -150,10 +180,10 @@ Block Allocator::allocate(size_t bytes) {
     make_room(capacity, doomed);
     lock.unlock();
     give_back(doomed);
-    if (!(block.data_ = obtain(bytes, capacity))) {
+    if (!(block.data_ = obtain(bytes, capacity, in_use >= kCarvingBytes))) {
       PackedCopies::drop_all();
       trim_all();
-      if (!(block.data_ = obtain(bytes, capacity))) throw refuse(in_use);
+      if (!(block.data_ = obtain(bytes, capacity, false))) throw refuse(in_use);
     }
     lock.lock();
     statistics_.pool_bytes += capacity;
