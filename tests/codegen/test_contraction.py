@@ -295,6 +295,11 @@ def test_no_copy_is_kept_that_gains_little_or_is_wider(rows, dtype, columns):
     assert not contraction.schedule(fusion_of(lambda x, y: matmul(x, ops.convert(y, x.dtype)), arrays), HOST).packed
 
 
+@pytest.mark.parametrize(("depth", "columns"), [(384, 1536), (1536, 384)])
+def test_weights_are_the_right_operand_though_the_rows_fill_a_tile(depth, columns):
+    assert contraction.schedule(fusion_of(matmul, [integers(16, depth), integers(depth, columns)]), HOST).packed
+
+
 def test_gathered_narrow_floats_are_packed():
     x, y = integers(24, 40, 3), integers(40, 9, 3)
 

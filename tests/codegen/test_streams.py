@@ -32,8 +32,8 @@ def check(function, *arguments, expected, along, target=None):
         (1, 131, 4133, np.float32, None),
         (2, 2100, 67, np.float64, None),
         (3, 256, 288, np.int32, None),
-        (7, 301, 233, np.float32, None),
-        (8, 301, 233, np.float32, WIDE),
+        (7, 301, 933, np.float32, None),
+        (8, 901, 333, np.float32, WIDE),
     ],
 )
 def test_awkward_shapes_with_an_epilogue(rows, depth, columns, dtype, target, along):
@@ -67,8 +67,8 @@ def test_the_matrix_may_be_either_operand_and_have_more_axes(spelling, shapes, a
 
 @pytest.mark.parametrize("along", [False, True], ids=["in_out", "out_in"])
 def test_infinities_and_nans_reach_only_their_own_sums(along):
-    x, w = integers(5, 301) + 5, integers(301, 233) + 5
-    x[4, 300], w[3, 232] = np.inf, np.nan
+    x, w = integers(5, 301) + 5, integers(301, 933) + 5
+    x[4, 300], w[3, 932] = np.inf, np.nan
     function, stored = (lambda x, w: x @ w.T, w.T.copy()) if along else (jnp.matmul, w)
     check(function, x, stored, expected=(x[:, :, None] * w).sum(1), along=along)
 
@@ -78,13 +78,14 @@ def test_infinities_and_nans_reach_only_their_own_sums(along):
     [
         (jnp.matmul, [(1, 256), (256, 256)]),
         (jnp.matmul, [(33, 300), (300, 300)]),
+        (jnp.matmul, [(5, 300), (300, 300)]),
         (jnp.matmul, [(1, 9000), (9000, 9)]),
         (lambda x, w: x @ w.T, [(1, 9000), (9, 9000)]),
         (lambda x, w: x @ jnp.exp(w), [(1, 300), (300, 300)]),
         (lambda x, w: x @ w[:, ::2], [(1, 300), (300, 600)]),
         (lambda x, y: x @ (y[:, None] - y), [(1, 300), (300,)]),
     ],
-    ids=["small", "many rows", "short lines", "few lines", "computed", "strided", "never stored"],
+    ids=["small", "many rows", "cached", "short lines", "few lines", "computed", "strided", "never stored"],
 )
 def test_other_products_are_not_streamed(function, shapes):
     assert not any(dot.stream for dot in dots(function, *[integers(*shape) for shape in shapes]))

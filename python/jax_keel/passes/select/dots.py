@@ -20,6 +20,8 @@ from jax_keel.passes.select.complex_dots import as_real_dot
 
 # The size of a block of results at which packing costs little.
 BLOCK_ROWS, BLOCK_COLUMNS = 192, 128
+# So few rows cost little to read again, so these many columns make enough narrow blocks, as in a layer of a model.
+FEW_ROWS, MANY_COLUMNS = 64, 384
 # A part of a split sum has at least this many steps, and one for each so many of its results: the parts make a round
 # trip through memory, and the larger they are the further it is.
 LEAST_STEPS = 256
@@ -188,6 +190,8 @@ def _split_depth(dot: ops.Contraction) -> Value | None:
     size = dot.sizes
     narrow, wide = sorted((size.lhs, size.rhs))
     blocks = size.batch * -(-wide // BLOCK_ROWS) * -(-narrow // BLOCK_COLUMNS)
+    if narrow <= FEW_ROWS and wide >= MANY_COLUMNS:
+        return None
     wanted = min(DOT_BLOCKS // blocks, size.depth // max(LEAST_STEPS, dot.result.size // RESULTS_PER_STEP))
     if wanted < 2:
         return None

@@ -62,13 +62,14 @@ class Blocks:
                 # Chunks that differ only in their rows follow each other, and share what this prepares.
                 with b.when(b.load(I64, self.held).ne(number)):
                     self._prepare(point, rows, columns, steps)
-                self._fetch_next(loop.index, b.extent(0))
+                    self._fetch((number + 1) * self.grid[2], b.extent(0), problem.rows.extent)
                 self._multiply(point, rows, columns, steps)
             else:
                 with b.loop(0, self.depth_blocks) as depth:
                     steps = Span.block(point, problem.depth, tiling.depth, counter(depth.index, self.depth_blocks))
                     self._prepare(point, rows, columns, steps)
-                    self._fetch_next(loop.index, depth.index)
+                    following, count = depth.index + 1, self.depth_blocks
+                    self._fetch(loop.index + following // count, following % count, tiling.rows)
                     self._multiply(point, rows, columns, steps)
             self.results.finish_block(point, rows, columns)
             # While a copy is filled, a block may have gone there and not to scratch.
@@ -82,15 +83,13 @@ class Blocks:
         rows = Span.block(point, self.problem.rows, self.tiling.rows, row_block)
         return point, rows, Span.block(point, self.problem.columns, self.tiling.columns, column_block)
 
-    def _fetch_next(self, chunk: Reg, depth_block: Reg) -> None:
-        """A worker's next chunk is most often the one with the next number."""
-        if not self.weights:
-            return
-        chunks, count, following = math.prod(self.grid), self.depth_blocks, depth_block + 1
-        chunk += following // count
-        point, rows, columns = self._chunk(self.b.minimum(chunk, chunks - 1))
-        steps = Span.block(point, self.problem.depth, self.tiling.depth, counter(following % count, count))
-        self.weights.fetch(point, columns, steps, (chunk < chunks) & (rows.first.eq(0) if count == 1 else 1))
+    def _fetch(self, chunk: Reg, depth_block: Reg, rows: int) -> None:
+        """The block that a worker most likely needs next, if there is one, while it multiplies so many rows."""
+        if self.weights:
+            chunks = math.prod(self.grid)
+            point, _, columns = self._chunk(self.b.minimum(chunk, chunks - 1))
+            steps = Span.block(point, self.problem.depth, self.tiling.depth, counter(depth_block, self.depth_blocks))
+            self.weights.fetch(point, columns, steps, chunk < chunks, rows)
 
     def _fill_rows(self, point: Point, rows: Span, columns: Span) -> None:
         b, axis, height = self.b, rows.axis, self.tiling.tile.rows

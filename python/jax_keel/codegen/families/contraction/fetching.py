@@ -13,7 +13,8 @@ from jax_keel.codegen.llvm.instructions import Reg
 from jax_keel.codegen.types import I8, I64
 from jax_keel.machine.costs import LINE_BYTES
 
-GROUP_STEPS = 16
+# Each group interrupts the tile's loop, so it fetches at least so many lines, and the groups end with the last line.
+GROUP_STEPS, LEAST_GROUP_LINES = 32, 6
 
 
 class Runs(NamedTuple):
@@ -45,7 +46,14 @@ def aim(b: Builder, cursor: Reg, runs: Runs, groups: int) -> None:
     """The runs will have been fetched after so many groups of steps."""
     run_lines = (runs.length + (LINE_BYTES - 1)) // LINE_BYTES
     lines, gap = run_lines * runs.number, runs.distance - run_lines * LINE_BYTES
-    _store(b, cursor, _Cursor(runs.first, run_lines, lines, run_lines, gap, (lines + (groups - 1)) // groups))
+    group_lines = b.maximum((lines + (groups - 1)) // groups, LEAST_GROUP_LINES)
+    _store(b, cursor, _Cursor(runs.first, run_lines, lines, run_lines, gap, group_lines))
+
+
+def group_steps(b: Builder, cursor: Reg, depth: Reg) -> Reg:
+    """For a tile that is about to begin."""
+    left = b.load(I64, b.offset(cursor, I64, _Cursor._fields.index("left_in_all")))
+    return b.select(left > 0, GROUP_STEPS, depth)
 
 
 def advance(b: Builder, cursor: Reg) -> None:

@@ -117,9 +117,10 @@ def multiply(target: Target, micro_kernel: MicroKernel, tile: Tile) -> Code:
             prefetch()
         lefts, right = row_pointers(product.left, 0), b.offset(product.right, type_, panel.index * product.panel_stride)
         if tile.fetches:
-            with b.loop(0 - product.depth, 0, fetching.GROUP_STEPS, carried=[right, *zeros]) as group:
+            steps = fetching.group_steps(b, product.cursor, product.depth)
+            with b.loop(0 - product.depth, 0, steps, carried=[right, *zeros]) as group:
                 fetching.advance(b, product.cursor)
-                group.next = add(group.index, b.minimum(group.index + fetching.GROUP_STEPS, 0), group.carried)
+                group.next = add(group.index, b.minimum(group.index + steps, 0), group.carried)
             _, *fresh = group.results
         else:
             _, *fresh = add(0 - product.depth, b.constant(I64, 0), [right, *zeros])

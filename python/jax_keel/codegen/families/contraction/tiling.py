@@ -35,6 +35,8 @@ BLOCK_ROWS, BLOCK_COLUMNS = (24, 48, 96, 192, 384, 768), (32, 64, 128, 256, 512)
 BLOCK_DEPTHS, STRIDED_BLOCK_DEPTHS = (256, 512, 1024), (64, 128, 256, 512)
 # A right operand of so many bytes, which few rows multiply, is treated as `weights`.
 WEIGHT_BYTES = 256 << 10
+# For each byte of a left operand as large, if each step of the depth is in another cache line. Nothing fetches it ahead.
+UNFETCHED_CYCLES = 0.15
 # A way of posing the problem whose cycles come this close to the arithmetic's ends the search.
 GOOD_ENOUGH = 1.25
 
@@ -192,6 +194,10 @@ class _Model:
         elif self.fetches and self.columns > 4 * self.tile.columns:
             self.rights = self.rights[-1:]
         self.is_irregular = type(problem.left) is Load and stride(problem.left.address, problem.depth) is None
+        left = largest_load(problem.left)
+        nbytes = min(self.rows * self.depth, left.size) * left.dtype.size if left else 0
+        is_across = left and left.address.stride(problem.rows) == 1 and self.rows > self.columns
+        self.waiting = UNFETCHED_CYCLES * nbytes if is_across and nbytes >= WEIGHT_BYTES else 0
         self.transposes, self.storing = False, 0.0
         if not is_contiguous(problem.address, problem.columns, lanes):
             self.transposes = self.rows >= lanes and is_contiguous(problem.address, problem.rows, lanes)
@@ -221,7 +227,7 @@ class _Model:
         tiles, vectors = -(-rows // tile.rows) * -(-self.columns // tile.columns), rows * -(-self.columns // self.lanes)
         storing = vectors * self.storing + -(-depth // steps) * (tiles * TILE_CYCLES + vectors)
         reading = -(-self.columns // width) * rows * (TABLE_CYCLES + depth * (left[1] + REREAD_CYCLES * self.size))
-        return self.step * depth * (1 + penalty) + storing + reading
+        return self.step * depth * (1 + penalty) + storing + reading + self.waiting
 
     def preparing(self, steps: int, width: int, right: Cost) -> float:
         """The cycles for making all of the right operand ready once, with the tables of depths."""

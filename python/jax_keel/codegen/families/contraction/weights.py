@@ -79,14 +79,14 @@ class Weights(Right):
         with self.b.when(~self._is_filled):
             super().pack(point, columns, steps, panels)
 
-    def fetch(self, point: Point, columns: Span, steps: Span, is_wanted: Reg) -> None:
-        """Has the tiles of the current block fetch this one."""
+    def fetch(self, point: Point, columns: Span, steps: Span, is_wanted: Reg, rows: int) -> None:
+        """Has the tiles of so many rows of the current block fetch this one."""
         b, tiling, tile = self.b, self.tiling, self.tiling.tile
         runs = self._stored_runs(point, columns, steps)
         if self.kept:
             kept = self._panel_runs(self._in_copy(point, columns, steps), self._kept_stride, columns, steps)
             runs = Runs(*[b.select(self._is_filled, *pair) for pair in zip(kept, runs, strict=True)])
-        tiles = min(tiling.rows, self.problem.rows.extent) // tile.rows * (tiling.columns // tile.columns)
+        tiles = min(rows, self.problem.rows.extent) // tile.rows * (tiling.columns // tile.columns)
         groups = max(tiles * -(-min(tiling.depth, self.problem.depth.extent) // fetching.GROUP_STEPS), 1)
         fetching.aim(b, self.cursor, runs._replace(number=b.select(is_wanted, runs.number, 0)), groups)
 
