@@ -268,26 +268,37 @@ def test_rows_of_four_bytes_are_exact_with_their_instruction_emulated(left, righ
     assert check_integers(left, right, (1, int(target is targets.NEON_DOT))) is row and row.depth_group == 4
 
 
-@pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize(("rows", "depth", "columns"), [(40, 301, 233), (150, 1100, 140)])
-def test_a_kept_copy_of_the_weights_stands_in_for_them(rows, depth, columns, transposed):
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns", "transposed", "dtype"),
+    [
+        (40, 301, 233, False, "float32"),
+        (40, 301, 233, True, "float32"),
+        (150, 1100, 140, False, "float32"),
+        (150, 1100, 140, True, "float32"),
+        (40, 1100, 253, False, "int8"),
+        (31, 301, 461, False, "bfloat16"),
+        (31, 301, 461, False, "float16"),
+    ],
+)
+def test_a_kept_copy_of_the_weights_stands_in_for_them(rows, depth, columns, transposed, dtype):
     rng = np.random.default_rng(0)
     x, y = rng.standard_normal((rows, depth), np.float32), rng.standard_normal((depth, columns), np.float32)
+    y = (3 * y).astype(dtype)
     arrays = [x, y.T.copy() if transposed else y]
-    fusion = fusion_of(lambda x, y: ops.dot_general(x, y, ([1], [int(transposed)])), arrays)
+    fusion = fusion_of(lambda x, y: ops.dot_general(x, ops.convert(y, x.dtype), ([1], [int(transposed)])), arrays)
     posed = next(problem.pose(fusion.lead, Lowering(fusion.regions[0]), HOST))
     # Several chunks share each block.
     cut = dataclasses.replace(tiling.choose([posed], HOST), rows=24)
     kernel, types = Blocks(cut, fusion.regions[0], fusion.lead, HOST).kernel(), types_of(fusion.results)
     copy, (plain,) = Guarded(np.uint8, (kernel.packed.nbytes,)), run_kernel(kernel, arrays, types)
-    np.testing.assert_allclose(plain, x @ y, atol=1e-3)
+    np.testing.assert_allclose(plain, x @ y.astype(np.float64), atol=1e-3)
     np.testing.assert_array_equal(run_kernel(kernel, arrays, types, to_fill=copy)[0], plain)
     np.testing.assert_array_equal(run_kernel(kernel, [x, np.zeros_like(arrays[1])], types, filled=copy)[0], plain)
 
 
 @pytest.mark.parametrize(
     ("rows", "dtype", "columns"),
-    [(40, np.float32, 100), (600, np.float32, 1000), (40, np.int8, 1000)],
+    [(40, np.float32, 100), (600, np.float32, 1000), (200, np.int8, 1000)],
     ids=["small", "many rows", "narrow"],
 )
 def test_no_copy_is_kept_that_gains_little_or_is_wider(rows, dtype, columns):

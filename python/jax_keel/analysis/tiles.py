@@ -20,8 +20,8 @@ WEIGHT_ROWS = 512
 STREAMED_ELEMENTS = 1 << 16
 STREAMED_ROWS_ALONG = 32
 # Across, the sums pass through the cache, so tiles soon do better: first on a matrix that is small enough to stay in a
-# cache, then on any that they need not widen.
-STREAMED_ROWS_CACHED, STREAMED_ROWS_PLAIN, STREAMED_ROWS_NARROW = 4, 8, 16
+# cache, then on any that they need not unpack or scale.
+STREAMED_ROWS_CACHED, STREAMED_ROWS_PLAIN, STREAMED_ROWS_SCALED = 4, 8, 16
 _CACHED_BYTES = 1 << 20
 # The extent along which its memory runs must repay the sums' trips through memory, or their sums across lanes. The
 # other must have room for several streams.
@@ -57,9 +57,10 @@ def choose_stream(dot: ops.Product) -> ops.Stream | None:
     if is_along:
         fits = STREAMED_RUN_ALONG <= size.depth <= _STREAMED_ROW_ELEMENTS // rows and columns >= STREAMED_LINES
     else:
-        most = STREAMED_ROWS_PLAIN if stored.nbytes > _CACHED_BYTES else STREAMED_ROWS_CACHED
-        is_narrow = stored.widening or matrix.dtype.size < 4
-        fits = rows <= (STREAMED_ROWS_NARROW if is_narrow else most) and columns >= STREAMED_RUN_ACROSS and size.depth >= STREAMED_LINES
+        maps = sum(isinstance(op, ops.Map) for op in stored.widening)
+        most = STREAMED_ROWS_PLAIN if maps or stored.nbytes > _CACHED_BYTES else STREAMED_ROWS_CACHED
+        most = STREAMED_ROWS_SCALED if maps > 1 else most
+        fits = rows <= most and columns >= STREAMED_RUN_ACROSS and size.depth >= STREAMED_LINES
     return ops.Stream(slot, is_along) if fits else None
 
 

@@ -146,11 +146,13 @@ class Blocks:
     def _call_tiles(self, product: Product, height: int, columns: Span) -> None:
         b, type_, width, row = self.b, self.results.type, self.tiling.tile.columns, self.problem.micro_kernel
         whole, rest = divmod(columns.axis.extent, width)
-        is_short = height < self.tiling.tile.rows
+        is_short, widens = height < self.tiling.tile.rows, self.right.dtype if self.tiling.narrow else None
         if whole:
             with b.when(product.panels > 0) if rest else contextlib.nullcontext():
                 b.call(
-                    micro.multiply(b.target, row, Tile(height, width, is_short, self.tiling.fetches and not is_short)),
+                    micro.multiply(
+                        b.target, row, Tile(height, width, is_short, self.tiling.fetches and not is_short, widens)
+                    ),
                     product,
                 )
         if rest:
@@ -159,10 +161,10 @@ class Blocks:
                 rest = round_up(rest, self.results.lanes)
             with b.when(columns.stop.eq(columns.axis.extent)):
                 last = product._replace(
-                    right=b.offset(product.right, type_, product.panels * product.panel_stride),
+                    right=b.offset(product.right, self.right.type, product.panels * product.panel_stride),
                     sums=b.offset(product.sums, type_, product.panels * width),
                     addends=b.offset(product.addends, type_, product.panels * width),
                     stream_count=b.extent(0),
                     panels=b.extent(1),
                 )
-                b.call(micro.multiply(b.target, row, Tile(height, rest, whole > 0 or is_short)), last)
+                b.call(micro.multiply(b.target, row, Tile(height, rest, whole > 0 or is_short, widens=widens)), last)

@@ -12,6 +12,7 @@ from jax_keel.codegen.families.contraction import fetching
 from jax_keel.codegen.isa.table import SIGN_BITS, MicroKernel
 from jax_keel.codegen.llvm.instructions import Reg
 from jax_keel.codegen.types import I64, POINTER
+from jax_keel.ir.dtypes import DType
 from jax_keel.ir.kernel import Code
 from jax_keel.machine.costs import LINE_BYTES
 from jax_keel.machine.target import Target
@@ -30,6 +31,8 @@ class Tile:
     is_edge: bool = False
     # It moves a cursor of `fetching`.
     fetches: bool = False
+    # The right operand has this narrow type, and room for whole vectors.
+    widens: DType | None = None
 
 
 def row_table_bytes(rows: int, tile: Tile) -> int:
@@ -72,10 +75,17 @@ def multiply(target: Target, micro_kernel: MicroKernel, tile: Tile) -> Code:
     b = Builder(target, [POINTER] * 8 + [I64] * 7)
     product, type_ = Product(*b.parameters), elements.register_type(micro_kernel.accumulator)
     lanes = target.lanes(type_.size)
+    stored = elements.storage_type(tile.widens or micro_kernel.accumulator)
     starts = range(0, tile.columns, lanes)
 
     def load(pointer: Reg, start: int) -> Reg:
         return b.load(type_, b.offset(pointer, type_, start), lanes, b.first_lanes(tile.columns - start, lanes))
+
+    def load_right(pointer: Reg, start: int) -> Reg:
+        if not tile.widens:
+            return load(pointer, start)
+        narrow = elements.decode(b, tile.widens, b.load(stored, b.offset(pointer, stored, start), lanes))
+        return elements.parts(elements.convert(b, tile.widens, micro_kernel.accumulator, narrow))[0]
 
     def row_pointers(base: Reg, which: int) -> list[Reg]:
         entries = (b.offset(rows, I64, ROW_OFFSETS * row + which) for row in range(tile.rows))
@@ -100,8 +110,8 @@ def multiply(target: Target, micro_kernel: MicroKernel, tile: Tile) -> Code:
         with b.loop(first, stop, carried=carried) as step:
             right, *totals = step.carried
             offset = b.load(I64, b.offset(end, I64, step.index))
-            vectors = [load(right, start) for start in starts]
-            step.next = [b.offset(right, type_, product.right_stride)]
+            vectors = [load_right(right, start) for start in starts]
+            step.next = [b.offset(right, stored, product.right_stride)]
             for row in lefts:
                 factor = b.load(type_, b.offset(row, type_, offset))
                 step.next += [micro_kernel.emit(b, factor, vector, totals.pop(0)) for vector in vectors]
@@ -115,7 +125,10 @@ def multiply(target: Target, micro_kernel: MicroKernel, tile: Tile) -> Code:
         rows, column = b.offset(product.rows, I64, strip.index * (ROW_OFFSETS * tile.rows)), panel.index * tile.columns
         if not tile.is_edge:
             prefetch()
-        lefts, right = row_pointers(product.left, 0), b.offset(product.right, type_, panel.index * product.panel_stride)
+        lefts, right = (
+            row_pointers(product.left, 0),
+            b.offset(product.right, stored, panel.index * product.panel_stride),
+        )
         if tile.fetches:
             steps = fetching.group_steps(b, product.cursor, product.depth)
             with b.loop(0 - product.depth, 0, steps, carried=[right, *zeros]) as group:

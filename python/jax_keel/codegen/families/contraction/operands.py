@@ -16,6 +16,7 @@ from jax_keel.codegen.point import Point, counter
 from jax_keel.codegen.strips import Span
 from jax_keel.codegen.transposes import transpose
 from jax_keel.codegen.types import I64
+from jax_keel.ir.dtypes import DType
 from jax_keel.machine.costs import LINE_BYTES
 from jax_keel.machine.splitting import round_up
 
@@ -31,16 +32,17 @@ class Panels(NamedTuple):
 
 
 class Operand:
-    def __init__(self, b: KernelBuilder, tiling: Tiling, node: Node) -> None:
+    def __init__(self, b: KernelBuilder, tiling: Tiling, node: Node, dtype: DType) -> None:
         self.b = b
         self.tiling = tiling
         self.problem = tiling.problem
         self.node = node
-        self.type = elements.register_type(self.problem.dtype)
-        self.lanes = b.target.lanes(self.type.size)
+        self.dtype, self.type = dtype, elements.storage_type(dtype)
+        self.lanes = b.target.lanes(self.problem.dtype.size)
 
     def _store(self, point: Point, base: Reg, offset: Reg) -> None:
-        self.b.store(self.b.splat(point.register(self.node), point.lanes), self.b.offset(base, self.type, offset))
+        stored = elements.encode(self.b, self.dtype, point.register(self.node))
+        self.b.store(self.b.splat(stored, point.lanes), self.b.offset(base, self.type, offset))
 
     def _in_panels(self, point: Point, position: Index, width: int, stride: Reg | int) -> Reg:
         """Where a row or column starts in a block."""
@@ -75,7 +77,7 @@ class Left(Operand):
     """Element (row, step) of a block is at `base + row_offset(row) + depths[step]`."""
 
     def __init__(self, b: KernelBuilder, tiling: Tiling) -> None:
-        super().__init__(b, tiling, tiling.problem.left)
+        super().__init__(b, tiling, tiling.problem.left, tiling.problem.dtype)
         problem, self.reading = self.problem, tiling.left
         self.depths = b.scratch(8 * tiling.depth)
         self._width = LINE_BYTES // self.type.size
@@ -129,7 +131,8 @@ class Right(Operand):
 
     def __init__(self, b: KernelBuilder, tiling: Tiling, blocks: int = 1) -> None:
         """Scratch has room for so many packed blocks."""
-        super().__init__(b, tiling, tiling.problem.right)
+        narrow = tiling.narrow
+        super().__init__(b, tiling, narrow or tiling.problem.right, narrow.dtype if narrow else tiling.problem.dtype)
         self.reading, width = tiling.right, tiling.tile.columns
         if self.reading is Reading.IN_PLACE:
             assert type(self.node) is Load

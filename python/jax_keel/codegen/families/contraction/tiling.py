@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from jax_keel.analysis.tiles import WEIGHT_ROWS, usual_vectors
-from jax_keel.codegen.expression import Load
+from jax_keel.codegen.expression import Apply, Load
 from jax_keel.codegen.families.contraction.micro import Tile
 from jax_keel.codegen.families.contraction.problem import (
     Problem,
@@ -22,6 +22,8 @@ from jax_keel.codegen.families.contraction.problem import (
     vector_cycles,
 )
 from jax_keel.codegen.isa.table import MicroKernel
+from jax_keel.ir import ops
+from jax_keel.ir.dtypes import BF16, F16, F32, I8, U8
 from jax_keel.machine.costs import GATHER_CYCLES, LINE_BYTES, REREAD_CYCLES
 from jax_keel.machine.splitting import round_up, score
 from jax_keel.machine.target import Target
@@ -35,8 +37,10 @@ BLOCK_ROWS, BLOCK_COLUMNS = (24, 48, 96, 192, 384, 768), (32, 64, 128, 256, 512)
 BLOCK_DEPTHS, STRIDED_BLOCK_DEPTHS = (256, 512, 1024), (64, 128, 256, 512)
 # A right operand of so many bytes, which few rows multiply, is treated as `weights`.
 WEIGHT_BYTES = 256 << 10
-# For each byte of a left operand as large, if each step of the depth is in another cache line. Nothing fetches it ahead.
+# For each byte of a left operand as large, if each step of the depth is in another cache line. It is not fetched ahead.
 UNFETCHED_CYCLES = 0.15
+# With more rows, widening a block of weights once costs less than widening it for each strip.
+WIDENED_ROWS = 128
 # A way of posing the problem whose cycles come this close to the arithmetic's ends the search.
 GOOD_ENOUGH = 1.25
 
@@ -72,6 +76,17 @@ class Tiling:
     # The cycles, plus those that threads are expected to wait for each other.
     score: float
     fetches: bool = False
+
+    @property
+    def narrow(self) -> Load | None:
+        """The weights, if they are packed in their own narrow type. Each strip then widens them in its registers."""
+        right = self.problem.right
+        if not self.fetches or self.right is not Reading.ACROSS or self.problem.rows.extent > WIDENED_ROWS:
+            return None
+        if type(right) is not Apply or not isinstance(right.op, ops.Convert) or self.problem.dtype is not F32:
+            return None
+        (source,) = right.arguments
+        return source if type(source) is Load and source.dtype in (I8, U8, BF16, F16) else None
 
 
 def _step_cycles(row: MicroKernel, rows: int, vectors: int) -> float:
