@@ -124,6 +124,12 @@ def test_variants_for_one_lane_are_within_four_ulp(name, dtype):
     assert_accurate(name, UNARY[name], [samples(dtype)], "scalar", only_here=True)
 
 
+@pytest.mark.parametrize("name", ["sine", "lgamma", "erf_inv", "remainder"])
+def test_a_wide_vector_takes_its_rare_arguments_in_pieces(name):
+    arrays = [samples(np.float32, 500, seed) for seed in range(1 + (name in BINARY))]
+    assert_identical(run_map(name, *arrays, lanes=64), run_map(name, *arrays, lanes=8))
+
+
 @pytest.mark.parametrize("name", [*UNARY, *BINARY, "erf_inv"])
 def test_bits_do_not_depend_on_the_number_of_lanes(name):
     arrays = [samples(np.float32, 500, seed) for seed in range(1 + (name in BINARY))]

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
 
-from jax_keel.codegen.builder import Builder
 from jax_keel.codegen.elements import coefficients, floats
 from jax_keel.codegen.elements.floats import absolute, at_least, at_most, bias, bits, fma, mantissa_bits, polynomial
 from jax_keel.codegen.llvm.instructions import Reg
-from jax_keel.codegen.types import F32, F64, U64, Type
-from jax_keel.ir.kernel import Code
-from jax_keel.machine.target import Target
+from jax_keel.codegen.types import F32, F64, U64
 
 _LN2 = math.log(2)
 # The logarithm of 2, times 2**128.
@@ -145,14 +141,12 @@ def _one_less_square(x: Reg) -> Reg:
     return fma(-x, x, 1) if x.builder.target.has_fma else (1 - x) * (1 + x)
 
 
-@functools.cache
-def _erf_inv_tail(target: Target, type_: Type, lanes: int) -> Code:
-    b = Builder(target, [(type_, lanes)])
-    x = b.parameters[0]
+@floats.out_of_line
+def _erf_inv_tail(x: Reg) -> Reg:
     rest = _one_less_square(x)
     root = floats.sqrt(-log(rest))
-    terms = (coefficients.ERF_INV_TAIL32 | coefficients.ERF_INV_TAIL64)[type_.bits]
-    return b.function(x * root * b.select(rest.eq(0), 1, polynomial(1 / root - 0.3125, terms)))
+    terms = (coefficients.ERF_INV_TAIL32 | coefficients.ERF_INV_TAIL64)[x.type.bits]
+    return x * root * x.builder.select(rest.eq(0), 1, polynomial(1 / root - 0.3125, terms))
 
 
 def erf_inv(x: Reg) -> Reg:
@@ -161,7 +155,7 @@ def erf_inv(x: Reg) -> Reg:
     minus_n, field = _exponent(rest)
     w = fma(minus_n, _LN2, -_log_near_one((bits(rest) - field).bitcast(x.type) - 1, coefficients.LOG[x.type.bits]))
     central = x * polynomial(w, coefficients.ERF_INV[x.type.bits])
-    return b.rarely(rest < math.exp(-5), _erf_inv_tail(b.target, x.type, x.lanes), [x], central)
+    return b.rarely(rest < math.exp(-5), _erf_inv_tail(x), [x], central)
 
 
 def cbrt(x: Reg) -> Reg:

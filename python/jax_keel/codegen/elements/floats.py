@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from jax_keel.codegen import isa
 from jax_keel.codegen.builder import Builder
@@ -12,6 +13,30 @@ from jax_keel.codegen.llvm.instructions import Operand, Reg
 from jax_keel.codegen.types import F32, I32, I64, Type
 from jax_keel.ir.kernel import Code
 from jax_keel.machine.target import Target
+
+
+def out_of_line(build: Callable[..., Reg]) -> Callable[..., Code]:
+    """Makes `build(*registers, **options)` a function of its own, for the registers that are given as a pattern.
+
+    It is compiled for two of the CPU's vectors at most, and wider ones call that piece by piece.
+    """
+
+    @functools.cache
+    def compiled(target: Target, type_: Type, lanes: int, count: int, **options: Any) -> Code:
+        b = Builder(target, [(type_, lanes)] * count)
+        if lanes <= 2 * target.lanes(type_.size) or lanes % 2:
+            return b.function(build(*b.parameters, **options))
+        half = lanes // 2
+        code = compiled(target, type_, half, count, **options)
+        halves = [[b.shuffle(x, range(at, at + half)) for x in b.parameters] for at in (0, half)]
+        low, high = (b.evaluate(code, arguments, type_, half) for arguments in halves)
+        return b.function(b.shuffle(low, range(lanes), high))
+
+    def like(*registers: Reg, **options: Any) -> Code:
+        x = registers[0]
+        return compiled(x.builder.target, x.type, max(y.lanes for y in registers), len(registers), **options)
+
+    return like
 
 
 def mantissa_bits(x: Reg) -> int:
@@ -120,11 +145,10 @@ def _small_remainder(top: Reg, bottom: Reg) -> tuple[Reg, Reg]:
     return b.select(bits(rest) < 0, rest + bottom, rest), quotient
 
 
-@functools.cache
-def _long_remainder(target: Target, type_: Type, lanes: int) -> Code:
+@out_of_line
+def _long_remainder(top: Reg, bottom: Reg) -> Reg:
     """Long division of the mantissas, by nearly a mantissa's bits at a time."""
-    b = Builder(target, [(type_, lanes)] * 2)
-    top, bottom = b.parameters
+    b, type_ = top.builder, top.type
     width, one, field = mantissa_bits(top), bits(top.like(1)), bits(top.like(math.inf))
     rest, divisor = ((bits(x) & (1 << width) - 1 | one).bitcast(type_) for x in (top, bottom))
 
@@ -136,7 +160,7 @@ def _long_remainder(target: Target, type_: Type, lanes: int) -> Code:
     is_defined = (top < math.inf) & (bottom >= smallest_normal(bottom))
     gap = b.select(is_defined, b.maximum((bits(top) & field) - (bits(bottom) & field), 0), 0)
     rest = b.repeat([rest, gap], lambda state: b.any(state[1] > 0), step)[0] * (bits(bottom) & field).bitcast(type_)
-    return b.function(b.select(is_defined, b.select(top < bottom, top, rest), math.nan))
+    return b.select(is_defined, b.select(top < bottom, top, rest), math.nan)
 
 
 def remainder(x: Reg, y: Reg) -> Reg:
@@ -147,7 +171,7 @@ def remainder(x: Reg, y: Reg) -> Reg:
     top, bottom = absolute(x), absolute(y)
     rest, quotient = _small_remainder(top, bottom)
     is_usual = (quotient < 2.0 ** mantissa_bits(x)) & (bottom < math.inf)
-    return with_sign(b.rarely(~is_usual, _long_remainder(b.target, x.type, rest.lanes), b.unify(top, bottom), rest), x)
+    return with_sign(b.rarely(~is_usual, _long_remainder(top, bottom), b.unify(top, bottom), rest), x)
 
 
 def fma(x: Reg, y: Operand, z: Operand) -> Reg:
@@ -194,10 +218,9 @@ def from_libm(b: Builder, name: str, operands: Sequence[Reg]) -> Reg:
     return b.pack([b.pure_call(symbol, [b.extract(x, lane) for x in operands], type_, 1) for lane in lanes])
 
 
-@functools.cache
-def _out_of_line(target: Target, name: str, type_: Type, lanes: int, count: int) -> Code:
-    b = Builder(target, [(type_, lanes)] * count)
-    return b.function(from_libm(b, name, b.parameters))
+@out_of_line
+def _lane_by_lane(*operands: Reg, name: str) -> Reg:
+    return from_libm(operands[0].builder, name, operands)
 
 
 def unless(is_rare: Reg, usual: Reg, name: str, *operands: Reg) -> Reg:
@@ -205,5 +228,5 @@ def unless(is_rare: Reg, usual: Reg, name: str, *operands: Reg) -> Reg:
     b = usual.builder
     arguments = [b.splat(x, usual.lanes) for x in operands]
     function = name + "f" * (usual.type is F32)
-    code = _out_of_line(b.target, name, usual.type, usual.lanes, len(operands)) if usual.lanes > 1 else function
+    code = _lane_by_lane(*arguments, name=name) if usual.lanes > 1 else function
     return b.rarely(is_rare, code, arguments, usual)

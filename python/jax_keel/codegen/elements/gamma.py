@@ -5,17 +5,13 @@ For positive arguments both keep their relative accuracy at their roots. Other a
 
 from __future__ import annotations
 
-import functools
 import math
 
-from jax_keel.codegen.builder import Builder
 from jax_keel.codegen.elements import coefficients, floats, trigonometric
 from jax_keel.codegen.elements.exponential import log, positive_log
 from jax_keel.codegen.elements.floats import fma, polynomial
 from jax_keel.codegen.llvm.instructions import Reg
-from jax_keel.codegen.types import F32, F64, Type
-from jax_keel.ir.kernel import Code
-from jax_keel.machine.target import Target
+from jax_keel.codegen.types import F32, F64
 
 # The positive root of digamma, less 1, times 2**112.
 _ROOT_BITS = 0x762D86356BE3F6E1A9C8865E0A4F
@@ -43,11 +39,10 @@ def _positive_lgamma(x: Reg) -> Reg:
     return b.select(is_large, _stirling(x, logarithm), small)
 
 
-@functools.cache
-def _reflected_lgamma(target: Target, type_: Type, lanes: int) -> Code:
+@floats.out_of_line
+def _reflected_lgamma(x: Reg) -> Reg:
     """lgamma(x) = -log|sin(pi x) / pi| - lgamma(1 - x), in F64 since the terms cancel near each root."""
-    b = Builder(target, [(type_, lanes)])
-    x = b.parameters[0].to(F64)
+    b, type_, x = x.builder, x.type, x.to(F64)
     fraction = floats.absolute(x - b.intrinsic("rint", x))
     half_angle = fraction * (math.pi / 2)
     ratio, cosine = trigonometric.near_zero(half_angle * half_angle)
@@ -62,12 +57,12 @@ def _reflected_lgamma(target: Target, type_: Type, lanes: int) -> Code:
         # Nothing wider is at hand where they do. The C library answers at once for the other lanes' 1.
         cancels = (floats.absolute(result) < mirror * 0.5) & (x < 0) & (fraction > 0)
         result = floats.unless(cancels, result, "lgamma", b.select(cancels, x, 1))
-    return b.function(b.select(fraction > 0, result, math.inf).to(type_))
+    return b.select(fraction > 0, result, math.inf).to(type_)
 
 
 def lgamma(x: Reg) -> Reg:
     b = x.builder
-    return b.rarely(x <= 0, _reflected_lgamma(b.target, x.type, x.lanes), [x], _positive_lgamma(x))
+    return b.rarely(x <= 0, _reflected_lgamma(x), [x], _positive_lgamma(x))
 
 
 def _positive_digamma(x: Reg) -> Reg:
@@ -87,16 +82,15 @@ def _positive_digamma(x: Reg) -> Reg:
     return b.select(is_large, fma(-quotient, series, log(x)), small)
 
 
-@functools.cache
-def _reflected_digamma(target: Target, type_: Type, lanes: int) -> Code:
+@floats.out_of_line
+def _reflected_digamma(x: Reg) -> Reg:
     """digamma(x) = digamma(1 - x) - pi / tan(pi x), in F64 since the terms cancel near each root."""
-    b = Builder(target, [(type_, lanes)])
-    x = b.parameters[0].to(F64)
+    b, type_, x = x.builder, x.type, x.to(F64)
     fraction = x - b.intrinsic("rint", x)
     result = _positive_digamma(1 - x) - math.pi / trigonometric.tan(math.pi * fraction)
-    return b.function(b.select(fraction.eq(0), math.nan, result).to(type_))
+    return b.select(fraction.eq(0), math.nan, result).to(type_)
 
 
 def digamma(x: Reg) -> Reg:
     b = x.builder
-    return b.rarely(x < 0, _reflected_digamma(b.target, x.type, x.lanes), [x], _positive_digamma(x))
+    return b.rarely(x < 0, _reflected_digamma(x), [x], _positive_digamma(x))

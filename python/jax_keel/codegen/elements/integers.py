@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 
 import numpy as np
 
 from jax_keel.codegen import isa, types
-from jax_keel.codegen.builder import Builder
+from jax_keel.codegen.elements import floats
 from jax_keel.codegen.llvm.instructions import Reg
-from jax_keel.codegen.types import BOOL, F32, F64, I32, U32, U64, Type
-from jax_keel.ir.kernel import Code
-from jax_keel.machine.target import Target
+from jax_keel.codegen.types import BOOL, F32, F64, I32, U32, U64
 
 _THREEFRY_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _THREEFRY_PARITY = 0x1BD11BDA
@@ -40,11 +37,9 @@ def _is_divided_as_floats(x: Reg, y: Reg) -> bool:
     return y.constant is None or (x.type.bits == 64 and int(abs(y.constant)).bit_count() > 1)
 
 
-@functools.cache
-def _wide_quotient(target: Target, type_: Type, lanes: int, divisor: float | None) -> Code:
-    b = Builder(target, [(type_, lanes)] * 2)
-    x, y = b.parameters
-    return b.function(x // (y if divisor is None else divisor))
+@floats.out_of_line
+def _wide_quotient(x: Reg, y: Reg, divisor: float | None) -> Reg:
+    return x // (y if divisor is None else divisor)
 
 
 def _quotient_of_64_bits(x: Reg, y: Reg) -> Reg:
@@ -55,7 +50,7 @@ def _quotient_of_64_bits(x: Reg, y: Reg) -> Reg:
     usual = (b.intrinsic("trunc", top / bottom) + shifter).bitcast(x.type) - offset
     half = x.type.is_signed << 50
     is_large = (((x + half) | (y + half)).bitcast(U64) >> 51).ne(0)
-    return b.rarely(is_large, _wide_quotient(b.target, x.type, usual.lanes, y.constant), b.unify(x, y), usual)
+    return b.rarely(is_large, _wide_quotient(x, y, divisor=y.constant), b.unify(x, y), usual)
 
 
 def _quotient(x: Reg, y: Reg) -> Reg:

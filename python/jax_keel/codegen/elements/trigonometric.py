@@ -5,13 +5,10 @@ from __future__ import annotations
 import functools
 import math
 
-from jax_keel.codegen.builder import Builder
 from jax_keel.codegen.elements import coefficients, floats
 from jax_keel.codegen.elements.floats import absolute, bits, fma, polynomial
 from jax_keel.codegen.llvm.instructions import Reg
 from jax_keel.codegen.types import F32, F64, I32
-from jax_keel.ir.kernel import Code
-from jax_keel.machine.target import Target
 
 # Half of pi, times 2**255.
 _HALF_PI_BITS = 0xC90FDAA22168C234C4C6628B80DC1CD129024E088A67CC74020BBEA63B139B22
@@ -62,13 +59,11 @@ def _of_reduced(name: str, r: Reg, n: Reg) -> Reg:
     return b.blend(is_odd, -cosine, sine) / b.blend(is_odd, sine, cosine)
 
 
-@functools.cache
-def _of_large(target: Target, name: str, lanes: int) -> Code:
+@floats.out_of_line
+def _of_large(x: Reg, name: str) -> Reg:
     """Of F32s, which are reduced in F64."""
-    b = Builder(target, [(F32, lanes)])
-    x = b.parameters[0]
     r, n, is_huge = _reduced(x.to(F64))
-    return b.function(floats.unless(is_huge, _of_reduced(name, r.to(F32), n.to(I32)), name, x))
+    return floats.unless(is_huge, _of_reduced(name, r.to(F32), n.to(I32)), name, x)
 
 
 def _circular(name: str, x: Reg) -> Reg:
@@ -79,7 +74,7 @@ def _circular(name: str, x: Reg) -> Reg:
         is_large = absolute(x) > 2.0**16
     if x.type is F64:
         return floats.unless(is_large, usual, name, x)
-    return x.builder.rarely(is_large, _of_large(x.builder.target, name, x.lanes), [x], usual)
+    return x.builder.rarely(is_large, _of_large(x, name=name), [x], usual)
 
 
 sin, cos, tan = (functools.partial(_circular, name) for name in ("sin", "cos", "tan"))
