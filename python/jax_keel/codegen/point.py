@@ -19,6 +19,8 @@ from jax_keel.ir.dtypes import DType
 
 # A fold inside an expression is written out up to this many steps, so that its loads can be hoisted.
 UNROLLED_FOLD = 32
+# The same for a user's region with an exponential or the like. The levels of a tree nest, so their copies multiply.
+UNROLLED_COSTLY_FOLD = 2
 
 
 def counter(register: Reg, extent: int) -> Index:
@@ -221,7 +223,9 @@ class Point:
 
     def _fold(self, fold: Fold) -> list[Element]:
         values = [self.value(start) for start in fold.starts]
-        if fold.steps <= UNROLLED_FOLD:
+        maps = [op for op in fold.region.ops if isinstance(op, ops.Map)] if fold.region else []
+        is_costly = any(op.float_cycles >= ops.Exponential.float_cycles for op in maps)
+        if fold.steps <= (UNROLLED_COSTLY_FOLD if is_costly else UNROLLED_FOLD):
             for place in itertools.product(*(range(axis.extent) for axis in fold.axes)):
                 point = self.at({axis: ZERO + at for axis, at in zip(fold.axes, place, strict=True)})
                 values = point.step(fold, values)

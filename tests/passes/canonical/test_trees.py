@@ -70,6 +70,13 @@ def test_only_long_folds_that_round_become_trees():
     assert [count(jnp.hypot, 32), count(jnp.hypot, 33), count(first, 1000)] == [1, 2, 1]
 
 
+@pytest.mark.parametrize(("shape", "axes"), [((5,), (0,)), ((16**3 + 1,), (0,)), ((37, 20), (1,)), ((70, 11), (0,))])
+def test_a_costly_region_runs_in_loops(shape, axes):
+    x = np.random.default_rng(0).standard_normal(shape).astype(np.float32)
+    found = on_keel(lambda x: lax.reduce(x, -np.float32(np.inf), jnp.logaddexp, axes), x)
+    np.testing.assert_allclose(found, np.logaddexp.reduce(x.astype(float), axes), rtol=1e-6)
+
+
 def test_a_region_that_reads_bits_keeps_its_narrow_type():
     def either(a, b):
         bits = lax.bitcast_convert_type(a, np.uint16) | lax.bitcast_convert_type(b, np.uint16)
