@@ -20,7 +20,7 @@ LAYERS = 50
 # Width and batch.
 MODELS = ((64, 64), (128, 256))
 TABLE_ROWS, WIDTH, LOOKUPS = (100_000, 1_000_000), 64, 4096
-SECONDS = 1.0
+SECONDS, TURNS, WARM_UP = 1.5, 8, 4
 
 
 def loopback_bytes():
@@ -51,23 +51,31 @@ def work(port, rank, wanted):
     def place(array, *spec):
         return jax.make_array_from_callback(array.shape, NamedSharding(mesh, P(*spec)), array.__getitem__)
 
-    def measure(name, step, state, batches):
-        step, times = jax.jit(step, donate_argnums=0), []
+    def measure(step, cases):
+        """Each case is a state and batches, by name. They take turns, so that a noisy moment hits all alike."""
+        step, states = jax.jit(step, donate_argnums=0), {name: state for name, (state, _) in cases.items()}
+        times, traffic = {name: [] for name in cases}, dict.fromkeys(cases, 0)
 
-        def run(state, count):
-            for number in range(count):
+        def run(name, count):
+            batches = cases[name][1]
+            for _ in range(count):
                 start = time.perf_counter()
-                state = jax.block_until_ready(step(state, batches[number % len(batches)]))
-                times.append(time.perf_counter() - start)
-            return state
+                states[name] = jax.block_until_ready(step(states[name], batches[len(times[name]) % len(batches)]))
+                times[name].append(time.perf_counter() - start)
 
-        state = run(state, 4)
-        checksum = float(jnp.abs(jax.tree.leaves(state)[0].addressable_data(0)[:1000]).mean())
-        count = int(multihost_utils.broadcast_one_to_all(np.int32(max(SECONDS / min(times), 5))))
-        before = loopback_bytes()
-        run(state, count)
-        traffic = (loopback_bytes() - before) / count
-        print("result", json.dumps([name, float(np.median(times[4:])), traffic, checksum]), flush=True)
+        checksums = {}
+        for name in cases:
+            run(name, WARM_UP)
+            checksums[name] = float(np.abs(jax.tree.leaves(states[name])[0].addressable_data(0)[:1000]).mean())
+        slowest = max(map(min, times.values()))
+        count = int(multihost_utils.broadcast_one_to_all(np.int32(max(SECONDS / TURNS / slowest, 1))))
+        for name in [*cases] * TURNS:
+            before = loopback_bytes()
+            run(name, count)
+            traffic[name] += (loopback_bytes() - before) / count / TURNS
+        for name in cases:
+            seconds = float(np.median(times[name][WARM_UP:]))
+            print("result", json.dumps([name, seconds, traffic[name], checksums[name]]), flush=True)
 
     def loss(layers, x):
         h = x
@@ -90,12 +98,14 @@ def work(port, rank, wanted):
     for width, batch in MODELS if "data_parallel" in wanted else ():
         layers = [(rng.standard_normal((width, width), "f") / width, np.zeros(width, "f")) for _ in range(LAYERS)]
         x = place(rng.standard_normal((batch, width), "f"), "data")
-        measure(f"data-parallel, width {width}, batch {batch}", descend, jax.tree.map(place, layers), [x])
+        measure(descend, {f"data-parallel, width {width}, batch {batch}": (jax.tree.map(place, layers), [x])})
     for step in (update_rows, update_table) if "embedding" in wanted else ():
+        cases = {}
         for rows in TABLE_ROWS:
             table = jnp.full((rows, WIDTH), 0.5, device=NamedSharding(mesh, P("data")))
             batches = [place(rng.integers(0, rows, LOOKUPS, np.int32), "data") for _ in range(64)]
-            measure(f"embedding, {step.__name__}, {rows:,} rows", step, table, batches)
+            cases[f"embedding, {step.__name__}, {rows:,} rows"] = table, batches
+        measure(step, cases)
 
 
 def run_job(as_cpu, wanted):

@@ -1,5 +1,6 @@
 #include "plugin/client.h"
 
+#include <algorithm>
 #include <numeric>
 #include <optional>
 
@@ -14,6 +15,13 @@ constexpr std::string_view kVersion = "keel 1";
 // As for JAX_KEEL_DEVICES.
 constexpr int64_t kMostDevices = 4096;
 
+// What every device is. Only this file asks for its attributes.
+struct DescribedDevice : Device {
+  std::vector<NamedValue> attributes;
+};
+
+std::vector<NamedValue>& attributes_of(Device* device) { return static_cast<DescribedDevice*>(device)->attributes; }
+
 keel::Error too_few_devices(const std::string& missing, size_t count) {
   return keel::Error(Code::kInvalidArgument, "There is no keel device " + missing + ": there are " +
                                                  std::to_string(count) + ". JAX_KEEL_DEVICES sets how many.");
@@ -23,15 +31,15 @@ void define_devices(Table& table) {
   table.define([](DeviceDescription_Id& args) { args.id = args.device_description->id; });
   table.define([](DeviceDescription_ProcessIndex& args) { args.process_index = args.device_description->process; });
   table.define([](DeviceDescription_Attributes& args) {
-    args.num_attributes = 0;
-    args.attributes = nullptr;
+    args.num_attributes = attributes_of(args.device_description).size();
+    args.attributes = attributes_of(args.device_description).data();
   });
   table.define([](DeviceDescription_Kind& args) { args.device_kind = args.device_description->kind; });
   table.define([](DeviceDescription_DebugString& args) { args.debug_string = args.device_description->short_text; });
   table.define([](DeviceDescription_ToString& args) { args.to_string = args.device_description->text; });
   table.define([](Device_GetDescription& args) { args.device_description = args.device; });
   table.define([](Device_GetAttributes& args) {
-    args.attributes = std::span<const NamedValue>();
+    args.attributes = attributes_of(args.device);
     args.device_attributes = nullptr;
     args.attributes_deleter = [](void*) {};
   });
@@ -82,9 +90,9 @@ Client::Client(std::span<const int64_t> ids, std::span<const int64_t> processes,
   for (size_t index = 0; index < ids.size(); ++index) {
     const int id = ids[index], owner = processes[index], ordinal = owner == process ? std::ssize(own_devices) : -1;
     const std::string number = std::to_string(id);
-    Device* device = by_id[id] = devices.emplace_back(
-        create<Device>(Device{id, owner, ordinal, ordinal < 0 ? nullptr : &Allocator::of_device(ordinal), platform,
-                              std::string(platform) + ":" + number, title + "Device(id=" + number + ")"}));
+    Device* device = by_id[id] = devices.emplace_back(create<DescribedDevice>(
+        Device{id, owner, ordinal, ordinal < 0 ? nullptr : &Allocator::of_device(ordinal), platform,
+               std::string(platform) + ":" + number, title + "Device(id=" + number + ")"}));
     if (ordinal >= 0) own_devices.push_back(device);
     for (int kind = 0; kind < std::ssize(kMemoryKinds); ++kind) {
       const std::string text = title + "Memory(device=" + number + ", kind=" + std::string(kMemoryKinds[kind]) + ")";
@@ -106,12 +114,13 @@ void define_client(Table& table) {
     bool as_cpu = false;
     int process = 0;
     // In a job of several processes, these list the devices of all.
-    std::vector<int64_t> ids, processes;
+    std::vector<int64_t> ids, processes, machines;
     for (const NamedValue& option : args.create_options) {
       if (option.type == kInt64List) {
         const int64_t *first = option.int64_array_value, *last = first + option.value_size;
         if (std::string_view(option.name) == "device_ids") ids.assign(first, last);
         if (std::string_view(option.name) == "device_processes") processes.assign(first, last);
+        if (std::string_view(option.name) == "device_slices") machines.assign(first, last);
       }
       if (option.type != kInt64) continue;
       if (std::string_view(option.name) == "process") process = option.int64_value;
@@ -129,6 +138,12 @@ void define_client(Table& table) {
     }
     processes.resize(ids.size(), process);
     args.client = create<Client>(ids, processes, process, as_cpu);
+    // JAX's mesh_utils and Orbax tell a job's machines apart by these.
+    for (size_t index = 0; index < std::min(machines.size(), ids.size()); ++index) {
+      for (const std::string_view name : {"slice_index", "partition_index"}) {
+        attributes_of(args.client->devices[index]).emplace_back(named(name, kInt64)).int64_value = machines[index];
+      }
+    }
   });
   table.define([](Client_Destroy&) {});
   // Under jax.distributed, jaxlib aborts if this fails.

@@ -32,10 +32,10 @@ struct Label {
   uint64_t stamp, bytes;
 };
 
-// The transport prepares itself for each size, so there are few.
+// The transport prepares itself for each size, so there are few. The label comes on top, since many arrays fit exactly.
 size_t message_size(size_t bytes) {
-  const size_t doubled = std::bit_ceil(std::max(bytes, kLeastMessageBytes)), step = doubled / 16;
-  return doubled <= kMostDoubledBytes ? doubled : (bytes + step - 1) / step * step;
+  const size_t doubled = std::bit_ceil(std::max(bytes, kLeastMessageBytes)), step = doubled / 32;
+  return sizeof(Label) + (doubled <= kMostDoubledBytes ? doubled : (bytes + step - 1) / step * step);
 }
 
 // Calls `visit(data, bytes, offset)` for up to `room` bytes from the front, drops those, and gives their number.
@@ -138,7 +138,7 @@ Courier& Courier::of(const Route& route) { return per_process<Couriers>().of(rou
 Courier::Courier(const Route& route) : route_(route) {
   if (!connector) throw Error(Code::kFailedPrecondition, "This process has no transport to others.");
   const size_t others = route.devices.size() - 1;
-  const size_t bytes = std::max(std::bit_floor(kRoundBytes / others), kLeastOutboxBytes);
+  const size_t bytes = std::max(std::bit_floor(kRoundBytes / others), kLeastOutboxBytes) + kAlignment;
   memory_ = Allocator::shared().allocate(bytes * others);
   for (size_t index = 0; index < others; ++index) outboxes_.emplace_back(memory_.data() + index * bytes, bytes);
 }
@@ -186,7 +186,7 @@ void Courier::deliver(Mail& mail) {
   }
   while (std::ranges::max(left) > 0) {
     for (int index = 0; index < others; ++index) {
-      sizes[index] = left[index] ? message_size(std::min(left[index] + sizeof(Label), outboxes_[index].size())) : 0;
+      sizes[index] = left[index] ? message_size(std::min(left[index], outboxes_[index].size() - kAlignment)) : 0;
       if (!sizes[index]) continue;
       const int to = ahead(rank, index);
       const Label label = {stamp_, total(rank, to)};

@@ -44,6 +44,7 @@ def client_options() -> dict[str, Any]:
         "process": backends.stock_client().process_index(),
         "device_ids": [device.id for device in devices],
         "device_processes": [device.process_index for device in devices],
+        "device_slices": [device.slice_index for device in devices if hasattr(device, "slice_index")],
     }
 
 

@@ -55,7 +55,7 @@ def topology():
     assert [device.process_index for device in jax.devices()] == sorted(x.process_index for x in jax.devices())
     assert jax.local_devices() == [device for device in jax.devices() if device.process_index == RANK]
     assert jax.local_device_count() == int(os.environ.get("JAX_KEEL_DEVICES") or os.environ["JAX_NUM_CPU_DEVICES"])
-    assert jax.default_backend() == "cpu"
+    assert jax.default_backend() == "cpu" and {device.slice_index for device in jax.devices()} == {0}
     assert (jnp.arange(3) + RANK).device == jax.local_devices()[0]
     ranks = multihost_utils.process_allgather(np.int32(RANK))
     assert ranks.tolist() == list(range(jax.process_count()))
@@ -296,14 +296,18 @@ def interrupted():
 
 
 def out_of_step():
-    """The second skips a launch, which fails before its collective."""
-    x = place(np.ones(DEVICES, np.float32), "x")
-    program = per_device(lambda x: lax.psum(jax.pure_callback(lambda x: x * (1 // (1 - RANK)), x, x), "x"))
-    if RANK:
+    """Of three processes, the last skips a launch with the second, which fails before its collective."""
+    if RANK == 0:
+        return
+    mesh = Mesh(jax.devices()[1:], ("x",))
+    x = place(np.ones(2, np.float32), "x", mesh=mesh)
+    program = per_device(lambda x: lax.psum(jax.pure_callback(lambda x: x * (1 // (2 - RANK)), x, x), "x"), mesh=mesh)
+    if RANK == 2:
         with pytest.raises(Exception, match="ZeroDivisionError"):
             program(x).block_until_ready()
+        program = per_device(lambda x: lax.psum(x, "x"), mesh=mesh)
     with pytest.raises(Exception, match="is in another collective than this one"):
-        (total if RANK else program)(x).block_until_ready()
+        program(x).block_until_ready()
 
 
 for name in NAMES:

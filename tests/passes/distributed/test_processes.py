@@ -3,8 +3,6 @@
 import importlib.util
 from pathlib import Path
 
-import pytest
-
 from support import jobs
 
 PROGRAMS = Path(__file__).with_name("job_programs.py")
@@ -36,15 +34,9 @@ def test_two_processes_of_two_devices_agree_with_numpy_and_ctrl_c_ends_both(tmp_
 
 
 def test_three_processes_agree_with_numpy_and_one_that_dies_ends_the_others(tmp_path):
-    *survivors, _ = run_job(tmp_path, [*EVERY_JOB, "some_processes"], ["dying"], devices=(1, 1, 1))
+    names = [*EVERY_JOB, "some_processes", "out_of_step", *["save"] * ORBAX]
+    *survivors, _ = run_job(tmp_path, names, ["dying"], devices=(1, 1, 1))
     assert all(status != 0 and "The exchange with process" in errors for status, errors in survivors)
 
-
-@pytest.mark.skipif(not ORBAX, reason="Orbax is not installed")
-def test_a_jobs_checkpoint_restores_in_one_process_of_the_stock_cpu(tmp_path):
-    assert [status for status, _ in run_job(tmp_path, ["save", "out_of_step"])] == [0, 0]
-    assert run_job(tmp_path, ["restore"], devices=(3,), as_cpu=False)[0][0] == 0
-
-
-def test_a_job_on_the_stock_cpu_computes_through_keels_jit_and_is_refused_the_keel_platform(tmp_path):
-    assert [status for status, _ in run_job(tmp_path, ["through_jit"], as_cpu=False)] == [0, 0]
+    # Two processes on the stock CPU go on from their checkpoint, and reach Keel through its jit.
+    assert [status for status, _ in run_job(tmp_path, [*["restore"] * ORBAX, "through_jit"], as_cpu=False)] == [0, 0]

@@ -39,7 +39,8 @@ def update_sparsely(graph: Graph) -> Graph:
 
 
 def _is_sparse_sum(op: ops.Scatter) -> bool:
-    if op.combiner != "add" or len(op.results) > 1 or not 0 < op.operands[2].size * LEAST_RATIO <= op.result.size:
+    count = op.operands[-1].size
+    if op.combiner != "add" or len(op.results) > 1 or not count or count * LEAST_RATIO > op.result.size:
         return False
     # A window that is partly outside the table is no set of whole rows.
     are_rows = all(op.window[axis] == 1 for axis in op.scatter_dims_to_operand_dims)
