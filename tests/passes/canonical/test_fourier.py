@@ -7,10 +7,9 @@ from support.compare import assert_agrees
 from support.graphs import graph_of, names
 from support.stock import on_keel
 
-rng = np.random.default_rng(0)
-
 
 def noise(dtype, *shape):
+    rng = np.random.default_rng(0)
     x = rng.standard_normal(shape)
     return (x + 1j * rng.standard_normal(shape) if np.dtype(dtype).kind == "c" else x).astype(dtype)
 
