@@ -15,7 +15,10 @@ bool register_bindings(void (*bind)(py::module_&));
 
 }  // namespace keel
 
-#define KEEL_BINDINGS(module)                                                                         \
-  static void bind_this_file(::pybind11::module_& module);                                            \
-  [[maybe_unused]] static const bool registered_bindings = ::keel::register_bindings(bind_this_file); \
-  static void bind_this_file(::pybind11::module_& module)
+// The names are numbered, so that several files can be compiled as one.
+#define KEEL_BINDINGS(module) KEEL_NAMED_BINDINGS(module, KEEL_JOIN(bind_file_, __COUNTER__))
+#define KEEL_NAMED_BINDINGS(module, name)                                                               \
+  static void name(::pybind11::module_& module);                                                        \
+  [[maybe_unused]] static const bool KEEL_JOIN(name, _is_registered) = ::keel::register_bindings(name); \
+  static void name(::pybind11::module_& module)
+#define KEEL_JOIN(left, right) PYBIND11_CONCAT(left, right)

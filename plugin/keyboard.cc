@@ -3,9 +3,6 @@
 
 #include <dlfcn.h>
 #include <signal.h>
-#include <sys/syscall.h>
-#include <time.h>
-#include <unistd.h>
 
 #include <atomic>
 #include <chrono>
@@ -24,18 +21,10 @@ std::atomic<bool> interrupts_launches = false;
 // A held interrupt is a running timer that will send SIGINT. Whoever stops it must deliver it, or start it again.
 struct Hold {
   // False if there is no timer. Both are safe in a signal handler.
-  bool start(std::chrono::nanoseconds delay, itimerspec* before = nullptr) {
-    const itimerspec once = {{}, {delay / std::chrono::seconds(1), delay.count() % std::nano::den}};
-    return has_timer && timer_settime(timer, 0, &once, before) == 0;
-  }
-
-  bool stop() {
-    itimerspec before;
-    return start({}, &before) && (before.it_value.tv_sec || before.it_value.tv_nsec);
-  }
+  bool start(std::chrono::nanoseconds delay) { return has_timer && set_interrupt_timer(delay); }
+  bool stop() { return has_timer && set_interrupt_timer({}) > std::chrono::nanoseconds(0); }
 
   std::atomic<bool> is_shielded = false, is_held = false, has_timer = false;
-  timer_t timer;
   // These are the main thread's alone.
   bool is_in_call = false, awaits_python = false;
   // Held since an earlier call. A loop of nothing but such calls leaves the timer no gap to end in.
@@ -46,15 +35,12 @@ void make_timer() {
   // A child of fork inherits no timer.
   [[maybe_unused]] static const int forgets = pthread_atfork(
       nullptr, nullptr, [] { hold.is_in_call = hold.is_shielded = hold.is_held = hold.has_timer = false; });
-  sigevent event = {};
-  event.sigev_notify = SIGEV_SIGNAL;
-  event.sigev_signo = SIGINT;
-  hold.has_timer = timer_create(CLOCK_MONOTONIC, &event, &hold.timer) == 0;
+  hold.has_timer = make_interrupt_timer();
 }
 
 // Only that one gets KeyboardInterrupt.
 bool is_main_thread() {
-  thread_local const bool is_main = syscall(SYS_gettid) == getpid();
+  thread_local const bool is_main = is_first_thread();
   return is_main;
 }
 

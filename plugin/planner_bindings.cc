@@ -12,8 +12,8 @@ namespace {
 using Triples = std::vector<std::array<int64_t, 3>>;
 using Clock = std::chrono::steady_clock;
 
-std::vector<Block> as_blocks(const Triples& triples) {
-  std::vector<Block> blocks;
+std::vector<PlannedBlock> as_blocks(const Triples& triples) {
+  std::vector<PlannedBlock> blocks;
   for (const auto& [lower, upper, size] : triples) blocks.push_back({lower, upper, size});
   return blocks;
 }

@@ -3,6 +3,7 @@
 
 #include <pybind11/stl.h>
 
+#include <mutex>
 #include <vector>
 
 #include "plugin/api.h"
@@ -10,6 +11,8 @@
 #include "xla_ffi/handlers/linalg/lapack_batches.h"
 #include "xla_ffi/runtime/executor.h"
 #include "xla_ffi/runtime/interrupt.h"
+#include "xla_ffi/runtime/thread_pool.h"
+#include "xla_ffi/runtime/trace.h"
 
 namespace keel {
 namespace {
@@ -57,8 +60,8 @@ Imports::Handler to_handler(const py::handle& handler) {
   return {as_handler<call_host>, handler.ptr()};
 }
 
-std::shared_ptr<Program> load(const py::bytes& encoded, std::vector<uintptr_t> kernels, const py::tuple& handlers,
-                              py::object sites, const py::object& keep_alive) {
+std::shared_ptr<Program> load_program(const py::bytes& encoded, std::vector<uintptr_t> kernels,
+                                      const py::tuple& handlers, py::object sites, const py::object& keep_alive) {
   Imports imports{.kernels = std::move(kernels), .owner = share(py::make_tuple(handlers, keep_alive))};
   for (const py::handle handler : handlers) imports.handlers.push_back(to_handler(handler));
   imports.describe = [sites = share(std::move(sites))](uint32_t site) {
@@ -145,7 +148,6 @@ void run_into(const Program& program, const py::sequence& arguments, const std::
   ports.run(program, nullptr);
 }
 
-// Each call is made by one thread at a time, so the totals need no lock.
 struct Stopwatch final : Observer {
   struct Total {
     Clock::time_point first_start;
@@ -154,11 +156,14 @@ struct Stopwatch final : Observer {
   };
 
   void record(const Program&, uint32_t call, int, Clock::time_point start, Clock::time_point end) override {
+    const std::lock_guard lock(mutex);
     Total& total = totals[call];
     if (total.count++ == 0) total.first_start = start;
     total.time += end - start;
   }
 
+  // The blocks of a parallel region make the same calls at once.
+  std::mutex mutex;
   std::vector<Total> totals;
 };
 
@@ -176,6 +181,22 @@ py::tuple run_timed(const Program& program, const py::sequence& arguments) {
                                   seconds(time), count));
   }
   return py::make_tuple(results, timings);
+}
+
+// Also gives a row for each mark: its kind, its value, and the nanoseconds since the start.
+py::tuple run_traced(const Program& program, const py::sequence& arguments) {
+  if (has_workers()) throw py::value_error("Only a process with one core can trace a launch.");
+  std::vector<Mark> marks;
+  marks.reserve(1 << 16);
+  const Clock::time_point start = Clock::now();
+  const auto forget = [](std::vector<Mark>*) { trace = nullptr; };
+  const std::unique_ptr<std::vector<Mark>, decltype(forget)> tracing(trace = &marks);
+  const py::list results = run(program, arguments, nullptr);
+  mark(Mark::kBytes);
+  py::list rows;
+  for (const auto& [kind, value, time] : marks)
+    rows.append(py::make_tuple(int64_t{kind}, value, (time - start).count()));
+  return py::make_tuple(results, rows);
 }
 
 }  // namespace
@@ -203,8 +224,9 @@ KEEL_BINDINGS(module) {
       .def("run",
            [](const Program& program, const py::sequence& arguments) { return run(program, arguments, nullptr); })
       .def("run_into", run_into)
-      .def("run_timed", run_timed);
-  module.def("load", load);
+      .def("run_timed", run_timed)
+      .def("run_traced", run_traced);
+  module.def("load", load_program);
   module.def("replace_kernels", replace_kernels);
   module.def("set_numpy_types", [](const py::dict& types) { numpy_types() = types; });
   module.def("handler", [](std::string_view name) { return py::capsule(reinterpret_cast<void*>(find_handler(name))); });

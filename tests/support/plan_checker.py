@@ -9,7 +9,7 @@ import itertools
 from collections import defaultdict
 
 from jax_keel.machine.target import ALIGNMENT
-from jax_keel.plan.program import Call, Case, Copy, Launch, Space, While
+from jax_keel.plan.program import Call, Case, Copy, Launch, Parallel, Space, While
 
 # Two trips show what one iteration does to the next. Deeper loops make one, or the work would be exponential.
 TRIPS, DEEPEST = 2, 4
@@ -46,6 +46,12 @@ class Run:
         call = self.term(1, name, inputs, turn)
         return [self.term(size_of(output), call, position) for position, output in enumerate(outputs)]
 
+    def block_number(self):
+        return self.term(4, "block")
+
+    def assembled(self, parts, outputs):
+        return [self.term(size_of(whole), "blocks of", part) for part, whole in zip(parts, outputs, strict=True)]
+
     def trips(self, count, depth):
         return min(TRIPS if depth < DEEPEST else 1, TRIPS if count is None else count)
 
@@ -71,6 +77,8 @@ class GraphRun(Run):
             return [(inputs[0][0], inputs[0][1] + offset, op.result.nbytes) if op.result.nbytes else None]
         if op.name == "case":
             return self.run(op.regions[self.branch(inputs[0], len(op.regions))], inputs[1:], depth)
+        if op.name == "parallel":
+            return self.assembled(self.run(op.body, [self.block_number(), *inputs], depth), op.results)
         if op.name == "while":
             count, inputs = op.trip_count, list(inputs)
             for trips_left in range(self.trips(count, depth), -1, -1):
@@ -121,7 +129,7 @@ class ProgramRun(Run):
 
     def write(self, operand, contents):
         if size_of(operand):
-            assert operand.space in (Space.RESULT, Space.ARENA), f"{operand} must not be written"
+            assert operand.space in (Space.RESULT, Space.ARENA, Space.WORKER), f"{operand} must not be written"
             assert operand.offset % ALIGNMENT == 0
         self.store(span(operand), contents)
 
@@ -133,6 +141,8 @@ class ProgramRun(Run):
                 self.write(task.destination, self.load(span(task.source)))
             elif isinstance(task, Case):
                 self.run(task.branches[self.branch(self.load(span(task.index)), len(task.branches))], depth)
+            elif isinstance(task, Parallel):
+                self.run_block(task, depth)
             elif isinstance(task, While):
                 for trips_left in range(self.trips(task.trip_count, depth), -1, -1):
                     if task.trip_count is None:
@@ -142,6 +152,20 @@ class ProgramRun(Run):
                         self.run(task.body, depth + 1)
             else:
                 self.launch(task)
+
+    def run_block(self, task, depth):
+        """One block, in a fresh arena, while others write their arenas and their parts of the results."""
+        home, (workers, size) = (Space.WORKER, task.index.index), task.arenas.shape
+        assert size % ALIGNMENT == 0 and (workers == task.count or not task.is_lockstep)
+        self.memory[home], self.capacities[home] = [], size
+        for operand in (task.arenas, *task.outputs):
+            self.write(operand, self.term(size_of(operand), "another block's"))
+        assert not any(overlap(*map(span, pair)) for pair in itertools.combinations((task.arenas, *task.outputs), 2))
+        self.write(task.index, self.block_number())
+        self.run(task.body, depth)
+        parts = [self.load(span(part)) for part in task.parts]
+        for operand, contents in zip(task.outputs, self.assembled(parts, task.outputs), strict=True):
+            self.write(operand, contents)
 
     def launch(self, task):
         op = self.emitted.sites[task.site]
@@ -197,6 +221,12 @@ def check_races(tasks):
             accesses.append(({span(x) for x in task.inputs}, {span(x) for x in task.outputs}))
         elif isinstance(task, Copy):
             accesses.append(({span(task.source)}, {span(task.destination)}))
+        elif isinstance(task, Parallel):
+            reads, writes = check_races(task.body)
+            own = (Space.WORKER, task.index.index)
+            assert all(home == own or begin == end for home, begin, end in writes), "a block writes outside its arena"
+            reads = {x for x in (*reads, *map(span, task.parts)) if x[0] != own}
+            accesses.append((reads, {span(x) for x in (task.arenas, *task.outputs)}))
         else:
             is_loop = isinstance(task, While)
             inner = [check_races(region) for region in ((task.condition, task.body) if is_loop else task.branches)]

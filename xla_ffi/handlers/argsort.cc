@@ -5,7 +5,9 @@
 #include <algorithm>
 #include <bit>
 #include <cstdint>
+#include <functional>
 #include <limits>
+#include <numeric>
 #include <utility>
 #include <vector>
 
@@ -272,12 +274,16 @@ class RowSorter {
       uint32_t* counts = &starts[i * buckets];
       for (Item item : std::span(block.items, block.count)) ++counts[digit(item)];
     });
-    for (int64_t bucket = 0; bucket < buckets; ++bucket) {
-      uint32_t& total = bounds[bucket + 1] = bounds[bucket];
-      for (int64_t i = 0; i < blocks; ++i) total += std::exchange(starts[i * buckets + bucket], total);
+    // One thread does this, so it goes along the counts, in vectors, and leaves the buckets' own starts to the blocks.
+    for (int64_t i = 0; i < blocks; ++i) {
+      uint32_t* __restrict counts = &starts[i * buckets], * __restrict totals = &bounds[1];
+      for (int64_t bucket = 0; bucket < buckets; ++bucket)
+        totals[bucket] += std::exchange(counts[bucket], totals[bucket]);
     }
-    each_block([&starts, digit, spare = run.spare](int64_t i, Run block) {
+    std::partial_sum(bounds.begin(), bounds.end(), bounds.begin());
+    each_block([&starts, &bounds, digit, spare = run.spare](int64_t i, Run block) {
       uint32_t* next = &starts[i * buckets];
+      std::transform(next, next + buckets, bounds.begin(), next, std::plus());
       const auto own_digit = digit;
       for (Item item : std::span(block.items, block.count)) spare[next[own_digit(item)]++] = item;
     });
@@ -286,7 +292,9 @@ class RowSorter {
     const Run moved{run.spare, run.items, run.count, run.start};
     parallel_for(run.count, threads > 1 ? 4 * kGrainItems : run.count, [&](int64_t begin, int64_t end) {
       for (auto bound = std::lower_bound(bounds.begin(), bounds.end(), begin); *bound < end; ++bound) {
-        if (bound[1] > bound[0]) sort_run(moved.part(bound[0], bound[1]), word, 1);
+        // One with more than half a thread's share, as floats of one exponent may be, is shared in its turn.
+        const int64_t shares = 2 * threads * int64_t{bound[1] - bound[0]} / run.count;
+        if (bound[1] > bound[0]) sort_run(moved.part(bound[0], bound[1]), word, shares && threads > 1 ? threads : 1);
       }
     });
     return true;

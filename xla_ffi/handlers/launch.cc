@@ -9,6 +9,7 @@
 #include "xla_ffi/runtime/handler.h"
 #include "xla_ffi/runtime/instance.h"
 #include "xla_ffi/runtime/thread_pool.h"
+#include "xla_ffi/runtime/trace.h"
 #include "xla_ffi/runtime/tuning.h"
 
 namespace keel {
@@ -22,7 +23,6 @@ enum Field { kAddressSlot, kChunks, kGrain, kScratchBytes, kPackedArgument, kPac
 // After its operands, a kernel gets a packed copy to read and one to fill. At least one of them is null.
 constexpr size_t kPackedBuffers = 2;
 
-std::atomic<uint64_t> launches_with_scratch = 0;
 thread_local uint64_t scratch_serial = 0;
 
 std::shared_ptr<PackedCopies::Copy> packed_copy(const Instance& instance, const int64_t* fields) {
@@ -30,6 +30,22 @@ std::shared_ptr<PackedCopies::Copy> packed_copy(const Instance& instance, const 
   PackedCopies* copies = binding.copies.empty() ? nullptr : binding.copies[fields[kPackedArgument]];
   return copies ? copies->borrow(fields[kPackedKey], fields[kPackedBytes], run_id(instance), *binding.allocator)
                 : nullptr;
+}
+
+// Unique in the process. Each thread draws from a range of its own.
+uint64_t new_serial() {
+  constexpr uint64_t kRange = 1 << 24;
+  static std::atomic<uint64_t> ranges = 0;
+  thread_local uint64_t next = 0;
+  if (next % kRange == 0) next = ++ranges * kRange;
+  return next++;
+}
+
+size_t bytes_of(const Call& call) {
+  size_t bytes = 0;
+  for (size_t i = 0; i < call.inputs(); ++i) bytes += call.input(i).bytes();
+  for (size_t i = 0; i < call.outputs(); ++i) bytes += call.output(i).bytes();
+  return bytes;
 }
 
 [[gnu::always_inline]] inline void launch_on(XLA_FFI_CallFrame& frame, void** buffers) {
@@ -43,9 +59,11 @@ std::shared_ptr<PackedCopies::Copy> packed_copy(const Instance& instance, const 
   if (copy) buffers[inputs + outputs + !copy->is_filled] = copy->block.data();
   const std::atomic_ref address(*reinterpret_cast<uintptr_t*>(fields[kAddressSlot]));
   const auto kernel = reinterpret_cast<Kernel>(address.load(std::memory_order_acquire));
-  const uint64_t serial = fields[kScratchBytes] ? ++launches_with_scratch : 0;
+  const uint64_t serial = fields[kScratchBytes] ? new_serial() : 0;
   const Pacer* pacer = Frame::of(&frame).pacer;
   const int64_t grain = pacer && !pacer->stays_alone() ? fields[kGrain] : fields[kChunks];
+  if (trace && grain < fields[kChunks]) [[unlikely]]
+    mark(Mark::kBytes, bytes_of(Call(&frame)));
   parallel_for(fields[kChunks], grain, [=](int64_t begin, int64_t end) {
     if (fields[kScratchBytes] == 0) return kernel(buffers, fields + kExtents, begin, end, nullptr, cancel);
     const Scratch scratch(fields[kScratchBytes]);

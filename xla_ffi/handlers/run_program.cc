@@ -14,12 +14,12 @@ namespace {
 std::atomic<void (*)(std::string_view)> program_loader;
 
 // Digest to key. Guarded by the free-list mutex, and never destroyed, because XLA's threads outlive `main`.
-auto& published = *std::make_unique<std::unordered_map<int64_t, int64_t>>().release();
+auto& keys_by_digest = *std::make_unique<std::unordered_map<int64_t, int64_t>>().release();
 
 std::shared_ptr<const Program> find_published(int64_t digest) {
   std::unique_lock lock(free_list_mutex());
-  const auto found = published.find(digest);
-  if (found == published.end()) return nullptr;
+  const auto found = keys_by_digest.find(digest);
+  if (found == keys_by_digest.end()) return nullptr;
   const int64_t key = found->second;
   lock.unlock();
   return Program::find(key);
@@ -78,13 +78,13 @@ KEEL_HANDLER("keel_run_program", run_program);
 
 void publish_program(int64_t digest, int64_t key) {
   const std::lock_guard lock(free_list_mutex());
-  published[digest] = key;
+  keys_by_digest[digest] = key;
 }
 
 void withdraw_program(int64_t digest, int64_t key) {
   const std::lock_guard lock(free_list_mutex());
-  if (const auto found = published.find(digest); found != published.end() && found->second == key)
-    published.erase(found);
+  if (const auto found = keys_by_digest.find(digest); found != keys_by_digest.end() && found->second == key)
+    keys_by_digest.erase(found);
 }
 
 void set_program_loader(void (*load)(std::string_view stablehlo)) { program_loader = load; }

@@ -1,8 +1,5 @@
 #include "xla_ffi/runtime/allocator.h"
 
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <atomic>
 #include <bit>
@@ -39,19 +36,9 @@ constexpr size_t kCarvingBytes = 16 << 20, kCarvedBytes = 4 << 20, kRegionBytes 
 constexpr size_t kColourRange = 16 << 10;
 static_assert(tuning::kColours * tuning::kColourBytes <= kColourRange);
 
-size_t round_up(size_t value, size_t multiple) { return (value + multiple - 1) / multiple * multiple; }
 size_t mapped_bytes(size_t capacity) {
-  return round_up(capacity + kColourRange, std::max<size_t>(getpagesize(), kColourRange));
-}
-
-std::byte* map_aligned(size_t length, size_t alignment) {
-  void* mapping = mmap(nullptr, length + alignment, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (mapping == MAP_FAILED) return nullptr;
-  const size_t address = reinterpret_cast<uintptr_t>(mapping), lead = round_up(address, alignment) - address;
-  std::byte* start = static_cast<std::byte*>(mapping) + lead;
-  if (lead) munmap(mapping, lead);
-  munmap(start + length, alignment - lead);
-  return start;
+  const size_t unit = std::max(page_bytes(), kColourRange);
+  return (capacity + kColourRange + unit - 1) / unit * unit;
 }
 
 // The next bytes of a region of huge pages, which neighbouring blocks share. Each is still unmapped by itself.
@@ -60,10 +47,9 @@ std::byte* carve(size_t length) {
   static size_t left = 0;
   const std::lock_guard lock(free_list_mutex());
   if (left < length) {
-    std::byte* region = map_aligned(kRegionBytes, tuning::kHugePageBytes);
+    std::byte* region = map_pages(kRegionBytes, tuning::kHugePageBytes, kRegionBytes);
     if (!region) return nullptr;
-    if (left) munmap(next, left);
-    madvise(region, kRegionBytes, MADV_HUGEPAGE);
+    if (left) unmap_pages(next, left);
     next = region;
     left = kRegionBytes;
   }
@@ -75,11 +61,9 @@ std::byte* obtain(size_t bytes, size_t capacity, bool shares_pages) {
   if (capacity < tuning::kMappedBytes) return static_cast<std::byte*>(std::aligned_alloc(kAlignment, capacity));
   const size_t length = mapped_bytes(capacity), page = tuning::kHugePageBytes;
   std::byte* start = shares_pages && capacity <= kCarvedBytes ? carve(length) : nullptr;
-  if (!start) {
-    if (!(start = map_aligned(length, bytes >= page ? page : kColourRange))) return nullptr;
-    // A huge page is resident as a whole, so only those that the request fills are asked for.
-    if (bytes >= page) madvise(start, bytes / page * page, MADV_HUGEPAGE);
-  }
+  // A huge page is resident as a whole, so only those that the request fills are asked for.
+  if (!start) start = bytes >= page ? map_pages(length, page, bytes) : map_pages(length, kColourRange, 0);
+  if (!start) return nullptr;
   static std::atomic<size_t> colour;
   return start + colour++ % tuning::kColours * tuning::kColourBytes;
 }
@@ -89,7 +73,7 @@ void give_back(const std::vector<std::pair<std::byte*, size_t>>& blocks) {
     if (capacity < tuning::kMappedBytes) {
       std::free(data);
     } else {
-      munmap(data - reinterpret_cast<uintptr_t>(data) % kColourRange, mapped_bytes(capacity));
+      unmap_pages(data - reinterpret_cast<uintptr_t>(data) % kColourRange, mapped_bytes(capacity));
     }
   }
 }

@@ -30,7 +30,7 @@ class BlockIndex {
   static Box within(int lower, int upper) { return {lower, upper, lower, upper}; }
   static Box meeting(int lower, int upper) { return {0, upper - 1, lower + 1, kAbsent}; }
 
-  explicit BlockIndex(std::span<const Block> blocks) : nodes_(blocks.size() + 1), positions_(blocks.size()) {
+  explicit BlockIndex(std::span<const PlannedBlock> blocks) : nodes_(blocks.size() + 1), positions_(blocks.size()) {
     for (size_t i = 0; i < blocks.size(); ++i) {
       nodes_[i] = {.lower = int(blocks[i].lower), .upper = int(blocks[i].upper), .block = int(i)};
     }
@@ -133,16 +133,16 @@ class BlockIndex {
 // The bytes that are live at each time.
 class Load {
  public:
-  Load(std::span<const Block> blocks, int times) {
+  Load(std::span<const PlannedBlock> blocks, int times) {
     while (leaves_ < times) leaves_ *= 2;
     added_.resize(2 * leaves_);
     greatest_.resize(2 * leaves_);
-    for (const Block& block : blocks) add(block, block.size);
+    for (const PlannedBlock& block : blocks) add(block, block.size);
   }
 
-  void add(const Block& block, int64_t bytes) { add(1, 0, leaves_, block, bytes); }
+  void add(const PlannedBlock& block, int64_t bytes) { add(1, 0, leaves_, block, bytes); }
   int64_t peak() const { return greatest_[1]; }
-  int64_t peak_during(const Block& block) const { return peak_during(1, 0, leaves_, block); }
+  int64_t peak_during(const PlannedBlock& block) const { return peak_during(1, 0, leaves_, block); }
 
   int peak_time() const {
     int node = 1;
@@ -151,7 +151,7 @@ class Load {
   }
 
  private:
-  void add(int node, int begin, int end, const Block& block, int64_t bytes) {
+  void add(int node, int begin, int end, const PlannedBlock& block, int64_t bytes) {
     if (block.upper <= begin || end <= block.lower) return;
     if (block.lower <= begin && end <= block.upper) {
       added_[node] += bytes;
@@ -163,7 +163,7 @@ class Load {
     greatest_[node] = added_[node] + std::max(greatest_[2 * node], greatest_[2 * node + 1]);
   }
 
-  int64_t peak_during(int node, int begin, int end, const Block& block) const {
+  int64_t peak_during(int node, int begin, int end, const PlannedBlock& block) const {
     if (block.upper <= begin || end <= block.lower) return 0;
     if (block.lower <= begin && end <= block.upper) return greatest_[node];
     const int middle = (begin + end) / 2;

@@ -11,32 +11,12 @@
 
 #include "xla_ffi/runtime/ffi_api.h"
 #include "xla_ffi/runtime/instance.h"
+#include "xla_ffi/runtime/launch.h"
 #include "xla_ffi/runtime/profile.h"
 #include "xla_ffi/runtime/thread_pool.h"
+#include "xla_ffi/runtime/trace.h"
 
 namespace keel {
-
-struct Launch {
-  void fail(XLA_FFI_Error* error, uint32_t call, uint32_t previous) {
-    std::unique_ptr<XLA_FFI_Error> owned(error);
-    // Whatever goes wrong in a launch that is being cancelled is a consequence.
-    if (cancel.exchange(1) != 0) return;
-    failure = std::move(owned);
-    failed_call = call;
-    previous_call = previous;
-  }
-
-  CancelFlag& cancel;
-  Observer* observer;
-  std::span<const std::unique_ptr<Instance>> instances;
-  // Counts the strands that run, are ready or wait for a future.
-  TaskGroup strands;
-  std::thread::id caller = std::this_thread::get_id();
-  std::atomic<int64_t> id = 0;
-  std::unique_ptr<XLA_FFI_Error> failure;
-  uint32_t failed_call = kNoCall, previous_call = kNoCall;
-};
-
 namespace {
 
 char parked_marker;
@@ -45,6 +25,7 @@ void post(Strand& strand, bool needs_caller = false);
 
 // True for the last to arrive. An event is ready for the next iteration of a loop before anything goes on from it.
 bool arrive_at(Instance& instance, uint32_t event) {
+  mark(Mark::kArrive, instance.program.instructions.events[event].position);
   if (instance.events[event].missing.fetch_sub(1, std::memory_order_acq_rel) != 1) return false;
   instance.events[event].missing.store(instance.program.instructions.events[event].parties, std::memory_order_relaxed);
   return true;
@@ -79,8 +60,34 @@ T read_operand(const Instance& instance, uint32_t operand) {
   return value;
 }
 
-// Runs until the strand finishes, must wait, or the launch is cancelled.
-void run(Strand strand) {
+// A block keeps its thread while a future is pending.
+XLA_FFI_Error* wait_for_future(Frame& frame) {
+  TaskGroup pending;
+  XLA_FFI_Error *early = nullptr, *late = nullptr;
+  pending.hold();
+  const auto resume = [&](XLA_FFI_Error* failure) {
+    late = failure;
+    pending.release();
+  };
+  if (!attach(std::exchange(frame.ffi.future, nullptr), resume, early)) return early;
+  pending.wait();
+  return late;
+}
+
+}  // namespace
+
+bool complete_call(Instance& instance, uint32_t call, uint32_t previous) {
+  Launch& launch = *instance.launch;
+  Frame& frame = instance.frames[call];
+  const Clock::time_point start = launch.observer ? Clock::now() : Clock::time_point();
+  XLA_FFI_Error* error = call_handler(frame);
+  if (!error && frame.ffi.future) error = wait_for_future(frame);
+  if (launch.observer) launch.observer->record(instance.program, call, instance.ordinal, start, Clock::now());
+  if (error) launch.fail(error, call, previous);
+  return !error;
+}
+
+void run_strand(Strand strand, Cursor* cursor) {
   Instance& instance = *strand.instance;
   Launch& launch = *instance.launch;
   const Instructions& instructions = instance.program.instructions;
@@ -89,8 +96,17 @@ void run(Strand strand) {
   const CancelFlag& cancel = launch.cancel;
   Observer* const observer = launch.observer;
   uint32_t position = strand.position, previous = strand.previous;
+  if (!cursor) mark(Mark::kResume, position);
+  const auto stop = [&] {
+    cursor->strand = {&instance, position - 1, previous};
+    cursor->state = Cursor::kStopped;
+  };
   while (!cancel.load(std::memory_order_relaxed)) {
     const auto [opcode, subject, target] = code[position++];
+    if (opcode == Instruction::kCall && cursor) {
+      if (!complete_call(instance, subject, std::exchange(previous, subject))) return;
+      continue;
+    }
     if (opcode == Instruction::kCall) [[likely]] {
       Frame& frame = frames[subject];
       const Clock::time_point start = observer ? Clock::now() : Clock::time_point();
@@ -103,7 +119,15 @@ void run(Strand strand) {
       continue;
     }
     switch (opcode) {
+      case Instruction::kParallel:
+        run_region(instance, instance.program.regions[subject], cursor ? *cursor->group : launch.strands);
+        position = target;
+        break;
+      case Instruction::kMeet:
+        return stop();
       case Instruction::kGoToCaller:
+        if (cursor && cursor->may_call_host) break;
+        if (cursor) return stop();
         if (std::this_thread::get_id() == launch.caller || (target && launch.instances.size() > 1)) break;
         frames[subject].here = {&instance, position, previous};
         return post(frames[subject].here, true);
@@ -126,7 +150,7 @@ void run(Strand strand) {
         instance.pacers[subject].enter(Clock::now());
         break;
       case Instruction::kLap:
-        instance.pacers[subject].lap(Clock::now(), target);
+        if (!trace) instance.pacers[subject].lap(Clock::now(), target);
         break;
       case Instruction::kSignal:
         if (arrive_at(instance, subject)) {
@@ -137,16 +161,24 @@ void run(Strand strand) {
       case Instruction::kWait:
         if (!arrive_at(instance, subject)) return;
         position = instructions.events[subject].position;
+        mark(Mark::kResume, position);
         break;
       default:
-        instance.finished = true;
+        if (cursor) {
+          cursor->state = Cursor::kFinished;
+        } else {
+          instance.finished = true;
+        }
         return;
     }
   }
 }
 
+namespace {
+
 void post(Strand& strand, bool needs_caller) {
-  strand.instance->launch->strands.post([](void* data) { run(*static_cast<Strand*>(data)); }, &strand, needs_caller);
+  strand.instance->launch->strands.post([](void* data) { run_strand(*static_cast<Strand*>(data)); }, &strand,
+                                        needs_caller);
 }
 
 std::unique_ptr<Instance> borrow(const Program& program) {
@@ -207,7 +239,7 @@ void run_devices(const Program& program, Launch& launch) {
     helpers = hire_helpers(launch);
   }
   for (const auto& instance : launch.instances.subspan(1)) post(instance->start);
-  run(launch.instances[0]->start);
+  run_strand(launch.instances[0]->start);
   if (needs_helpers) launch.strands.release();
   launch.strands.wait();
 }
@@ -220,6 +252,7 @@ Error explain(const Program& program, const Launch& launch) {
                  "same branches and loop as often around a collective.");
   }
   const Error& error = launch.failure->error;
+  if (launch.failed_call == kNoCall) return error;
   std::string message = program.describe(launch.failed_call) + " failed: " + error.what();
   if (launch.previous_call != kNoCall)
     message += "\nJust before it ran " + program.describe(launch.previous_call) + ".";
@@ -245,10 +278,7 @@ void execute(const Program& program, std::span<const Binding> devices, CancelFla
   run_devices(program, launch);
   // The events of an unfinished instance are in no known state, so it is not used again.
   if (!std::ranges::all_of(instances, &Instance::finished)) throw explain(program, launch);
-  for (const auto& instance : instances) {
-    instance->arena = Block();
-    instance->swap_file.reset();
-  }
+  for (const auto& instance : instances) instance->leave_launch();
   const std::lock_guard lock(free_list_mutex());
   for (auto& instance : instances) program.idle_instances.push_back(std::move(instance));
 }

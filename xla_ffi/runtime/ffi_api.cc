@@ -14,14 +14,14 @@
 namespace keel {
 namespace {
 
-XLA_FFI_Error* make_error(Code code, const char* message) {
+XLA_FFI_Error* new_error(Code code, const char* message) {
   return std::make_unique<XLA_FFI_Error>(XLA_FFI_Error{Error(code, message ? message : "")}).release();
 }
 
 template <typename Args>
 XLA_FFI_Error* unsupported(Args*) {
-  return make_error(Code::kUnimplemented,
-                    "The handler asks for state, user data or a GPU stream, which only XLA's own runtime provides.");
+  return new_error(Code::kUnimplemented,
+                   "The handler asks for state, user data or a GPU stream, which only XLA's own runtime provides.");
 }
 
 template <typename Args>
@@ -63,7 +63,7 @@ PaddedApi make_api() {
       nullptr,
       {XLA_FFI_Api_Version_STRUCT_SIZE, nullptr, XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR},
       nullptr,
-      [](auto* args) { return make_error(static_cast<Code>(args->errc), args->message); },
+      [](auto* args) { return new_error(static_cast<Code>(args->errc), args->message); },
       [](auto* args) {
         args->message = args->error->error.what();
         if constexpr (requires { args->errc; }) {
@@ -81,7 +81,7 @@ PaddedApi make_api() {
   }
   api.XLA_FFI_DeviceMemory_Allocate = [](auto* args) -> XLA_FFI_Error* {
     if (posix_memalign(&args->data, std::max(args->alignment, kAlignment), args->size) == 0) return nullptr;
-    return make_error(Code::kResourceExhausted, "Out of memory for a handler's scratch.");
+    return new_error(Code::kResourceExhausted, "Out of memory for a handler's scratch.");
   };
   api.XLA_FFI_DeviceMemory_Free = [](auto* args) -> XLA_FFI_Error* {
     std::free(args->data);

@@ -14,6 +14,7 @@ Instance::Instance(const Program& program)
       events(program.instructions.events.size()),
       counters(program.instructions.trip_counts.size()),
       pacers(program.instructions.paced_calls.size()),
+      workers(program.most_workers),
       start{this} {
   const uint32_t ports = program.arguments.size() + program.results.size();
   // Handlers take the dimensions as mutable, and never change them.
@@ -27,7 +28,7 @@ Instance::Instance(const Program& program)
       port_operands.push_back(index);
     } else if (operand.buffer == program.arena_buffer()) {
       arena_operands.push_back(index);
-    } else {
+    } else if (operand.buffer < program.arena_buffer()) {
       buffers[index].data = program.constants[operand.buffer - ports].data() + operand.offset;
     }
   }
@@ -74,6 +75,28 @@ void Instance::bind(std::span<void* const> ports, std::byte* arena) {
   if (arena == bound_arena) return;
   bound_arena = arena;
   for (uint32_t index : arena_operands) buffers[index].data = arena + program.operands[index].offset;
+}
+
+void Instance::hire(size_t count) {
+  const std::lock_guard lock(workers_mutex);
+  for (std::unique_ptr<Instance>& worker : std::span(workers).first(count)) {
+    if (!worker) worker = std::make_unique<Instance>(program);
+    if (worker->launch) continue;
+    worker->launch = launch;
+    worker->binding = binding;
+    worker->cancel = cancel;
+    worker->device = device;
+    worker->ordinal = ordinal;
+  }
+}
+
+void Instance::leave_launch() {
+  launch = nullptr;
+  arena = Block();
+  swap_file.reset();
+  for (const std::unique_ptr<Instance>& worker : workers) {
+    if (worker && worker->launch) worker->leave_launch();
+  }
 }
 
 }  // namespace keel

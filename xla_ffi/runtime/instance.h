@@ -57,6 +57,10 @@ struct Instance {
   // Points the operands at the arguments and results, and at the arena.
   void bind(std::span<void* const> ports, std::byte* arena);
 
+  // Makes sure that there are this many instances for the workers of a parallel region, in the same launch.
+  void hire(size_t count);
+  void leave_launch();
+
   const Program& program;
   // One of each for every operand of the program.
   std::vector<XLA_FFI_Buffer> buffers;
@@ -70,6 +74,9 @@ struct Instance {
   std::vector<Event> events;
   std::vector<int64_t> counters;
   std::vector<Pacer> pacers;
+  // Regions on different streams share them, as streams share this one. It has room for the largest region's.
+  std::vector<std::unique_ptr<Instance>> workers;
+  std::mutex workers_mutex;
 
   // These belong to the launch that has borrowed it.
   Launch* launch = nullptr;

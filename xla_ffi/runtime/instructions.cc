@@ -12,14 +12,27 @@ namespace {
 class Flattener {
  public:
   Instructions finish(const std::vector<Task>& tasks) {
-    const std::optional<uint32_t> pacer = add_pacer({&tasks, 1});
-    add_list(tasks);
-    add_lap(pacer);
-    emit(Instruction::kFinish);
+    add_whole(tasks);
     return std::move(out_);
   }
 
  private:
+  void add_whole(const std::vector<Task>& tasks) {
+    const std::optional<uint32_t> pacer = add_pacer({&tasks, 1});
+    add_list(tasks);
+    add_lap(pacer);
+    emit(Instruction::kFinish);
+  }
+
+  static const Task* find_host_call(const Task& task) {
+    for (const std::vector<Task>& list : task.lists) {
+      for (const Task& inner : list) {
+        if (const Task* found = find_host_call(inner)) return found;
+      }
+    }
+    return task.needs_caller ? &task : nullptr;
+  }
+
   uint32_t here() const { return out_.code.size(); }
 
   uint32_t emit(Instruction::Opcode opcode, uint32_t subject = 0, uint32_t target = 0) {
@@ -103,6 +116,19 @@ class Flattener {
         if (task.needs_caller) emit(Instruction::kGoToCaller, task.subject, task.is_users);
         emit(Instruction::kCall, task.subject);
         break;
+      case Task::kMeet:
+        emit(Instruction::kMeet, task.subject);
+        break;
+      case Task::kParallel: {
+        // The thread that runs a region makes its blocks' calls of Python.
+        if (const Task* call = find_host_call(task)) emit(Instruction::kGoToCaller, call->subject, call->is_users);
+        const uint32_t start = emit(Instruction::kParallel, task.subject);
+        out_.entries.resize(std::max<size_t>(out_.entries.size(), task.subject + 1));
+        out_.entries[task.subject] = here();
+        add_whole(task.lists[0]);
+        out_.code[start].target = here();
+        break;
+      }
       case Task::kWhile: {
         const std::optional<uint32_t> pacer = add_pacer(task.lists);
         const uint32_t entry = emit(Instruction::kJump);

@@ -10,13 +10,13 @@
 namespace keel {
 
 struct Task {
-  enum Kind { kCall, kWhile, kRepeat, kCase };
+  enum Kind { kCall, kWhile, kRepeat, kCase, kParallel, kMeet };
 
   Kind kind = kCall;
   uint32_t stream = 0;
   // Earlier positions in the same list.
   std::vector<uint32_t> waits;
-  // The call, or the operand that holds the predicate or the branch index.
+  // The call, the region, or the operand that holds the predicate or the branch index.
   uint32_t subject = 0;
   int64_t trip_count = 0;
   // A callback must see the thread-local state of whoever launched it.
@@ -43,7 +43,9 @@ struct Instruction {
     kWait,        // Arrives at event `subject`. The last to arrive goes there itself; the others end.
     kEnter,       // Tells pacer `subject` that its loop begins.
     kLap,         // Tells pacer `subject` that an iteration with `target` shareable kernels has ended.
-    kFinish,
+    kParallel,    // Runs all blocks of region `subject`, whose instructions follow, and goes to `target`.
+    kMeet,        // The blocks of a region exchange the operand of call `subject`.
+    kFinish,      // Ends the program, or a block.
   };
 
   Opcode opcode;
@@ -58,6 +60,8 @@ struct Instructions {
   std::vector<Instruction> code;
   std::vector<Event> events;
   std::vector<int64_t> trip_counts;
+  // Where the blocks of each region start.
+  std::vector<uint32_t> entries;
   // The calls that each pacer decides for. To a pacer, a launch is an iteration of the whole program.
   std::vector<std::vector<uint32_t>> paced_calls;
 };

@@ -1,8 +1,5 @@
 #include "xla_ffi/runtime/interrupt.h"
 
-#include <semaphore.h>
-
-#include <cerrno>
 #include <mutex>
 #include <thread>
 
@@ -12,7 +9,7 @@ namespace keel {
 namespace {
 
 std::atomic<uint32_t> interrupt_count = 0;
-std::atomic<sem_t*> doorbell = nullptr;
+std::atomic<Doorbell*> doorbell = nullptr;
 std::atomic<void (*)()> interrupt_source = nullptr;
 
 }  // namespace
@@ -22,8 +19,7 @@ class Watchdog {
   void add(Watch& watch) {
     const std::lock_guard lock(mutex_);
     if (!started_) {
-      sem_init(&bell_, 0, 0);
-      doorbell = &bell_;
+      doorbell = bell_ = bell_ ? bell_ : new_doorbell();
       started_ = start_thread("keel-watchdog", [](void* self) { static_cast<Watchdog*>(self)->run(); }, this);
     }
     watch.interrupts_ = interrupt_count;
@@ -38,7 +34,7 @@ class Watchdog {
  private:
   void run() {
     for (;;) {
-      sem_wait(&bell_);
+      await(*bell_);
       while (cancel_overdue()) std::this_thread::sleep_for(tuning::kInterruptGrace / 50);
     }
   }
@@ -59,15 +55,13 @@ class Watchdog {
 
   std::mutex mutex_;
   std::list<Watch*> watches_;
-  sem_t bell_;
+  Doorbell* bell_ = nullptr;
   bool started_ = false;
 };
 
 void interrupt() {
-  const int saved = errno;
   ++interrupt_count;
-  if (sem_t* bell = doorbell) sem_post(bell);
-  errno = saved;
+  if (Doorbell* bell = doorbell) ring(*bell);
 }
 
 void set_interrupt_source(void (*arm)()) { interrupt_source = arm; }

@@ -15,11 +15,12 @@ namespace {
 constexpr std::string_view kMagic = "KEELPRG1";
 // The loader and the flattener recurse on nesting.
 constexpr int kMaxDepth = 400;
+constexpr size_t kMaxWorkers = 4096;
 // More than any address space holds, and small enough that sums of a few cannot overflow.
 constexpr int64_t kMaxBytes = int64_t{1} << 60;
 
-enum Space { kArgument, kResult, kConstant, kArena };
-enum Tag { kLaunch, kCall, kCopy, kWhile, kRepeat, kCase, kPackingLaunch };
+enum Space { kArgument, kResult, kConstant, kArena, kWorker };
+enum Tag { kLaunch, kCall, kCopy, kWhile, kRepeat, kCase, kPackingLaunch, kParallel };
 
 void require(bool condition, const char* complaint) {
   if (!condition) throw Error(Code::kInvalidArgument, std::string("The program is malformed: ") + complaint + ".");
@@ -111,8 +112,9 @@ class Loader {
   }
 
   uint32_t operand(bool written) {
-    const int64_t space = below(kArena + 1, "a space is unknown");
-    const size_t counts[] = {program_.arguments.size(), program_.results.size(), program_.constants.size(), 1};
+    const int64_t space = below(kWorker + 1, "a space is unknown");
+    const size_t counts[] = {program_.arguments.size(), program_.results.size(), program_.constants.size(), 1,
+                             open_.size()};
     const size_t index = below(counts[space], "an operand names no buffer");
     Operand operand;
     operand.buffer = index;
@@ -125,9 +127,11 @@ class Loader {
     const size_t capacity = space == kArgument   ? program_.arguments[index].bytes
                             : space == kResult   ? program_.results[index].bytes
                             : space == kConstant ? program_.constants[index].bytes()
-                                                 : program_.arena_bytes;
+                            : space == kArena    ? program_.arena_bytes
+                                                 : open_[index].arena_bytes;
     require(operand.offset + operand.bytes <= capacity, "an operand reaches past its buffer");
-    require(!written || operand.bytes == 0 || space == kResult || space == kArena, "a task writes what is read-only");
+    const bool is_own = open_.empty() ? space == kResult || space == kArena : operand.buffer == open_.back().buffer;
+    require(!written || operand.bytes == 0 || is_own, "a task writes what is read-only");
     program_.operands.push_back(operand);
     return program_.operands.size() - 1;
   }
@@ -175,13 +179,15 @@ class Loader {
     into.add_array("launch", XLA_FFI_DataType_S64, {reinterpret_cast<const char*>(words.data()), words.size() * 8});
     task.is_shareable = chunks > grain && thread_count() > 1;
     if (scratch > 0) {
-      const size_t threads = std::min<int64_t>(thread_count(), (chunks - 1) / grain + 1);
+      size_t threads = std::min<int64_t>(thread_count(), (chunks - 1) / grain + 1);
+      for (const Region& region : open_) threads = std::min<size_t>(thread_count(), threads * region.workers);
       program_.scratch_bytes = std::max(program_.scratch_bytes, scratch * threads);
     }
   }
 
   void call(int64_t tag, uint32_t site, Task& task) {
-    static XLA_FFI_Handler *const launch = find_handler("keel_launch"), *const copy = find_handler("keel_copy");
+    static XLA_FFI_Handler *const launch = find_handler("keel_launch"), *const copy = find_handler("keel_copy"),
+                                  *const meet = find_handler("keel_gather_blocks");
     CallTask call{
         .first_operand = static_cast<uint32_t>(program_.operands.size()), .stream = task.stream, .site = site};
     for (size_t n = call.inputs = count(); n > 0; --n) operand(false);
@@ -206,9 +212,50 @@ class Loader {
       program_.calls_users |= task.is_users = handler.is_users;
       if (handler.is_users && !handler.closure) call.users_handler = std::exchange(call.handler, call_users_handler);
       attributes(own, 0);
+      if (handler.function == meet) {
+        const Operand* both = program_.operands.data() + call.first_operand;
+        require(!open_.empty() && open_.back().is_lockstep, "only blocks in lockstep can meet");
+        require(call.inputs == 1 && call.outputs == 1 && both[0].bytes > 0 && both[1].bytes % both[0].bytes == 0 &&
+                    both[1].bytes / both[0].bytes == open_.back().workers,
+                "a meeting must give a part for each block");
+        task.kind = Task::kMeet;
+      }
     }
     task.subject = program_.calls.size();
     program_.calls.push_back(call);
+  }
+
+  void region(Task& task, int depth) {
+    Region region{};
+    region.count = below(INT32_MAX, "a region has too many blocks");
+    region.grain = std::max<int64_t>(below(INT32_MAX, "a grain is out of range"), 1);
+    region.is_lockstep = word();
+    const Operand arenas = program_.operands[region.arenas = operand(true)];
+    require(arenas.rank == 2 && arenas.bytes > 0, "a region needs an arena for each worker");
+    region.workers = program_.dimensions[arenas.first_dimension];
+    region.arena_bytes = arenas.bytes / region.workers;
+    require(region.workers <= kMaxWorkers, "a region has too many workers");
+    require(!region.is_lockstep || region.workers == size_t(region.count), "blocks in lockstep need an arena each");
+    require(std::ranges::none_of(open_, &Region::is_lockstep), "blocks in lockstep hold a region");
+    region.buffer = program_.arena_buffer() + 1 + open_.size();
+    for (size_t n = count(); n > 0; --n) region.results.push_back({.whole = operand(true)});
+    open_.push_back(region);
+    region.index = operand(true);
+    require(program_.operands[region.index].bytes == sizeof(int32_t), "a block's number has the wrong size");
+    for (Region::Result& result : region.results) {
+      const size_t part = program_.operands[result.part = operand(false)].bytes;
+      const size_t whole = program_.operands[result.whole].bytes;
+      result.rows = below(kMaxBytes, "a count of rows is out of range");
+      require(result.rows > 0 && part % result.rows == 0 && whole % result.rows == 0 && part <= whole,
+              "a block's result is no part of the whole");
+    }
+    task.lists.push_back(list(depth + 1));
+    open_.pop_back();
+    region.end_of_operands = program_.operands.size();
+    program_.most_workers = std::max(program_.most_workers, region.workers);
+    task.kind = Task::kParallel;
+    task.subject = program_.regions.size();
+    program_.regions.push_back(std::move(region));
   }
 
   std::vector<Task> list(int depth) {
@@ -216,10 +263,11 @@ class Loader {
     std::vector<Task> tasks;
     for (size_t position = 0, size = count(); position < size; ++position) {
       Task& task = tasks.emplace_back();
-      const int64_t tag = below(kPackingLaunch + 1, "a kind of task is unknown");
+      const int64_t tag = below(kParallel + 1, "a kind of task is unknown");
       task.stream = below(UINT32_MAX, "a stream is out of range");
       const uint32_t site = below(UINT32_MAX, "a site is out of range");
       for (size_t n = count(); n > 0; --n) task.waits.push_back(below(position, "a task waits for a later one"));
+      require(open_.empty() || task.stream == 0, "a block has several streams");
       size_t lists = 0;
       if (tag == kWhile) {
         task.kind = Task::kWhile;
@@ -233,6 +281,8 @@ class Loader {
         task.kind = Task::kCase;
         task.subject = selector(4);
         require((lists = count()) > 0, "a case has no branch");
+      } else if (tag == kParallel) {
+        region(task, depth);
       } else {
         call(tag, site, task);
       }
@@ -244,6 +294,8 @@ class Loader {
   std::string_view rest_;
   Program& program_;
   std::vector<bool> donated_;
+  // The regions round the tasks that are being read.
+  std::vector<Region> open_;
 };
 
 }  // namespace

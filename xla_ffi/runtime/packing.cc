@@ -11,7 +11,7 @@ constexpr int64_t kWall = std::numeric_limits<int64_t>::max();
 constexpr int64_t kMerged = -1;
 }  // namespace
 
-Skyline::Skyline(std::span<const Block> blocks, int times)
+Skyline::Skyline(std::span<const PlannedBlock> blocks, int times)
     : blocks_(blocks), times_(times), index_(blocks), stretches_(times + 1), offsets_(blocks.size()) {}
 
 const std::vector<int64_t>& Skyline::pack(std::span<const int> order) {
@@ -31,7 +31,7 @@ const std::vector<int64_t>& Skyline::pack(std::span<const int> order) {
       raise(begin, std::min(stretches_[stretch.previous].height, stretches_[stretch.end].height));
       continue;
     }
-    const Block& block = blocks_[order[rank]];
+    const PlannedBlock& block = blocks_[order[rank]];
     index_.remove(order[rank]);
     offsets_[order[rank]] = height;
     ++placed;
@@ -77,13 +77,13 @@ void Skyline::raise(int begin, int64_t height) {
   }
 }
 
-std::optional<std::vector<int64_t>> first_fit(std::span<const Block> blocks, std::span<const int> order,
+std::optional<std::vector<int64_t>> first_fit(std::span<const PlannedBlock> blocks, std::span<const int> order,
                                               int64_t effort) {
   BlockIndex placed(blocks);
   std::vector<int64_t> offsets(blocks.size());
   std::vector<std::pair<int64_t, int64_t>> taken;
   for (int position : order) {
-    const Block& block = blocks[position];
+    const PlannedBlock& block = blocks[position];
     taken.clear();
     placed.for_each(BlockIndex::meeting(block.lower, block.upper),
                     [&](int other) { taken.emplace_back(offsets[other], offsets[other] + blocks[other].size); });

@@ -16,7 +16,7 @@ namespace keel {
 // Some order gives an optimal placement, which makes this the decoder for a search over orders.
 class Skyline {
  public:
-  Skyline(std::span<const Block> blocks, int times);
+  Skyline(std::span<const PlannedBlock> blocks, int times);
 
   // Valid until the next call.
   const std::vector<int64_t>& pack(std::span<const int> order);
@@ -32,7 +32,7 @@ class Skyline {
   void split(int begin, int at);
   void raise(int begin, int64_t height);
 
-  std::span<const Block> blocks_;
+  std::span<const PlannedBlock> blocks_;
   int times_;
   BlockIndex index_;
   std::vector<Stretch> stretches_;
@@ -43,7 +43,7 @@ class Skyline {
 
 // Takes the blocks in order, and puts each in the lowest gap that holds it. That is quadratic where most lifetimes
 // meet, so it gives up after looking at `effort` pairs.
-std::optional<std::vector<int64_t>> first_fit(std::span<const Block> blocks, std::span<const int> order,
+std::optional<std::vector<int64_t>> first_fit(std::span<const PlannedBlock> blocks, std::span<const int> order,
                                               int64_t effort);
 
 }  // namespace keel

@@ -23,12 +23,12 @@ constexpr double kTemperature = 0.04;
 constexpr int64_t kPairs = 1'000'000;
 
 // Renumbers times from zero, keeping their order. Gives how many there are.
-int renumber(std::span<Block> blocks) {
+int renumber(std::span<PlannedBlock> blocks) {
   std::vector<int64_t> times;
-  for (const Block& block : blocks) times.insert(times.end(), {block.lower, block.upper});
+  for (const PlannedBlock& block : blocks) times.insert(times.end(), {block.lower, block.upper});
   std::ranges::sort(times);
   times.erase(std::unique(times.begin(), times.end()), times.end());
-  for (Block& block : blocks) {
+  for (PlannedBlock& block : blocks) {
     block.lower = std::ranges::lower_bound(times, block.lower) - times.begin();
     block.upper = std::ranges::lower_bound(times, block.upper) - times.begin();
   }
@@ -36,8 +36,9 @@ int renumber(std::span<Block> blocks) {
 }
 
 // Moves blocks out of the arena: always the largest at the present peak, to the smallest vacancy with room.
-void fill_vacancies(std::span<const Block> blocks, std::span<const Block> vacancies, Placement& placement) {
-  std::vector<Block> renumbered(blocks.begin(), blocks.end());
+void fill_vacancies(std::span<const PlannedBlock> blocks, std::span<const PlannedBlock> vacancies,
+                    Placement& placement) {
+  std::vector<PlannedBlock> renumbered(blocks.begin(), blocks.end());
   const int times = renumber(renumbered);
   Load load(renumbered, times);
   const auto order = descending(blocks.size(), [&](int i) {
@@ -54,7 +55,7 @@ void fill_vacancies(std::span<const Block> blocks, std::span<const Block> vacanc
     const int time = load.peak_time(), rank = untried.least_rank(BlockIndex::meeting(time, time + 1));
     if (rank == BlockIndex::kAbsent) return;
     const int position = order[rank];
-    const Block& block = blocks[position];
+    const PlannedBlock& block = blocks[position];
     untried.remove(position);
     const auto large_enough =
         std::ranges::partition_point(by_size, [&](int i) { return vacancies[i].size < block.size; });
@@ -82,7 +83,7 @@ void fill_vacancies(std::span<const Block> blocks, std::span<const Block> vacanc
 // Looks for a small arena.
 class Search {
  public:
-  explicit Search(std::vector<Block> blocks)
+  explicit Search(std::vector<PlannedBlock> blocks)
       : blocks_(std::move(blocks)), times_(renumber(blocks_)), load_(blocks_, times_), skyline_(blocks_, times_) {}
 
   int64_t bound() const { return load_.peak(); }
@@ -142,7 +143,7 @@ class Search {
     return cost;
   }
 
-  std::vector<Block> blocks_;
+  std::vector<PlannedBlock> blocks_;
   int times_;
   Load load_;
   Skyline skyline_;
@@ -155,13 +156,13 @@ class Search {
 
 }  // namespace
 
-Placement plan_memory(std::span<const Block> blocks, std::span<const Block> vacancies,
+Placement plan_memory(std::span<const PlannedBlock> blocks, std::span<const PlannedBlock> vacancies,
                       const std::function<bool()>& keep_searching) {
   Placement placement{std::vector<int>(blocks.size(), -1), std::vector<int64_t>(blocks.size())};
   if (!vacancies.empty()) fill_vacancies(blocks, vacancies, placement);
 
   std::vector<int> positions;
-  std::vector<Block> remaining;
+  std::vector<PlannedBlock> remaining;
   for (size_t i = 0; i < blocks.size(); ++i) {
     if (placement.homes[i] >= 0 || blocks[i].size == 0 || blocks[i].lower == blocks[i].upper) continue;
     positions.push_back(i);

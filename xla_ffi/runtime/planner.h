@@ -9,7 +9,7 @@
 namespace keel {
 
 // `size` bytes that are in use during [lower, upper).
-struct Block {
+struct PlannedBlock {
   int64_t lower, upper, size;
 };
 
@@ -26,7 +26,7 @@ struct Placement {
 //
 // The effort is fixed and the answer reproducible, unless `keep_searching` is given: then the search goes on until
 // that returns false, or the arena is as small as it can be.
-Placement plan_memory(std::span<const Block> blocks, std::span<const Block> vacancies,
+Placement plan_memory(std::span<const PlannedBlock> blocks, std::span<const PlannedBlock> vacancies,
                       const std::function<bool()>& keep_searching = nullptr);
 
 }  // namespace keel

@@ -28,7 +28,7 @@ struct Port {
 };
 
 struct Operand {
-  // Counts the arguments, the results, the constants and then the arena.
+  // Counts the arguments, the results, the constants, the arena, and then a worker's arena for each depth of regions.
   uint32_t buffer;
   XLA_FFI_DataType dtype;
   size_t offset, bytes;
@@ -47,6 +47,27 @@ struct CallTask {
   uint32_t stream, site;
   // If `handler` is `call_users_handler`: the one that it stands for.
   XLA_FFI_Handler* users_handler = nullptr;
+};
+
+// A parallel region: one list of tasks that runs for each of `count` blocks. All numbers of operands are positions in
+// Program::operands.
+struct Region {
+  // Both are `rows` rows of bytes. Block k's part goes into the whole at k times its width. If it would reach past the
+  // end, only its own end is written, and nothing if it would start there.
+  struct Result {
+    uint32_t part, whole;
+    size_t rows;
+  };
+
+  int64_t count, grain;
+  // Each block has an arena of its own, and all stop wherever one meets the others or calls Python.
+  bool is_lockstep;
+  // A row for each worker, and the `Operand::buffer` that stands for its row.
+  uint32_t arenas, buffer;
+  size_t workers, arena_bytes;
+  // Where the block's number goes. It is the first of the operands that a worker has for itself.
+  uint32_t index, end_of_operands;
+  std::vector<Result> results;
 };
 
 // What a program's names stand for in this process.
@@ -104,6 +125,8 @@ struct Program : std::enable_shared_from_this<Program> {
   std::vector<Operand> operands;
   std::deque<Attributes> attributes;
   std::vector<CallTask> calls;
+  std::vector<Region> regions;
+  size_t most_workers = 0;
   Instructions instructions;
 
   // Call frames that no launch is using. Guarded by the free-list mutex.

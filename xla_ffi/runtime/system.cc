@@ -1,11 +1,22 @@
 #include "xla_ffi/runtime/system.h"
 
+#include <fcntl.h>
+#include <linux/magic.h>
 #include <sched.h>
+#include <semaphore.h>
+#include <signal.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 #include <sys/sysinfo.h>
+#include <sys/vfs.h>
+#include <time.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <cmath>
+#include <cstdlib>
 #include <fstream>
 #include <string>
 #include <system_error>
@@ -57,11 +68,20 @@ const MemoryLimit& own_memory_limit() {
   return limit;
 }
 
+size_t round_up(size_t value, size_t multiple) { return (value + multiple - 1) / multiple * multiple; }
+
+timer_t interrupt_timer;
+
 }  // namespace
 
-int usable_cores() {
+int allowed_cores() {
   cpu_set_t mask;
-  double cores = sched_getaffinity(0, sizeof mask, &mask) == 0 ? CPU_COUNT(&mask) : std::thread::hardware_concurrency();
+  return sched_getaffinity(0, sizeof mask, &mask) == 0 ? CPU_COUNT(&mask)
+                                                       : std::max(1u, std::thread::hardware_concurrency());
+}
+
+int usable_cores() {
+  double cores = allowed_cores();
   auto limit = [&](double quota, double period) {
     if (quota > 0 && period > 0) cores = std::min(cores, std::ceil(quota / period));
   };
@@ -109,6 +129,10 @@ std::string describe_memory_limit() {
   return format_bytes(tightest.bytes) + " " + tightest.origin;
 }
 
+Clock::duration time_without_core() {
+  return std::chrono::nanoseconds(static_cast<int64_t>(number_in("/proc/thread-self/schedstat", 1)));
+}
+
 bool start_thread(const char* name, void (*function)(void*), void* data) {
   try {
     std::thread([=] {
@@ -120,6 +144,87 @@ bool start_thread(const char* name, void (*function)(void*), void* data) {
     return false;
   }
 }
+
+bool is_first_thread() { return syscall(SYS_gettid) == getpid(); }
+
+size_t page_bytes() { return getpagesize(); }
+
+std::byte* map_pages(size_t bytes, size_t alignment, size_t huge_bytes) {
+  const size_t length = round_up(bytes, getpagesize());
+  alignment = round_up(alignment, getpagesize());
+  void* mapping = mmap(nullptr, length + alignment, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapping == MAP_FAILED) return nullptr;
+  const size_t address = reinterpret_cast<uintptr_t>(mapping), lead = round_up(address, alignment) - address;
+  std::byte* start = static_cast<std::byte*>(mapping) + lead;
+  if (lead) munmap(mapping, lead);
+  munmap(start + length, alignment - lead);
+  if (huge_bytes) madvise(start, huge_bytes / alignment * alignment, MADV_HUGEPAGE);
+  return start;
+}
+
+void unmap_pages(std::byte* start, size_t bytes) { munmap(start, bytes); }
+
+struct Doorbell {
+  sem_t semaphore;
+};
+
+Doorbell* new_doorbell() {
+  auto doorbell = std::make_unique<Doorbell>();
+  sem_init(&doorbell->semaphore, 0, 0);
+  return doorbell.release();
+}
+
+void ring(Doorbell& doorbell) {
+  const int saved = errno;
+  sem_post(&doorbell.semaphore);
+  errno = saved;
+}
+
+void await(Doorbell& doorbell) { sem_wait(&doorbell.semaphore); }
+
+bool make_interrupt_timer() {
+  sigevent event = {};
+  event.sigev_notify = SIGEV_SIGNAL;
+  event.sigev_signo = SIGINT;
+  return timer_create(CLOCK_MONOTONIC, &event, &interrupt_timer) == 0;
+}
+
+std::optional<std::chrono::nanoseconds> set_interrupt_timer(std::chrono::nanoseconds delay) {
+  const itimerspec once = {{}, {delay / std::chrono::seconds(1), delay.count() % std::nano::den}};
+  itimerspec before;
+  if (timer_settime(interrupt_timer, 0, &once, &before) != 0) return std::nullopt;
+  return std::chrono::seconds(before.it_value.tv_sec) + std::chrono::nanoseconds(before.it_value.tv_nsec);
+}
+
+int open_unnamed_on_disk(const std::string& folder) {
+  struct statfs status;
+  if (statfs(folder.c_str(), &status) != 0) return -1;
+  if (const auto type = static_cast<uint32_t>(status.f_type); type == TMPFS_MAGIC || type == RAMFS_MAGIC) return -1;
+  if (const int opened = open(folder.c_str(), O_TMPFILE | O_RDWR | O_EXCL | O_CLOEXEC, 0600); opened >= 0) {
+    return opened;
+  }
+  // Some file systems cannot make a file without a name.
+  std::string path = folder + "/keel-swap-XXXXXX";
+  const int opened = mkostemp(path.data(), O_CLOEXEC);
+  if (opened >= 0) unlink(path.c_str());
+  return opened;
+}
+
+void close_file(int file) { close(file); }
+
+int64_t write_uncached(int file, int64_t offset, std::span<const std::byte> data) {
+  const ssize_t count = pwrite(file, data.data(), data.size(), offset);
+  // Only clean pages can be dropped.
+  if (count < 0 || fdatasync(file) != 0) return -1;
+  forget_cached(file);
+  return count;
+}
+
+int64_t read_at(int file, int64_t offset, std::span<std::byte> data) {
+  return pread(file, data.data(), data.size(), offset);
+}
+
+void forget_cached(int file, int64_t offset, int64_t bytes) { posix_fadvise(file, offset, bytes, POSIX_FADV_DONTNEED); }
 
 std::mutex& free_list_mutex() {
   static std::mutex mutex;

@@ -1,4 +1,5 @@
-// What the runtime needs from the operating system and the processor.
+// What Keel needs from the operating system and the processor. system.cc holds every call that is Linux's own, so
+// another system takes another such file. Elsewhere there are only POSIX's signal handlers and hooks of fork.
 #pragma once
 
 #include <pthread.h>
@@ -9,6 +10,7 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -16,6 +18,8 @@ namespace keel {
 
 using Clock = std::chrono::steady_clock;
 
+// Those of the affinity mask.
+int allowed_cores();
 // Both respect the limits of the process's control groups; the first also its affinity mask.
 int usable_cores();
 size_t usable_memory();
@@ -31,8 +35,40 @@ MemoryLimit memory_limit(size_t memory, size_t swap, std::span<const std::string
 // The tightest of all limits, those of `ulimit` too. Such as "2.0 GiB under ulimit -v (RLIMIT_AS)".
 std::string describe_memory_limit();
 
+// How long the calling thread has been ready to run while others had its core. Zero if the system does not say.
+Clock::duration time_without_core();
+
 // Starts a thread that lives as long as the process. False if the system has none to give.
 bool start_thread(const char* name, void (*function)(void*), void* data);
+
+// Whether it is the thread that the process began with.
+bool is_first_thread();
+
+size_t page_bytes();
+// Fresh pages at a multiple of `alignment`, or null. As many whole huge pages as fit into `huge_bytes` are asked for.
+std::byte* map_pages(size_t bytes, size_t alignment, size_t huge_bytes);
+void unmap_pages(std::byte* start, size_t bytes);
+
+// A semaphore that lives as long as the process. Ringing it is safe in a signal handler.
+struct Doorbell;
+Doorbell* new_doorbell();
+void ring(Doorbell& doorbell);
+void await(Doorbell& doorbell);
+
+// The process's one timer, which sends SIGINT. A child of fork must make it again.
+bool make_interrupt_timer();
+// Sets it, or stops it if `delay` is zero, and gives what was left. It is safe in a signal handler.
+std::optional<std::chrono::nanoseconds> set_interrupt_timer(std::chrono::nanoseconds delay);
+
+// A file without a name, or -1 unless the folder is a writable one on a disk.
+int open_unnamed_on_disk(const std::string& folder);
+void close_file(int file);
+// These give the bytes that they have moved, or -1 and `errno`. What is written is on the disk, and not in the page
+// cache.
+int64_t write_uncached(int file, int64_t offset, std::span<const std::byte> data);
+int64_t read_at(int file, int64_t offset, std::span<std::byte> data);
+// Drops a range from the page cache, by default the whole file.
+void forget_cached(int file, int64_t offset = 0, int64_t bytes = 0);
 
 // Guards the free lists of the whole process. It is held across fork, so a child finds them intact.
 std::mutex& free_list_mutex();

@@ -1,318 +1,360 @@
+// Each thread has a seat, and an idle one watches only the mailbox of its own. The owner of a job invites as many idle
+// threads as it can use, withdraws the invitations that are still open when the chunks run out, and waits only for
+// those who came. So no thread touches a line that all others write, and one that sleeps delays nothing.
 #include "xla_ffi/runtime/thread_pool.h"
 
 #include <algorithm>
-#include <array>
-#include <bit>
+#include <bitset>
 #include <condition_variable>
 #include <deque>
-#include <exception>
 #include <mutex>
-#include <optional>
+#include <span>
 #include <thread>
-#include <utility>
 #include <vector>
 
+#include "xla_ffi/runtime/crowding.h"
+#include "xla_ffi/runtime/job.h"
 #include "xla_ffi/runtime/system.h"
+#include "xla_ffi/runtime/trace.h"
 #include "xla_ffi/runtime/tuning.h"
 
 namespace keel {
 namespace {
 
 std::atomic<int> requested_threads = 0;
-// Workers count from 1, and every other thread is 0.
+std::atomic<bool> own_cores = false;
+// Workers count from 1. Every other thread is 0, and one of those at a time takes that seat while it waits.
 thread_local int thread_index = 0;
 
-// One thread's part of a job. It takes from the front and thieves from the back, so that from one kernel to the next
-// each thread works on the same part of the data, which its cache still holds.
-class alignas(64) Share {
- public:
-  struct Range {
-    uint32_t begin, end;
-  };
-
-  void assign(Range range) { range_.store(range, std::memory_order_relaxed); }
-
-  // Half of what is left: few claims, and small ones towards the end.
-  std::optional<Range> claim(uint32_t least, bool front) {
-    Range left = range_.load(std::memory_order_relaxed);
-    while (left.begin < left.end) {
-      const uint32_t size = left.end - left.begin;
-      const uint32_t taken = size / 2 < least ? size : size / 2;
-      const uint32_t cut = front ? left.begin + taken : left.end - taken;
-      const Range low{left.begin, cut}, high{cut, left.end};
-      if (range_.compare_exchange_weak(left, front ? high : low, std::memory_order_relaxed)) return front ? low : high;
-    }
-    return std::nullopt;
-  }
-
- private:
-  alignas(8) std::atomic<Range> range_;
-};
-
-// One parallel_for. Its owner waits only for threads that have entered, so a sleeping or slow worker delays nothing.
-struct alignas(64) Job {
-  static constexpr uint32_t kOwned = 1u << 31, kOpen = 1u << 30, kSeat = 1u << 15, kVisitors = kSeat - 1;
-
-  static bool has_seat(uint32_t state) { return (state & kOpen) && (state & kVisitors) < (state / kSeat & kVisitors); }
-
-  bool enter() {
-    for (uint32_t seen = state.load(); has_seat(seen);) {
-      if (state.compare_exchange_weak(seen, seen + 1)) return true;
+struct Bed {
+  // Spins until `ready`, or else sleeps once. True if it came to that.
+  template <typename Ready>
+  bool pause(const Ready& ready) {
+    Clock::time_point deadline = Clock::time_point::max();
+    for (int spins = 1; !ready(); ++spins) {
+      relax();
+      if (spins % tuning::kSpinsPerYield) continue;
+      const Clock::time_point now = Clock::now();
+      if (spins == tuning::kSpinsPerYield) {
+        deadline = now + tuning::kSpinTime;
+      } else if (now < deadline) {
+        std::this_thread::yield();
+      } else {
+        std::unique_lock lock(mutex);
+        is_taken = true;
+        if (!ready()) condition.wait(lock);
+        return true;
+      }
     }
     return false;
   }
 
-  void work() {
-    const uint32_t own = thread_index % share_count;
-    try {
-      for (uint32_t step = 0, index = own; step < share_count; ++step, index = (index + 1) % share_count) {
-        while (const auto range = shares[index].claim(least, index == own)) {
-          function(closure, int64_t{range->begin} << scale, std::min(chunks, int64_t{range->end} << scale));
-        }
-      }
-    } catch (...) {
-      if (!failed.exchange(true)) failure = std::current_exception();
-    }
-  }
-
-  // The two flags, the number of seats, and the number of visitors on them.
-  std::atomic<uint32_t> state = 0;
-  uint32_t share_count, least;
-  // A share counts in units of 2^scale chunks.
-  uint8_t scale;
-  std::atomic<bool> failed = false;
-  int64_t chunks;
-  ChunkFunction function;
-  const void* closure;
-  std::exception_ptr failure;
-  std::unique_ptr<Share[]> shares;
-};
-
-struct Task {
-  TaskFunction function;
-  void* data;
-  TaskGroup* group;
-  bool needs_owner = false;
-};
-
-struct Sleepers {
-  std::atomic<int> count = 0;
-  std::condition_variable condition;
-};
-
-class Pool {
- public:
-  Pool() : threads_(requested_threads > 0 ? requested_threads.load() : usable_cores()) {
-    for (Job& job : jobs_) job.shares = std::make_unique<Share[]>(threads_);
-  }
-
-  int threads() const { return threads_; }
-
-  void run_chunks(int64_t chunks, int64_t grain, ChunkFunction function, const void* closure) {
-    Job* job = threads_ > 1 ? take_job() : nullptr;
-    if (!job) return function(closure, 0, chunks);
-    grain = std::max<int64_t>(grain, 1);
-    job->scale = std::bit_width(static_cast<uint64_t>(chunks) >> 30);
-    const int64_t units = ((chunks - 1) >> job->scale) + 1;
-    const int64_t count = std::min<int64_t>(threads_, (chunks - 1) / grain + 1);
-    job->share_count = count;
-    job->least = std::max<int64_t>(grain >> job->scale, 1);
-    job->chunks = chunks;
-    job->function = function;
-    job->closure = closure;
-    for (int64_t i = 0; i < count; ++i) {
-      job->shares[i].assign({static_cast<uint32_t>(units * i / count), static_cast<uint32_t>(units * (i + 1) / count)});
-    }
-    job->state.store(Job::kOwned | Job::kOpen | (count - 1) * Job::kSeat, std::memory_order_release);
-    open_jobs_.fetch_or(bit(*job));
-    wake(count - 1);
-
-    job->work();
-    withdraw(*job);
-    if (job->state.fetch_and(~Job::kOpen) & Job::kVisitors) {
-      const auto left = [&] { return (job->state.load() & Job::kVisitors) == 0; };
-      idle(waiters_, left, [&] { return left(); });
-    }
-    std::exception_ptr failure;
-    if (job->failed.load(std::memory_order_relaxed)) {
-      failure = std::exchange(job->failure, nullptr);
-      job->failed = false;
-    }
-    job->state.store(0, std::memory_order_release);
-    if (failure) std::rethrow_exception(failure);
-  }
-
-  // With `needs_worker`, only if a worker is free for it: a worker inside a task may stay there for any time.
-  bool post(const Task& task, bool needs_worker) {
-    start_workers();
-    {
-      const std::lock_guard lock(task_lock_);
-      if (needs_worker && static_cast<int>(tasks_.size()) >= workers_ - busy_workers_) return false;
-      tasks_.push_back(task);
-      ++task_count_;
-    }
-    task.needs_owner ? wake_waiters() : wake(1);
+  // True if somebody may have been asleep.
+  bool ring() {
+    if (!is_taken.load() || !is_taken.exchange(false)) return false;
+    std::unique_lock{mutex}.unlock();
+    condition.notify_all();
     return true;
   }
 
-  // Serves one group until it is done, or all of them for ever.
-  void serve(TaskGroup* group, bool is_owner) {
-    const auto done = [&] { return group && group->done(); };
-    while (!done()) {
-      idle(
-          group ? waiters_ : idle_workers_, [&] { return done() || run_task(group, is_owner) || visit_job(); },
-          [&] { return done() || has_task(group, is_owner) || has_job(); });
+  std::atomic<bool> is_taken = false;
+  std::mutex mutex;
+  std::condition_variable condition;
+};
+
+// Any larger value is the address of the share that the thread is invited to. One that waits for a group takes only
+// such invitations.
+enum Mail : uintptr_t { kBusy, kIdle, kWaiting, kReserved, kErrand };
+
+struct alignas(128) Seat {
+  std::atomic<uintptr_t> mail = kBusy;
+  // It should look at the queue of tasks.
+  std::atomic<bool> is_nudged = false;
+  TaskFunction errand;
+  void* errand_data;
+  Bed bed;
+};
+
+struct Invitation {
+  Seat* seat;
+  Share* share;
+  uintptr_t previous;
+};
+
+struct Posted {
+  TaskFunction function;
+  void* data;
+  TaskGroup* group;
+  bool needs_owner;
+};
+
+// A task is posted and taken within a microsecond, and a mutex would send the loser of that race to sleep.
+struct SpinLock {
+  void lock() {
+    for (int spins = 1; held.exchange(true, std::memory_order_acquire); ++spins) {
+      spins % tuning::kSpinsPerYield ? relax() : std::this_thread::yield();
     }
   }
+  void unlock() { held.store(false, std::memory_order_release); }
+  std::atomic<bool> held = false;
+};
 
-  void wake_waiters() {
-    if (waiters_.count.load() == 0) return;
-    const std::lock_guard lock(sleep_mutex_);
-    waiters_.condition.notify_all();
+void run_traced(int64_t chunks, int64_t grains, ChunkFunction function, const void* closure) {
+  const int64_t size = (chunks - 1) / std::min<int64_t>(grains, tuning::kMostShares) + 1;
+  mark(Mark::kFork, tuning::kMostShares);
+  for (int64_t begin = 0; begin < chunks; begin += size) {
+    function(closure, begin, std::min(begin + size, chunks));
+    mark(Mark::kPiece);
   }
+  mark(Mark::kJoin);
+}
 
- private:
-  // A task is posted and taken within a microsecond, and a mutex would send the loser of that race to sleep.
-  struct SpinLock {
-    void lock() {
-      for (int spins = 1; held.exchange(true, std::memory_order_acquire); ++spins) {
-        spins % tuning::kSpinsPerYield ? relax() : std::this_thread::yield();
-      }
-    }
-    void unlock() { held.store(false, std::memory_order_release); }
-    std::atomic<bool> held = false;
-  };
+class Pool {
+ public:
+  Pool()
+      : threads_(requested_threads > 0 ? requested_threads.load() : usable_cores()),
+        seats_(own_cores ? threads_ : std::min(threads_, allowed_cores())),
+        crowding_(seats_.size()) {}
 
-  uint32_t bit(const Job& job) const { return 1u << (&job - jobs_.data()); }
+  int threads() const { return threads_; }
+  bool has_workers() const { return seats_.size() > 1; }
 
-  void start_workers() {
-    if (started_.load(std::memory_order_relaxed) || started_.exchange(true)) return;
-    const auto main = [](void* data) {
-      Pool& pool = *static_cast<Pool*>(data);
-      const FloatMode mode(FloatMode::kFlush);
-      thread_index = ++pool.last_index_;
-      pool.serve(nullptr, false);
-    };
-    // A worker counts from here, since it is sure to come for what is posted before it runs.
-    for (int i = 1; i < threads_; ++i) workers_ += start_thread("keel-worker", main, this);
-  }
-
-  Job* take_job() {
+  void run_chunks(int64_t chunks, int64_t grain, ChunkFunction function, const void* closure) {
+    grain = std::max<int64_t>(grain, 1);
+    const int64_t grains = (chunks - 1) / grain + 1;
+    if (trace) return run_traced(chunks, grains, function, closure);
     start_workers();
-    for (size_t i = 0; i < jobs_.size(); ++i) {
-      Job& job = jobs_[(thread_index + i) % jobs_.size()];
-      if (uint32_t unused = 0; job.state.compare_exchange_strong(unused, Job::kOwned)) return &job;
+    // A long job goes piece by piece even so, since a thread may become free for it.
+    if (!has_workers() || (grains <= tuning::kShortJobGrains && !is_anyone_free())) {
+      return function(closure, 0, chunks);
     }
-    return nullptr;
+    Job job(chunks, grain, std::min<int64_t>({std::ssize(seats_), grains, tuning::kMostShares}), function, closure);
+    Guests guests;
+    guests.taken[thread_index % job.count()] = true;
+    invite(job, guests);
+    job.work(job.share(thread_index % job.count()), job.count(), [&] { invite(job, guests); });
+    for (const Invitation& invitation : std::span(guests.list, guests.count)) dismiss(invitation);
+    if (guests.count) observe();
+    job.rethrow();
   }
 
-  void withdraw(const Job& job) {
-    if (open_jobs_.load() & bit(job)) open_jobs_.fetch_and(~bit(job));
-  }
-
-  bool has_job() const {
-    for (uint32_t open = open_jobs_.load(); open; open &= open - 1) {
-      if (Job::has_seat(jobs_[std::countr_zero(open)].state.load())) return true;
+  void post(const Posted& task, bool is_long) {
+    start_workers();
+    {
+      const std::lock_guard lock(task_lock_);
+      tasks_.push_back(task);
+      ++(task.needs_owner ? owners_tasks_ : common_tasks_);
     }
-    return false;
+    wake_waiters();
+    if (task.needs_owner) return;
+    // Nobody spins while a long task waits for a core, so crowding does it no harm.
+    for (Seat& seat : std::span(seats_).first(is_long ? seats_.size() : crowding_.width())) {
+      if (seat.mail.load() != kIdle || seat.is_nudged.exchange(true)) continue;
+      seat.bed.ring();
+      return;
+    }
   }
 
-  bool visit_job() {
-    for (uint32_t open = open_jobs_.load(); open; open &= open - 1) {
-      Job& job = jobs_[std::countr_zero(open)];
-      if (!job.enter()) continue;
-      job.work();
-      withdraw(job);
-      job.state.fetch_sub(1);
-      wake_waiters();
+  bool send_errand(TaskFunction function, void* data) {
+    start_workers();
+    for (Seat& seat : std::span(seats_).first(crowding_.width())) {
+      uintptr_t idle = kIdle;
+      if (seat.mail.load() != kIdle || !seat.mail.compare_exchange_strong(idle, kReserved)) continue;
+      seat.errand = function;
+      seat.errand_data = data;
+      seat.mail = kErrand;
+      seat.bed.ring();
       return true;
     }
     return false;
   }
 
-  std::deque<Task>::iterator find_task(TaskGroup* group, bool is_owner) {
-    return std::ranges::find_if(
-        tasks_, [&](const Task& task) { return (!group || task.group == group) && (is_owner || !task.needs_owner); });
+  void serve(TaskGroup& group, bool is_owner) {
+    const auto ready = [&] { return group.done() || has_task(&group, is_owner); };
+    while (!group.done()) {
+      if (run_task(&group, is_owner)) continue;
+      if (thread_index == 0 && is_first_seat_taken_.exchange(true)) {
+        waiters_.pause(ready);
+        continue;
+      }
+      seats_[thread_index].mail = kWaiting;
+      idle(seats_[thread_index], kWaiting, ready);
+      if (thread_index == 0) is_first_seat_taken_ = false;
+    }
   }
 
+  void wake_waiters() { waiters_.ring(); }
+
+ private:
+  struct Guests {
+    int count = 0;
+    std::bitset<tuning::kMostShares> taken;
+    Invitation list[tuning::kMostShares];
+  };
+
+  static bool is_free(uintptr_t mail) { return mail == kIdle || mail == kWaiting; }
+
+  bool is_anyone_free() {
+    const auto seats = std::span(seats_).first(crowding_.width());
+    return seats.size() > 1 && std::ranges::any_of(seats, [](Seat& seat) { return is_free(seat.mail.load()); });
+  }
+
+  void observe() {
+    if (!own_cores.load(std::memory_order_relaxed)) crowding_.observe();
+  }
+
+  void start_workers() {
+    if (started_.load(std::memory_order_relaxed) || started_.exchange(true)) return;
+    const auto main = [](void* seat) { per_process<Pool>().work(*static_cast<Seat*>(seat)); };
+    for (Seat& seat : std::span(seats_).subspan(1)) {
+      // It is sure to read its mail, so it can be invited before it runs.
+      if (start_thread("keel-worker", main, &seat)) seat.mail = kIdle;
+      seat.is_nudged = true;
+      seat.bed.ring();
+    }
+  }
+
+  [[noreturn]] void work(Seat& seat) {
+    const FloatMode mode(FloatMode::kFlush);
+    thread_index = &seat - seats_.data();
+    const auto is_nudged = [&] { return seat.is_nudged.load(); };
+    while (!is_nudged()) seat.bed.pause(is_nudged);
+    for (;; open(seat, kIdle)) {
+      idle(seat, kIdle, is_nudged);
+      seat.is_nudged = false;
+      while (run_task(nullptr, false)) continue;
+    }
+  }
+
+  // Whoever posts a task after this sees the open seat, and one that was posted before is seen here.
+  void open(Seat& seat, Mail vacant) {
+    seat.mail = vacant;
+    if (vacant == kIdle && common_tasks_.load()) seat.is_nudged = true;
+  }
+
+  // Answers the mail of an open seat until `ready`, and then closes it.
+  template <typename Ready>
+  void idle(Seat& seat, Mail vacant, const Ready& ready) {
+    for (;;) {
+      if ((vacant == kIdle ? seat.bed : waiters_).pause([&] { return seat.mail.load() != vacant || ready(); })) {
+        seat.bed.is_taken = false;
+        if (vacant == kIdle) wake_invited();
+      }
+      uintptr_t mail = seat.mail.load();
+      if (mail == kReserved || (mail == vacant && !ready())) continue;
+      if (!seat.mail.compare_exchange_strong(mail, kBusy)) continue;
+      if (mail == vacant) return;
+      if (mail == kErrand) {
+        seat.errand(seat.errand_data);
+        open(seat, vacant);
+        continue;
+      }
+      Share& share = *reinterpret_cast<Share*>(mail);
+      share.job->work(share, tuning::kThiefPatience, [] {});
+      // First, so that the owner's next job finds it free.
+      open(seat, vacant);
+      std::atomic_ref(share.has_left) = true;
+      wake_waiters();
+      observe();
+    }
+  }
+
+  // Where it can, a seat gets the same share of every job.
+  void invite(Job& job, Guests& guests) {
+    const int before = guests.count, count = job.count();
+    if (before + 1 == count) return;
+    const int width = crowding_.width(), first = thread_index / count * count, most = std::min(count, width) - 1;
+    for (int step = 0; step <= most; ++step) __builtin_prefetch(&seats_[(first + step) % width], 1);
+    bool has_sleepers = false;
+    for (int step = 0; step < width && guests.count < most; ++step) {
+      const int position = (first + step) % width;
+      Seat& seat = seats_[position];
+      uintptr_t mail = seat.mail.load();
+      if (!is_free(mail)) continue;
+      int index = position % count;
+      while (guests.taken[index]) index = (index + 1) % count;
+      if (!seat.mail.compare_exchange_strong(mail, reinterpret_cast<uintptr_t>(&job.share(index)))) continue;
+      guests.taken[index] = true;
+      guests.list[guests.count++] = {&seat, &job.share(index), mail};
+      has_sleepers |= seat.bed.is_taken.load();
+      if (mail == kWaiting) wake_waiters();
+    }
+    if (has_sleepers) wake_invited();
+  }
+
+  // A system call for each would hold the owner up, so every thread that wakes passes it on to two more.
+  void wake_invited() {
+    int woken = 0;
+    for (Seat& seat : seats_) {
+      if (seat.mail.load() > kErrand && seat.bed.ring() && ++woken == 2) return;
+    }
+  }
+
+  void dismiss(const Invitation& invitation) {
+    const auto has_left = [&] { return std::atomic_ref(invitation.share->has_left).load(); };
+    Seat& seat = *invitation.seat;
+    uintptr_t unread = reinterpret_cast<uintptr_t>(invitation.share);
+    if (seat.mail.load() == unread && seat.mail.compare_exchange_strong(unread, invitation.previous)) {
+      // A task that was posted meanwhile has passed this seat by.
+      if (invitation.previous == kIdle && common_tasks_.load() && !seat.is_nudged.exchange(true)) seat.bed.ring();
+      return;
+    }
+    while (!has_left()) waiters_.pause(has_left);
+  }
+
+  std::deque<Posted>::iterator find_task(TaskGroup* group, bool is_owner) {
+    return std::ranges::find_if(tasks_, [&](const Posted& task) {
+      return task.needs_owner ? is_owner && task.group == group : !group || task.group->is_within(group);
+    });
+  }
+
+  bool may_have_task(bool is_owner) const { return common_tasks_.load() || (is_owner && owners_tasks_.load()); }
+
   bool has_task(TaskGroup* group, bool is_owner) {
-    if (task_count_.load() == 0) return false;
+    if (!may_have_task(is_owner)) return false;
     const std::lock_guard lock(task_lock_);
     return find_task(group, is_owner) != tasks_.end();
   }
 
   bool run_task(TaskGroup* group, bool is_owner) {
-    if (task_count_.load() == 0) return false;
+    if (!may_have_task(is_owner)) return false;
     std::unique_lock lock(task_lock_);
     const auto found = find_task(group, is_owner);
     if (found == tasks_.end()) return false;
-    const Task task = *found;
+    const Posted task = *found;
     tasks_.erase(found);
-    --task_count_;
-    if (!group) ++busy_workers_;
+    --(task.needs_owner ? owners_tasks_ : common_tasks_);
     lock.unlock();
     task.function(task.data);
-    if (!group) --busy_workers_;
-    if (task.group) task.group->release();
+    task.group->release();
     return true;
   }
 
-  // Returns once `attempt` has succeeded. `worth_attempting` is its twin without effects.
-  template <typename Attempt, typename Check>
-  void idle(Sleepers& sleepers, const Attempt& attempt, const Check& worth_attempting) {
-    constexpr Clock::time_point kUnset;
-    Clock::time_point deadline = kUnset;
-    for (int spins = 1; !attempt(); ++spins) {
-      relax();
-      if (spins % tuning::kSpinsPerYield) continue;
-      if (deadline == kUnset) {
-        deadline = Clock::now() + tuning::kSpinTime;
-      } else if (Clock::now() < deadline) {
-        std::this_thread::yield();
-      } else {
-        std::unique_lock lock(sleep_mutex_);
-        ++sleepers.count;
-        if (!worth_attempting()) sleepers.condition.wait(lock);
-        --sleepers.count;
-        deadline = kUnset;
-        spins = 0;
-      }
-    }
-  }
-
-  void wake(int wanted) {
-    wake_waiters();
-    const int asleep = idle_workers_.count.load();
-    if (asleep == 0) return;
-    const int missing = wanted - (workers_ - busy_workers_ - asleep);
-    // Those that are awake may be inside another job, so one more is woken in any case.
-    const std::lock_guard lock(sleep_mutex_);
-    if (missing >= asleep) return idle_workers_.condition.notify_all();
-    for (int i = 0; i < std::max(missing, 1); ++i) idle_workers_.condition.notify_one();
-  }
-
   const int threads_;
+  std::vector<Seat> seats_;
   std::atomic<bool> started_ = false;
-  std::atomic<int> workers_ = 0, last_index_ = 0;
-  std::array<Job, 32> jobs_;
+  Crowding crowding_;
 
-  // All that an idle thread polls is in this cache line.
-  alignas(64) std::atomic<uint32_t> open_jobs_ = 0;
-  std::atomic<int> task_count_ = 0;
+  // Kernels only read these two lines.
+  alignas(64) std::atomic<int> common_tasks_ = 0;
+  std::atomic<int> owners_tasks_ = 0;
+  alignas(64) Bed waiters_;
 
   alignas(64) SpinLock task_lock_;
-  std::atomic<int> busy_workers_ = 0;
-  std::deque<Task> tasks_;
-
-  alignas(64) std::mutex sleep_mutex_;
-  Sleepers idle_workers_, waiters_;
+  std::atomic<bool> is_first_seat_taken_ = false;
+  std::deque<Posted> tasks_;
 };
 
 }  // namespace
 
 int thread_count() { return per_process<Pool>().threads(); }
 
-void set_thread_count(int count) { requested_threads = count; }
+bool has_workers() { return per_process<Pool>().has_workers(); }
+
+void set_thread_count(int count, bool has_own_cores) {
+  requested_threads = count;
+  own_cores = has_own_cores;
+}
 
 void run_chunks(int64_t chunks, int64_t grain, ChunkFunction function, const void* closure) {
   per_process<Pool>().run_chunks(chunks, grain, function, closure);
@@ -320,7 +362,7 @@ void run_chunks(int64_t chunks, int64_t grain, ChunkFunction function, const voi
 
 void TaskGroup::post(TaskFunction function, void* data, bool needs_owner) {
   hold();
-  per_process<Pool>().post({function, data, this, needs_owner}, false);
+  per_process<Pool>().post({function, data, this, needs_owner}, parent_ != nullptr);
 }
 
 void TaskGroup::release() {
@@ -328,12 +370,12 @@ void TaskGroup::release() {
   if (pending_.fetch_sub(1) == 1) per_process<Pool>().wake_waiters();
 }
 
-void TaskGroup::help() { per_process<Pool>().serve(this, true); }
+void TaskGroup::help() { per_process<Pool>().serve(*this, true); }
 
-void TaskGroup::assist() { per_process<Pool>().serve(this, false); }
+void TaskGroup::assist() { per_process<Pool>().serve(*this, false); }
 
 void run_soon(TaskFunction function, void* data) {
-  if (!per_process<Pool>().post({function, data, nullptr}, true)) function(data);
+  if (!per_process<Pool>().send_errand(function, data)) function(data);
 }
 
 }  // namespace keel

@@ -6,10 +6,13 @@
 
 namespace keel {
 
-// How many threads compute at once, the calling one included.
+// For how many threads work is planned, the calling one included. No more compute at once than there are cores.
 int thread_count();
-// Overrides the number of usable cores. It has no effect once the pool has started.
-void set_thread_count(int count);
+// Whether any thread but the calling one computes.
+bool has_workers();
+// Overrides the number of usable cores. It has no effect once the pool has started. Tests may also claim to have a
+// core for each thread, which no other process ever wants.
+void set_thread_count(int count, bool has_own_cores = false);
 
 using ChunkFunction = void (*)(const void* closure, int64_t begin, int64_t end);
 void run_chunks(int64_t chunks, int64_t grain, ChunkFunction function, const void* closure);
@@ -32,6 +35,10 @@ using TaskFunction = void (*)(void* data);
 // Tasks that one thread waits for. That thread runs them too, so they finish even if no worker is ever free.
 class TaskGroup {
  public:
+  TaskGroup() = default;
+  // For long tasks that are part of another group's work. Whoever waits for that group runs them too.
+  explicit TaskGroup(const TaskGroup* parent) : parent_(parent) {}
+
   // Only the group's owner, one of its tasks or the keeper of a hold may post or hold.
   void post(TaskFunction function, void* data, bool needs_owner = false);
   // Keeps `wait` from returning until the matching `release`.
@@ -43,14 +50,16 @@ class TaskGroup {
   // Another thread runs the tasks too, but for those that need the owner, until none is left.
   void assist();
   bool done() const { return pending_.load() == 0; }
+  bool is_within(const TaskGroup* other) const { return this == other || (parent_ && parent_->is_within(other)); }
 
  private:
   void help();
 
+  const TaskGroup* const parent_ = nullptr;
   std::atomic<int> pending_ = 0;
 };
 
-// Runs the task on a worker if one is sure to get to it, and otherwise at once. The caller may block until it is done.
+// Runs the task on a worker if one is idle, and otherwise at once. The caller may block until it is done.
 void run_soon(TaskFunction function, void* data);
 
 }  // namespace keel

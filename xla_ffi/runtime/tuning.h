@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <cstddef>
+#include <cstdint>
 
 namespace keel::tuning {
 
@@ -12,6 +13,21 @@ using namespace std::chrono_literals;
 inline constexpr auto kSpinTime = 400us;
 // A spinning thread yields this often, in case the thread that it waits for shares its core.
 inline constexpr int kSpinsPerYield = 128;
+
+// job.h. The most threads that share one kernel.
+inline constexpr int kMostShares = 256;
+// A claim takes this part of what is left of a share, so that a core of a third of the speed is not the last to end.
+inline constexpr uint32_t kClaimDivisor = 3;
+// A guest leaves after finding this many shares in a row empty. If all looked at all, that would grow with the square.
+inline constexpr int kThiefPatience = 8;
+// A job of up to this many grains is over before it would pay to look again for a thread that has become free.
+inline constexpr int64_t kShortJobGrains = 256;
+
+// crowding.h. A thread that has waited for a core during this part of a window, a few time slices, shares its core.
+inline constexpr auto kCrowdingWindow = 8ms;
+inline constexpr double kCrowdedShare = 0.3;
+// Trying more threads in vain costs about a window, which should be a few percent.
+inline constexpr auto kLongestHold = 256ms;
 
 // pacer.h. A kernel that takes longer than this is always worth sharing.
 inline constexpr double kSmallKernelSeconds = 50e-6;

@@ -231,7 +231,7 @@ void denormals_are_flushed_only_inside_a_launch() {
 
 int main() {
   using namespace keel;
-  set_thread_count(3);
+  set_thread_count(3, true);
   random_streams_give_the_serial_result();
   concurrent_launches_share_nothing();
   loops_and_branches_follow_their_operands();

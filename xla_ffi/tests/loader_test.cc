@@ -24,8 +24,8 @@ void touch_everything(const Call& call) {
 
 Imports imports() {
   Imports all{{reinterpret_cast<uintptr_t>(idle_kernel)}, {{as_handler<touch_everything>}}};
-  for (const char* name :
-       {"keel_all_reduce", "keel_reduce_scatter", "keel_all_gather", "keel_all_to_all", "keel_permute"}) {
+  for (const char* name : {"keel_all_reduce", "keel_reduce_scatter", "keel_all_gather", "keel_all_to_all",
+                           "keel_permute", "keel_gather_blocks"}) {
     all.handlers.push_back({find_handler(name)});
   }
   return all;
@@ -37,12 +37,14 @@ std::string sample() {
                                    array_attribute("sources", {1, -1})};
   const Words touch = call({2}, 0, {row}, {cell(3), half}, pair);
   const Words other_row = {3, 0, 0, XLA_FFI_DataType_F32, 1, 8};
-  return encode({launch({}, {cell(0)}, {cell(kCells)}, 3, {7}), copy({1, {0}}, 1, 2),
-                 loop({0, {1}}, 0, {copy({}, 1, 0)}, {touch}), repeat({}, 2, {touch, copy({3, {0}}, 4, 5)}),
-                 branch({}, 6, {sequence({touch}), sequence({})}), call({}, 1, {row}, {row}, pair),
-                 call({}, 2, {row}, {half}, pair), call({}, 3, {half}, {row}, pair),
-                 call({}, 4, {row}, {other_row}, pair), call({}, 5, {row}, {other_row}, pair)},
-                imports());
+  return encode(
+      {launch({}, {cell(0)}, {cell(kCells)}, 3, {7}), copy({1, {0}}, 1, 2),
+       loop({0, {1}}, 0, {copy({}, 1, 0)}, {touch}), repeat({}, 2, {touch, copy({3, {0}}, 4, 5)}),
+       branch({}, 6, {sequence({touch}), sequence({})}), call({}, 1, {row}, {row}, pair),
+       call({}, 2, {row}, {half}, pair), call({}, 3, {half}, {row}, pair), call({}, 4, {row}, {other_row}, pair),
+       call({}, 5, {row}, {other_row}, pair), parallel({}, 5, 3, false, {call({}, 0, {cell(9)}, {own_cell(1)})}),
+       parallel({}, 2, 2, true, {call({}, 6, {own_cell(1)}, {{4, 0, 16, XLA_FFI_DataType_U64, 1, 2}})})},
+      imports());
 }
 
 std::string mutated(std::string bytes, std::mt19937_64& random) {
@@ -98,6 +100,9 @@ void known_faults_are_named() {
   CHECK(says(refusal({call({}, 0, {{1, 0, 8 * kCells - 4, XLA_FFI_DataType_U64, 0}}, {})}), "past its buffer"));
   CHECK(says(refusal({call({}, 99, {}, {})}), "handler is unknown"));
   CHECK(says(refusal({branch({}, 0, {})}), "no branch"));
+  CHECK(says(refusal({parallel({}, 2, 2, false, {copy({}, 0, 1)})}), "read-only"));
+  CHECK(says(refusal({parallel({}, 3, 2, true, {})}), "an arena each"));
+  CHECK(says(refusal({call({}, 6, {cell(0)}, {cell(1)})}), "can meet"));
   std::vector<Words> nested;
   for (int depth = 0; depth < 1000; ++depth) nested = {repeat({}, 1, nested)};
   CHECK(says(refusal(nested), "nests"));

@@ -7,10 +7,10 @@
 
 namespace {
 
-using keel::Block;
+using keel::PlannedBlock;
 
-std::vector<Block> random_blocks(std::minstd_rand& random, size_t count, int longest) {
-  std::vector<Block> blocks;
+std::vector<PlannedBlock> random_blocks(std::minstd_rand& random, size_t count, int longest) {
+  std::vector<PlannedBlock> blocks;
   while (blocks.size() < count) {
     const int64_t lower = int64_t(random() % 40) - 10;
     blocks.push_back({lower, lower + int64_t(random() % longest), int64_t(random() % 9) << random() % 4});
@@ -18,13 +18,15 @@ std::vector<Block> random_blocks(std::minstd_rand& random, size_t count, int lon
   return blocks;
 }
 
-bool is_valid(const std::vector<Block>& blocks, const std::vector<Block>& vacancies, const keel::Placement& placement) {
+bool is_valid(const std::vector<PlannedBlock>& blocks, const std::vector<PlannedBlock>& vacancies,
+              const keel::Placement& placement) {
   for (size_t i = 0; i < blocks.size(); ++i) {
-    const Block& block = blocks[i];
+    const PlannedBlock& block = blocks[i];
     if (block.size == 0 || block.lower == block.upper) continue;
     const int home = placement.homes[i];
     const int64_t begin = placement.offsets[i], end = begin + block.size;
-    const Block room = home < 0 ? Block{block.lower, block.upper, placement.arena_bytes} : vacancies[home];
+    const PlannedBlock room =
+        home < 0 ? PlannedBlock{block.lower, block.upper, placement.arena_bytes} : vacancies[home];
     if (begin < 0 || end > room.size || block.lower < room.lower || block.upper > room.upper) return false;
     for (size_t j = 0; j < i; ++j) {
       const bool meet = std::max(block.lower, blocks[j].lower) < std::min(block.upper, blocks[j].upper);

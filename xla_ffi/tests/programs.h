@@ -71,6 +71,17 @@ inline Words branch(Place place, int64_t index, std::vector<Words> lists) {
   return place.header(5) + cell(index, XLA_FFI_DataType_S32) + sequence(lists);
 }
 
+// A cell of the arena of a region's worker.
+inline Words own_cell(int64_t index, int64_t dtype = XLA_FFI_DataType_U64) { return {4, 0, index * 8, dtype, 0}; }
+
+// Each worker has four cells. The first gets the block's number, and the second goes to that cell of the result.
+inline Words parallel(Place place, int64_t count, int64_t workers, bool is_lockstep, std::vector<Words> body) {
+  const Words arenas = {3, 0, 0, XLA_FFI_DataType_U64, 2, workers, 4},
+              whole = {1, 0, 0, XLA_FFI_DataType_U64, 1, count};
+  return place.header(7) + Words{count, 1, is_lockstep} + arenas + sequence({whole}) +
+         own_cell(0, XLA_FFI_DataType_S32) + own_cell(1) + Words{1} + sequence(body);
+}
+
 inline std::string encode(const std::vector<Words>& tasks, const Imports& imports) {
   const Words words = Words{8 * kCells, 0, std::ssize(imports.kernels), std::ssize(imports.handlers), 0} +
                       sequence({{XLA_FFI_DataType_U64, 1, kCells, 0}}) + Words{0} + sequence(tasks);

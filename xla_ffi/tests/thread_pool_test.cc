@@ -73,7 +73,7 @@ void a_task_may_block_on_work_that_it_schedules() {
 
 int main() {
   using namespace keel;
-  set_thread_count(4);
+  set_thread_count(12, true);
   every_chunk_runs_once_from_many_callers();
   loops_nest();
   chunks_may_number_more_than_four_billion();

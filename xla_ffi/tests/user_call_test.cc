@@ -70,7 +70,7 @@ void more_devices_than_threads_meet_in_a_handler() {
 
 int main() {
   using namespace keel;
-  set_thread_count(3);
+  set_thread_count(3, true);
   a_handlers_tasks_run_at_once_and_end_its_call();
   a_failed_call_outlasts_its_tasks();
   more_devices_than_threads_meet_in_a_handler();

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 
 from jax_keel.ir import ops
 from jax_keel.ir.axes import Shape
@@ -15,6 +15,8 @@ SMALL = 64
 MIN_BATCH = 4
 
 Axes = dict[Value, int]
+# Carries the axis of one of an op's values over to the others, and lists those that have one. None if members mix.
+Crossing = Callable[[Op, Value, Axes], list[Value] | None]
 
 
 class Batch:
@@ -47,12 +49,12 @@ def follow(op: Op, axes: Axes) -> Axes | None:
     """The axes of `op`'s values, in its regions too, given those that are known. None if members would mix."""
     found = {x: axes[x] for x in (*op.operands, *op.results) if x in axes}
     if isinstance(op, ops.Control):
-        return found if _flood(op, found) else None
-    return found if not found or _cross(op, next(iter(found)), found) else None
+        return found if flood(op, found, cross_op, _lane_exits(op)) else None
+    return found if not found or cross_op(op, next(iter(found)), found) else None
 
 
-def _cross(op: Op, value: Value, found: dict[Value, int]) -> list[Value] | None:
-    """Carries the axis of one of an op's values over to the others, and lists those that have one."""
+def cross_op(op: Op, value: Value, found: Axes) -> list[Value] | None:
+    """The `Crossing` that the op's axis map gives."""
     values = [*op.operands, *op.results]
     if isinstance(op, ops.Map):
         own = found[value]
@@ -80,20 +82,26 @@ def _passed(op: Op) -> Iterator[Sequence[Value]]:
         yield from zip(op.operands, regions[1].results, op.results, strict=False)
 
 
-def _flood(control: Op, found: dict[Value, int]) -> bool:
+def _lane_exits(control: Op) -> set[Op]:
+    """Each block of lanes may ask for itself whether any of them goes on."""
+    loops = (op for body in Graph([], [control]).bodies() for op in body.ops if isinstance(op, ops.While))
+    tests = (op.condition.results[0].producer for op in loops if op.is_lane_wise)
+    return {op for op in tests if isinstance(op, ops.Reduce)}
+
+
+def flood(control: Op, found: Axes, cross: Crossing, exempt: Container[Op] = ()) -> bool:
+    """Spreads the axes in `found` to all values of some control flow that they reach. False if members would mix."""
     same: dict[Value, list[Value]] = {}
     touching: dict[Value, list[Op]] = {}
-    # Each block of lanes may ask for itself whether any of them goes on.
-    exits: set[Op] = set()
     for body in Graph([], [control]).bodies():
         for op in body.ops:
-            if isinstance(op, ops.While) and op.is_lane_wise:
-                exits.update(x.producer for x in op.condition.results if isinstance(x.producer, ops.Reduce))
+            if isinstance(op, ops.Parallel):
+                return False
             passes_on = isinstance(op, (ops.Control, ops.Barrier))
             for values in _passed(op) if passes_on else ():
                 for value in values if values[0].shape else ():
                     same.setdefault(value, []).extend(values)
-            for value in () if passes_on or op in exits else op.operands + op.results:
+            for value in () if passes_on or op in exempt else op.operands + op.results:
                 if value.shape:
                     touching.setdefault(value, []).append(op)
     pending, seen = list(found), set(found)
@@ -104,7 +112,7 @@ def _flood(control: Op, found: dict[Value, int]) -> bool:
             return False
         for op in touching.get(value, ()):
             if value not in crossings.get(op, ()):
-                if (crossed := _cross(op, value, found)) is None:
+                if (crossed := cross(op, value, found)) is None:
                     return False
                 crossings[op] = crossed
                 reached += crossed

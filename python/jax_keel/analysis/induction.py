@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from jax_keel.analysis.ranges import limits
 from jax_keel.ir import ops
-from jax_keel.ir.graph import Graph, Value
+from jax_keel.ir.graph import Graph, Uses, Value
 
 
 def step_of(body: Graph, position: int) -> int | None:
@@ -27,6 +27,24 @@ def progression(loop: ops.While, index: Value) -> tuple[int, int] | None:
         return None
     (first, step), (low, high) = found, limits(index.dtype)
     return found if low <= first <= high and low <= first + step * ((loop.trip_count or 1) - 1) <= high else None
+
+
+def overwritten_axis(loop: ops.While, slot: int, users: Uses) -> tuple[int, bool] | None:
+    """For a carry that nothing reads, and that the trips overwrite window after window: the axis, and whether they
+    start at its end. `users` are the body's.
+    """
+    body = loop.body
+    carry, update = body.parameters[slot], body.results[slot].producer
+    if not isinstance(update, ops.DynamicUpdateSlice) or users[carry] != [update] or update.operand is not carry:
+        return None
+    partial = [axis for axis, extent in enumerate(update.operands[1].shape) if extent != carry.shape[axis]]
+    if users[update.result] or carry in body.results or body.results.count(update.result) > 1 or len(partial) != 1:
+        return None
+    (axis,) = partial
+    height, extent = update.operands[1].shape[axis], carry.shape[axis]
+    rows = progression(loop, update.operands[2 + axis])
+    is_covered = height * (loop.trip_count or 0) == extent and rows in ((0, height), (extent - height, -height))
+    return (axis, rows != (0, height)) if is_covered else None
 
 
 def _linear_form(loop: ops.While, index: Value, depth: int) -> tuple[int, int] | None:

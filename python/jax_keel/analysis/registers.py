@@ -100,7 +100,7 @@ class Survey:
 
     def _control(self, op: Op, homes: list[int | None]) -> Weight | None:
         count = len(op.results)
-        if op.has_effect:
+        if op.has_effect or isinstance(op, ops.Parallel):
             return None
         if isinstance(op, ops.While):
             carried = [slot < count for slot in range(len(homes))]

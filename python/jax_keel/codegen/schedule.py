@@ -73,5 +73,6 @@ def _runs(graph: Graph, unknown_trips: float) -> dict[ops.Fusion, float]:
             elif isinstance(op, ops.Control):
                 # A sunk step counts once, so that it gets the kernels, and the bits, that it would get by itself.
                 trips = op.trips_or(unknown_trips) if isinstance(op, ops.While) and not op.atomic else 1
+                trips = op.count if isinstance(op, ops.Parallel) else trips
                 pending += [(region, min(count * trips, 1e15)) for region in op.regions]
     return runs

@@ -135,6 +135,7 @@ def _steps(steps: list[Step], loops: Loops) -> Iterator[tuple[Step, Loops, list[
     for step in steps:
         yield step, loops, [steps[position] for position in step.waits]
         own = (step.op.trip_count,) if isinstance(step.op, ops.While) else ()
+        own = (step.op.count,) if isinstance(step.op, ops.Parallel) else own
         for region in step.regions:
             yield from _steps(region, loops + own)
 

@@ -51,6 +51,7 @@ from jax_keel.passes.layout.ports import store_ports
 from jax_keel.passes.loops.checkpoints import checkpoint_scans, has_scans_to_checkpoint
 from jax_keel.passes.loops.hoisting import hoist_kernels
 from jax_keel.passes.loops.outputs import blank_scan_outputs
+from jax_keel.passes.loops.parallel import parallelise
 from jax_keel.passes.loops.products import defer_loop_dots
 from jax_keel.passes.loops.slabs import slabs
 from jax_keel.passes.loops.sunk import mark_sunk_loops
@@ -207,6 +208,7 @@ STAGES: list[ModuleStage | Stage] = [
     Stage("loop_dots", NATIVE, NATIVE, lambda graph, s: defer_loop_dots(graph, s.target)),
     Stage("attention", NATIVE, NATIVE, lambda graph, s: graph if is_small(graph) else fuse_attention(graph)),
     Stage("slabs", NATIVE, NATIVE, lambda graph, s: slabs(graph)),
+    Stage("parallel", NATIVE, NATIVE, lambda graph, s: parallelise(graph)),
     Stage("multiply_adds", NATIVE, ROUNDED, lambda graph, s: join_multiply_adds(graph, s.target)),
     Stage("sparse_updates", ROUNDED, ROUNDED, lambda graph, s: update_sparsely(graph)),
     Stage("scan_outputs", ROUNDED, ROUNDED, lambda graph, s: blank_scan_outputs(graph)),

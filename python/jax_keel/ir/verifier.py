@@ -42,7 +42,7 @@ _LIFETIMES: list[tuple[Any, Level, Level]] = [
     (ops.FUSABLE, READ, SELECTED),
     (ops.Fusion, NATIVE, ORDERED),
     (ops.Alias, SELECTED, ORDERED),
-    ((ops.Callback, ops.Fallback), NATIVE, ORDERED),
+    ((ops.Callback, ops.Fallback, ops.Parallel), NATIVE, ORDERED),
     ((ops.Constant, ops.While, ops.Case, ops.Barrier, ops.CustomCall, ops.Probe), READ, ORDERED),
 ]
 _IN_LOOP_NESTS = (*ops.FUSABLE, ops.Constant)

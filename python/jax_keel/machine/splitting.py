@@ -39,6 +39,9 @@ FREE_CHUNKS, COSTLY_CHUNKS, STRIP_CHUNKS = 256, 16, 8
 # Less work than two forks stays on the calling thread, since the other core's cache starts cold. A worker claims at
 # least one fork's worth at once, so that claiming stays a small part of it.
 PARALLEL_CYCLES, GRAIN_CYCLES = 2 * costs.FORK_CYCLES, costs.FORK_CYCLES
+# The arenas of a parallel region's further workers may take this much for each thread. Larger blocks are meant to
+# bound the memory, and their kernels fill the cores by themselves.
+WORKER_BYTES = 4 << 20
 
 
 def is_parallel(seconds: float) -> bool:
@@ -48,6 +51,11 @@ def is_parallel(seconds: float) -> bool:
 def grain(chunks: int, seconds: float) -> int:
     """How many chunks a worker claims at once."""
     return max(math.ceil(chunks * costs.seconds(GRAIN_CYCLES) / seconds), 1) if is_parallel(seconds) else chunks
+
+
+def workers(blocks: int, seconds: float, arena_bytes: int, threads: int) -> int:
+    """How many blocks of a parallel region run at once."""
+    return min(threads, -(-blocks // grain(blocks, seconds)), 1 + threads * WORKER_BYTES // arena_bytes)
 
 
 def round_up(number: int, multiple: int) -> int:

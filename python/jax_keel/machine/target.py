@@ -1,6 +1,8 @@
 """What Keel knows of each CPU, and which of them this machine is."""
 
+import ctypes
 import functools
+import os
 import platform
 from dataclasses import dataclass, replace
 
@@ -51,12 +53,20 @@ TARGETS = {target.name: target for target in (AVX512_BF16, AVX512_VNNI, AVX512, 
 ALIGNMENT = 64
 
 
+def _has_arm_dot_product() -> bool:
+    """LLVM does not always look for it. Linux says so in a bit of AT_HWCAP."""
+    at_hwcap, asimddp = 16, 1 << 20
+    return os.uname().machine == "aarch64" and bool(ctypes.CDLL(None).getauxval(at_hwcap) & asimddp)
+
+
 def _host_supports(target: Target) -> bool:
     import llvmlite.binding as llvm
 
     machine = {"amd64": "x86_64", "arm64": "aarch64"}.get(platform.machine().lower(), platform.machine())
     # LLVM may know nothing of an Arm host, as on macOS. Then only what the ABI requires is taken to be there.
-    found = llvm.get_host_cpu_features()
+    found = dict(llvm.get_host_cpu_features())
+    if machine == target.architecture == "aarch64" and "dotprod" in target.features:
+        found.setdefault("dotprod", _has_arm_dot_product())
     return machine == target.architecture and all(found.get(x, x in _ARMV8_FEATURES) for x in target.features)
 
 

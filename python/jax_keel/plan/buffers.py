@@ -12,15 +12,22 @@ from collections.abc import Mapping, Sequence
 from jax_keel.analysis import aliasing
 from jax_keel.errors import KeelError
 from jax_keel.ir import ops
+from jax_keel.ir.dtypes import U8
 from jax_keel.ir.graph import PARAMETER, Graph, Op, Value
-from jax_keel.machine import costs
+from jax_keel.machine import costs, splitting
 from jax_keel.plan.destinations import Sharing, sequence_moves
 from jax_keel.plan.layout import Buffer, Layout, Place, Step, Vacancy, control_seconds, op_seconds
+from jax_keel.plan.planner import place_apart
 from jax_keel.plan.program import Port, Space
 
 
-def assign_buffers(graph: Graph, donors: Mapping[int, int], spare_donors: Sequence[int] = ()) -> Layout:
-    """`donors` maps a result to the argument whose memory it takes over. `spare_donors` may go to any result."""
+def assign_buffers(
+    graph: Graph, donors: Mapping[int, int], spare_donors: Sequence[int] = (), threads: int = 1
+) -> Layout:
+    """`donors` maps a result to the argument whose memory it takes over. `spare_donors` may go to any result.
+
+    Parallel regions get arenas for up to `threads` workers.
+    """
     lineage = aliasing.Lineage()
     if spare_donors:
         donors = _pair_spare_donors(graph, donors, spare_donors, lineage)
@@ -43,7 +50,7 @@ def assign_buffers(graph: Graph, donors: Mapping[int, int], spare_donors: Sequen
         outputs = [Place(buffer, 0, value) for buffer, value in zip(destinations, op.results, strict=True)]
         layout.steps = [Step(op, [places[x] for x in op.operands], outputs, 0, 0, seconds=op_seconds(op))]
         return layout
-    region = _Region(_Shared(layout, lineage), graph, arguments, destinations)
+    region = _Region(_Shared(layout, lineage, threads), graph, arguments, destinations)
     layout.steps = region.run()
     layout.buffers = [buffer for buffer in layout.buffers if buffer.owner is None]
     if layout.buffers:
@@ -78,8 +85,10 @@ def _pair_spare_donors(
 class _Shared:
     """What all regions of a program have in common."""
 
-    def __init__(self, layout: Layout, lineage: aliasing.Lineage) -> None:
+    def __init__(self, layout: Layout, lineage: aliasing.Lineage, threads: int) -> None:
         self.layout = layout
+        # The threads that are left for a parallel region, and how many such regions it is in.
+        self.threads, self.depth = threads, 0
         self.lineage = lineage
         self.clock = 0
         self.constants: dict[int, Buffer] = {}
@@ -190,7 +199,10 @@ class _Region:
         if isinstance(op, (ops.Fusion, ops.HandlerCall)):
             step.seconds = op_seconds(op)
         elif isinstance(op, ops.Control):
-            step.regions = self.loop(op, step) if isinstance(op, ops.While) else self.branches(step, continued)
+            if isinstance(op, ops.Parallel):
+                step.regions = self.blocks(op, step)
+            else:
+                step.regions = self.loop(op, step) if isinstance(op, ops.While) else self.branches(step, continued)
             step.seconds = control_seconds(op, step.regions)
             step.last = self.shared.tick()
         else:
@@ -214,6 +226,26 @@ class _Region:
             tests = region.run()
             step.inputs.append(region.places[condition.results[0]])
         return [tests, _Region(self.shared, body, arguments, carries).run(atomic=op.atomic)]
+
+    def blocks(self, op: ops.Parallel, step: Step) -> list[list[Step]]:
+        """A block's temporaries are placed by themselves. To the rest, the workers' arenas are one more result."""
+        shared, layout = self.shared, self.shared.layout
+        outer, threads = layout.buffers, shared.threads
+        layout.buffers, shared.threads, shared.depth = [], -(-threads // op.count), shared.depth + 1
+        index = self.allocate(op.body.parameters[0], op)
+        del self.sharing.predecessors[index.buffer]
+        index.buffer.last = shared.tick()
+        region = _Region(shared, op.body, [index, *step.inputs], [])
+        steps = region.run()
+        step.block_places = [index, *[region.places[x] for x in op.body.results]]
+        inner, layout.buffers, shared.threads, shared.depth = layout.buffers, outer, threads, shared.depth - 1
+        size = place_apart([buffer for buffer in inner if buffer.owner is None], shared.depth)
+        workers = (
+            op.count if op.is_lockstep else splitting.workers(op.count, control_seconds(op, [steps]), size, threads)
+        )
+        step.outputs.append(self.allocate(Value(U8, (workers, size)), op))
+        step.outputs[-1].buffer.first = step.first
+        return [steps]
 
     def branches(self, step: Step, continued: dict[int, int]) -> list[list[Step]]:
         lists = []

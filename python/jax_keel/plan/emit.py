@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from jax_keel.ir import ops
 from jax_keel.ir.graph import Op
 from jax_keel.ir.kernel import Code
+from jax_keel.machine import splitting
 from jax_keel.plan.layout import Layout, Place, Step, total_seconds
-from jax_keel.plan.program import Call, Case, Copy, Launch, Operand, Program, Space, Task, While
+from jax_keel.plan.program import Call, Case, Copy, Launch, Operand, Parallel, Program, Space, Task, While
 
 
 @dataclass
@@ -86,6 +88,11 @@ class _Emitter:
         if isinstance(op, ops.Case):
             return Case(_operand(step.inputs[0]), [self.tasks(branch) for branch in step.regions])
         inputs, outputs = tuple(map(_operand, step.inputs)), tuple(map(_operand, step.outputs))
+        if isinstance(op, ops.Parallel):
+            index, *parts = map(_operand, step.block_places)
+            rows = tuple([math.prod(x.shape[: axis or 0]) or 1 for x, axis in zip(parts, op.axes, strict=True)])
+            grain, body = splitting.grain(op.count, step.seconds), self.tasks(step.regions[0])
+            return Parallel(op.count, grain, op.is_lockstep, outputs[-1], outputs[:-1], index, tuple(parts), rows, body)
         if isinstance(op, ops.HandlerCall):
             return Call(self.handlers.setdefault(op.handler, len(self.handlers)), inputs, outputs, op.backend_config)
         assert isinstance(op, ops.Fusion)

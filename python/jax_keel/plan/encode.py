@@ -15,6 +15,8 @@ then those bytes, padded to a whole word.
       while    predicate operand, condition list, body list
       repeat   trip count, body list
       case     index operand, [list]
+      parallel count, grain, lockstep, arenas operand, [output operand], index operand,
+               for each output a part operand and its rows, body list
     attributes [name blob, XLA FFI attribute type, and then attributes, or a blob, or a dtype and a blob], by name
 """
 
@@ -25,10 +27,10 @@ from typing import Any
 
 import numpy as np
 
-from jax_keel.plan.program import Call, Case, Copy, Launch, Operand, Program, Task, While
+from jax_keel.plan.program import Call, Case, Copy, Launch, Operand, Parallel, Program, Task, While
 
 _MAGIC = b"KEELPRG1"
-_LAUNCH, _CALL, _COPY, _WHILE, _REPEAT, _CASE, _PACKING = range(7)
+_LAUNCH, _CALL, _COPY, _WHILE, _REPEAT, _CASE, _PACKING, _PARALLEL = range(8)
 _ARRAY, _DICTIONARY, _SCALAR, _STRING = range(1, 5)
 
 # XLA's numbers for element types.
@@ -84,6 +86,13 @@ def _add_tasks(words: list[int], tasks: Sequence[Task]) -> None:
             words += (_CASE, *header, *_operand(task.index), len(task.branches))
             for branch in task.branches:
                 _add_tasks(words, branch)
+        elif isinstance(task, Parallel):
+            words += (_PARALLEL, *header, task.count, task.grain, task.is_lockstep, *_operand(task.arenas))
+            _add_operands(words, task.outputs)
+            words += _operand(task.index)
+            for part, rows in zip(task.parts, task.rows, strict=True):
+                words += (*_operand(part), rows)
+            _add_tasks(words, task.body)
         else:
             assert isinstance(task, While)
             if task.trip_count is None:
@@ -100,8 +109,8 @@ def _operand(operand: Operand) -> tuple[int, ...]:
     return (operand.space, operand.index, operand.offset, DTYPE_CODES[operand.dtype.name], len(shape), *shape)
 
 
-def _add_operands(words: list[int], inputs: Sequence[Operand], outputs: Sequence[Operand]) -> None:
-    for operands in (inputs, outputs):
+def _add_operands(words: list[int], *lists: Sequence[Operand]) -> None:
+    for operands in lists:
         words.append(len(operands))
         for operand in operands:
             words += _operand(operand)

@@ -54,7 +54,7 @@ class Place(NamedTuple):
 class Step:
     """One task to be: `op` itself, or a copy that is made for its sake.
 
-    The inputs of a `while` end with its predicate, if it has one.
+    The inputs of a `while` end with its predicate, if it has one. The outputs of a `parallel` end with its arenas.
     """
 
     op: Op
@@ -64,6 +64,8 @@ class Step:
     last: int
     is_copy: bool = False
     regions: Sequence[list[Step]] = ()
+    # Of a `parallel`: where a block has its number, and then its results.
+    block_places: Sequence[Place] = ()
     # An estimate for one core.
     seconds: float = 0.0
     # No earlier step may run beside it, or beside a later one.
@@ -73,7 +75,14 @@ class Step:
 
     def runs_or(self, guess: float) -> float:
         """How often its regions run, given a guess for a loop of unknown length."""
+        if isinstance(self.op, ops.Parallel):
+            return self.op.count
         return self.op.trips_or(guess) if isinstance(self.op, ops.While) else 1
+
+    @property
+    def workers(self) -> int:
+        """How many threads may run its regions at once."""
+        return self.outputs[-1].value.shape[0] if self.block_places else 1
 
 
 @dataclass(slots=True)
@@ -121,10 +130,14 @@ class Layout:
 
     def scratch_bytes(self, threads: int) -> int:
         """The arena, and what the workers of the most demanding kernel need."""
-        running = (step.op for steps in self.step_lists() for step in steps if not step.is_copy)
-        kernels = (op.kernel for op in running if isinstance(op, ops.Fusion))
-        needs = (x.scratch_bytes * min(threads, -(-x.chunks // max(x.grain, 1))) for x in kernels)
-        return self.arena_bytes + max(needs, default=0)
+        most, pending = 0, [(self.steps, 1)]
+        for steps, workers in pending:
+            for step in steps:
+                pending += [(region, workers * step.workers) for region in step.regions]
+                if isinstance(step.op, ops.Fusion) and not step.is_copy and (kernel := step.op.kernel).scratch_bytes:
+                    sharing = workers * -(-kernel.chunks // max(kernel.grain, 1))
+                    most = max(most, kernel.scratch_bytes * min(threads, sharing))
+        return self.arena_bytes + most
 
 
 def op_seconds(op: Op) -> float:
@@ -144,6 +157,6 @@ def total_seconds(steps: Sequence[Step]) -> float:
 def control_seconds(op: Op, regions: Sequence[Sequence[Step]]) -> float:
     longest = costs.seconds(costs.TASK_CYCLES) + max(map(total_seconds, regions))
     if not isinstance(op, ops.While):
-        return longest
+        return longest * (op.count if isinstance(op, ops.Parallel) else 1)
     trips = op.trip_count
     return math.inf if trips is None else trips * longest if trips else 0.0

@@ -26,7 +26,7 @@ def lay_out(
 ) -> Layout:
     """Assigns buffers, streams and offsets. Under a budget, `Layout.graph` may recompute and swap values."""
     threads = threads or _native.thread_count()
-    layout = assign_buffers(graph, donors, spare_donors)
+    layout = assign_buffers(graph, donors, spare_donors, threads)
     # Devices that communicate fill the cores between them, so their one other stream is for that.
     if not assign_background_stream(layout):
         assign_streams(layout, threads)

@@ -32,6 +32,8 @@ def order(graph: Graph, donors: Mapping[int, int] | None = None) -> Graph:
             if isinstance(op, ops.While):
                 carries = {position: position for position in range(len(op.results))}
                 pending += [(op.regions[0], {}, False), (op.regions[1], carries, op.atomic)]
+            elif isinstance(op, ops.Parallel):
+                pending.append((op.body, {}, False))
             elif isinstance(op, ops.Case):
                 continued = {result: operand - 1 for result, operand in lineage.continued(op).items()}
                 pending += [(branch, continued, False) for branch in op.regions]

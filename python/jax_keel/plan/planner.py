@@ -51,9 +51,7 @@ def aligned(size: int) -> int:
 
 def place(layout: Layout) -> None:
     """Gives every temporary its address, in the arena or in a result that has not been written yet."""
-    if sum([buffer.size for buffer in layout.buffers]) >= _LIMIT // 2:
-        largest = max(layout.buffers, key=lambda buffer: buffer.size)
-        raise KeelError(f"RESOURCE_EXHAUSTED: {largest.op} needs {largest.size} bytes. Use smaller arrays.")
+    _check_sizes(layout.buffers)
     grouped = {buffer for group in layout.groups for buffer in group.members}
     units = [[buffer] for buffer in layout.buffers if buffer not in grouped]
     blocks = [_block(buffer) for (buffer,) in units]
@@ -71,6 +69,22 @@ def place(layout: Layout) -> None:
             buffer.offset += offset
             if home >= 0:
                 buffer.space, buffer.index = Space.RESULT, usable[home].buffer.index
+
+
+def place_apart(buffers: list[Buffer], depth: int) -> int:
+    """Gives them their addresses in the arena of a parallel region's worker, and gives that arena's size."""
+    _check_sizes(buffers)
+    _, offsets, size, _ = _native.plan_memory(list(map(_block, buffers)), [], 0.0)
+    for buffer, offset in zip(buffers, offsets, strict=True):
+        buffer.space, buffer.index, buffer.offset = Space.WORKER, depth, offset
+    # Cores fetch lines in pairs, so two workers must not write the same pair.
+    return size + ALIGNMENT
+
+
+def _check_sizes(buffers: list[Buffer]) -> None:
+    if sum([buffer.size for buffer in buffers]) >= _LIMIT // 2:
+        largest = max(buffers, key=lambda buffer: buffer.size)
+        raise KeelError(f"RESOURCE_EXHAUSTED: {largest.op} needs {largest.size} bytes. Use smaller arrays.")
 
 
 def _block(buffer: Buffer) -> tuple[int, int, int]:

@@ -1,4 +1,4 @@
-"""The program: what the session hands to the runtime. A tree of task lists over four spaces of memory."""
+"""The program: what the session hands to the runtime. A tree of task lists over five spaces of memory."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ class Space(enum.IntEnum):
     RESULT = 1
     CONSTANT = 2
     ARENA = 3
+    # The arena of the worker that runs a block of a `Parallel`. The index counts the regions round that one.
+    WORKER = 4
 
 
 # Not frozen, which would treble the time to make one.
@@ -103,6 +105,25 @@ class Case(Task):
 
     index: Operand
     branches: list[list[Task]]
+
+
+@dataclass(slots=True)
+class Parallel(Task):
+    """Runs `body` for each of `count` blocks, with the block's number in the int32 at `index`.
+
+    `arenas` has a row of bytes for each worker, and the body writes nothing but its row. Afterwards each of `parts`
+    is copied to its place in one of `outputs`, both of which are `rows` rows of bytes. See `ops.Parallel`.
+    """
+
+    count: int
+    grain: int
+    is_lockstep: bool
+    arenas: Operand
+    outputs: tuple[Operand, ...]
+    index: Operand
+    parts: tuple[Operand, ...]
+    rows: tuple[int, ...]
+    body: list[Task]
 
 
 @dataclass(frozen=True, slots=True)

@@ -50,7 +50,8 @@ def assign_streams(layout: Layout, threads: int) -> None:
         if after:
             add_events(steps, after)
         for position, step in enumerate(steps):
-            if step.regions and position not in concurrent:
+            # A block is one stream.
+            if step.regions and position not in concurrent and not step.block_places:
                 pending += [(region, isinstance(step.op, ops.While) and step.op.atomic) for region in step.regions]
 
 
@@ -111,6 +112,7 @@ class _Costs:
         if step.regions:
             trips = step.runs_or(UNKNOWN_TRIPS)
             work, alone = max([self.total(region) for region in step.regions])
+            alone = max(alone / step.workers, work / self.threads) if step.block_places else alone
             return min(trips * work, 1e9), min(trips * alone, 1e9)
         work = _UNBOUNDED_KERNEL_SECONDS if step.seconds == math.inf else step.seconds
         if step.is_copy:

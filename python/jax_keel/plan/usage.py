@@ -25,6 +25,7 @@ class Usage:
         }
         # How often each one's regions run, taking one for what is not known.
         self.trips = {op: op.trip_count or 1 if isinstance(op, ops.While) else 1 for op in self.regions}
+        self.trips |= {op: op.count for op in self.regions if isinstance(op, ops.Parallel)}
         # Only temporaries have a size. Parameters, constants and results are not scratch.
         self.sizes = {result: aligned(result.nbytes) for op in self.ops for result in op.results if result.size}
         for result in graph.results:

@@ -1,6 +1,12 @@
 """Ops that run regions. Where it is unsettled which way the program goes, so are the results."""
 
-from support.evaluator.bounded import unsettled
+import functools
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from support.evaluator.bounded import Bounded, moved, unsettled
 from support.evaluator.table import apply, meaning, run
 
 MOST_TRIPS = 2000
@@ -32,6 +38,43 @@ def _branch(op, index, *operands):
         return [unsettled(result) for result in op.results]
     number = int(index.value) if op.name == "case" else int(not index.value)
     return run(op.regions[number if 0 <= number < len(op.regions) else -1], operands)
+
+
+_block = threading.local()
+
+
+def gather_blocks(op, part):
+    """Blocks in lockstep are threads, which meet here."""
+    _block.parts[_block.number] = part
+    _block.barrier.wait()
+    return _block.gathered[0]
+
+
+@meaning("parallel")
+def _parallel(op, *operands):
+    parts, gathered = [None] * op.count, [None]
+
+    def gather():
+        gathered[0] = moved(lambda *arrays: np.stack(arrays), *parts)
+
+    barrier = threading.Barrier(op.count, gather, timeout=60)
+
+    def run_block(number):
+        vars(_block).update(number=number, barrier=barrier, parts=parts, gathered=gathered)
+        with np.errstate(all="ignore"):
+            return run(op.body, [Bounded(np.int32(number)), *operands])
+
+    with ThreadPoolExecutor(op.count if op.is_lockstep else 1) as threads:
+        blocks = list(threads.map(run_block, range(op.count)))
+
+    def join(axis, extent, *arrays):
+        beyond = extent - (op.count - 1) * arrays[0].shape[axis]
+        return np.concatenate([*arrays[:-1], np.take(arrays[-1], range(-beyond, 0), axis)], axis)
+
+    return [
+        column[0] if axis is None else moved(functools.partial(join, axis, result.shape[axis]), *column)
+        for result, axis, column in zip(op.results, op.axes, zip(*blocks), strict=True)
+    ]
 
 
 @meaning("fusion")

@@ -9,6 +9,7 @@ import numpy as np
 from jax_keel.ir import ops
 from jax_keel.ir.graph import Value
 from support.evaluator.bounded import Bounded, limits, moved, rounded_within, unsettled
+from support.evaluator.control import gather_blocks
 from support.evaluator.folds import top_k
 from support.evaluator.linear_algebra import GROWTH, HANDLERS, lapack, on_stock
 from support.evaluator.maps import arithmetic, threefry
@@ -93,6 +94,7 @@ _TARGETS = {
     "keel_csr_product": _csr_product,
     "keel_draw": _draw,
     "keel_fft": _keel_fft,
+    "keel_gather_blocks": gather_blocks,
     "mhlo.erf": lambda op, x: arithmetic("erf", x),
     "mhlo.topk": top_k,
 }

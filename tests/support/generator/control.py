@@ -130,6 +130,40 @@ def masked_loop(w, x):
     return w.let_all(text, [lives, x.type]) if x.size <= 400 else None
 
 
+@step(1, nests=True, least_rank=1, not_under=["grad"])
+def guarded_loop(w, x):
+    """Equinox's form: a carried flag guards each row. With a flaw in that, no row may stop early."""
+    x = w.real(x)
+    if x.size > 400:
+        return None
+    rows, row = (x.shape[:1], "int32"), (x.shape[1:], x.dtype)
+    left, advance = w.input(*rows, "indices", 4), w.define([row], [row], "vmap")
+    flaw = w.choice(*[None] * 4, "unguarded", "flag", "pooled", "first")
+    with w.defining([(x.shape[:1], "bool"), rows, x.type, ((), "int32")]) as body:
+        flag, count, state, trips = body.parameters
+        fewer = w.let(f"{count} - 1 - {count}.max() % 2" if flaw == "pooled" else f"{count} - 1", count)
+        spread = f"lax.broadcast_in_dim({flag}, {x.shape}, [0])"
+        new = w.let(f"jax.vmap({advance})({state})[0]", state)
+        body.results = [
+            w.let(f"{flag} & ({fewer} > {-2 if flaw == 'flag' else 0})", flag),
+            w.let(f"lax.select({flag}, {fewer}, {count})", count),
+            new if flaw == "unguarded" else w.let(f"lax.select({spread}, {new}, {state})", state),
+            w.let(f"{trips} + 1", trips),
+        ]
+    start = f"[{left} > {-1 if flaw == 'first' else 0}, {left}, {x}, int32(0)]"
+    text = f"lax.while_loop(lambda c: (c[1] > 0).any() & (c[3] < 3), lambda c: {body.name}(*c), {start})[1:3]"
+    return w.let_all(text, [rows, x.type])
+
+
+@step(1, nests=True, least_rank=1)
+def each_row(w, x):
+    if x.shape[0] > 17:
+        x = views.sliced(w, x, [range(w.extent(17)), *map(range, x.shape[1:])])
+    row = x.shape[1:], x.dtype
+    text = f"lax.scan(lambda _, row: (None, {w.define([row], [row])}(row)[0]), None, {x}, reverse={w.chance(0.3)})[1]"
+    return w.let(text, x)
+
+
 @step(1.5, nests=True)
 def branch(w, x):
     operands, index = [*_others(w), x], indexing.indices(w, (), 2)

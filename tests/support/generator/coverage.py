@@ -14,7 +14,7 @@ from jax_keel.ir import rewrite
 from jax_keel.ir.decisions import Declined
 
 FAMILIES = "attention blank contraction cumulative nest registers scatter sort".split()
-HANDLERS = "keel_argsort keel_concatenate keel_csr_product keel_draw keel_fft".split()
+HANDLERS = "keel_argsort keel_concatenate keel_csr_product keel_draw keel_fft keel_gather_blocks".split()
 # These act only under a debug mode, on several devices, with layouts, HLO passes or the fallback, or in `sink`.
 IDLE_STAGES = """spmd hlo_transformations ports processes read instrument collectives buckets crossings partition
     sunk_loops""".split()

@@ -68,6 +68,47 @@ class Case(Control, name="case"):
         return max(map(flops_of, self.regions))
 
 
+class Parallel(Control, name="parallel"):
+    """Runs its region for each of `count` blocks, side by side. The region takes the block's number, then the operands.
+
+    The blocks' results lie one after the other along `axes`. The last block's ends where the whole does, and counts
+    only beyond the one before. A result without an axis is the first block's.
+    """
+
+    count: int
+    axes: tuple[int | None, ...]
+    # All blocks reach the same calls of Python and of `GATHER_BLOCKS`, in the same order. Each is made once for all.
+    is_lockstep: bool = False
+    is_stablehlo = False
+
+    @property
+    def body(self) -> Graph:
+        return self.regions[0]
+
+    def inputs(self, region: Graph) -> dict[Value, Value]:
+        return dict(zip(region.parameters[1:], self.operands, strict=True))
+
+    def is_valid(self) -> bool:
+        for whole, part, axis in zip(self.results, self.body.results, self.axes, strict=True):
+            shape = list(part.shape)
+            if axis is not None and (self.count - 1) * shape[axis] < whole.shape[axis] <= self.count * shape[axis]:
+                shape[axis] = whole.shape[axis]
+            elif axis is not None:
+                return False
+            if whole.type != (part.dtype, tuple(shape)):
+                return False
+        takes = types_of(self.body.parameters) == [(I32, ()), *types_of(self.operands)]
+        return takes and (self.is_lockstep or not self.has_effect)
+
+    @property
+    def flops(self) -> int:
+        return self.count * flops_of(self.body)
+
+
+# The handler that gives each block of a `Parallel` the operands of all, stacked along a new first axis.
+GATHER_BLOCKS = "keel_gather_blocks"
+
+
 class If(Control, name="if"):
     """Like a `Case` whose index is a bool, and whose first branch is for true."""
 

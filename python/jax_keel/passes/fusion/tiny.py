@@ -48,7 +48,7 @@ def fuse_tiny(graph: Graph) -> Graph:
         _Fuser(body, in_loop).run()
         for op in body.ops:
             if isinstance(op, ops.Control):
-                pending += [(region, in_loop or isinstance(op, ops.While)) for region in op.regions]
+                pending += [(region, in_loop or not isinstance(op, ops.Case)) for region in op.regions]
     return graph
 
 
@@ -138,7 +138,7 @@ class _Fuser:
     def _colour_batch(self, seed: Op) -> None:
         """Tries the axes of the seed's largest result: all that are long at once, or else each alone."""
         value = max(seed.results, key=lambda result: result.size, default=None)
-        if value is None or seed.has_effect:
+        if value is None or seed.has_effect or isinstance(seed, ops.Parallel):
             return
         if isinstance(seed, ops.Case) and any(map(_passes_on_a_large_array, seed.regions)):
             return

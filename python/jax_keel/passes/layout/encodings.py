@@ -125,6 +125,7 @@ def _settled(graph: Graph) -> dict[Value, bool]:
                 found[op.result] = True
             elif isinstance(op, Control):
                 is_long = isinstance(op, ops.While) and op.trips_or(LEAST_TRIPS) >= LEAST_TRIPS
+                is_long |= isinstance(op, ops.Parallel) and op.count >= LEAST_TRIPS
                 for region in op.regions:
                     pairs = op.inputs(region).items()
                     found |= {inner: found.get(outer, False) for inner, outer in pairs if is_long or outer in found}

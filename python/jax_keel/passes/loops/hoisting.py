@@ -33,8 +33,8 @@ def hoist_kernels(graph: Graph) -> Graph:
     if not any(isinstance(op, Control) for op in graph.ops):
         return graph
 
-    @rule(ops.While)
-    def hoist_invariant_kernels(loop: ops.While) -> Replacement:
+    @rule(ops.While, ops.Parallel)
+    def hoist_invariant_kernels(loop: ops.While | ops.Parallel) -> Replacement:
         written = set(loop.body.results)
         for op in reversed(loop.body.ops):
             if isinstance(op, ops.Case) or (isinstance(op, ops.Alias) and op.result in written):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from jax_keel.analysis.independence import SMALL
-from jax_keel.analysis.induction import progression
+from jax_keel.analysis.induction import overwritten_axis
 from jax_keel.ir import ops
 from jax_keel.ir.editing import remove_dead
 from jax_keel.ir.graph import Graph, Op, collect
@@ -31,17 +31,5 @@ def _overwritten_carries(loop: ops.While) -> list[int]:
     slots = [k for k, x in enumerate(loop.results) if x.size > SMALL and ops.splat_value(loop.operands[k]) is not None]
     if not trips or not slots:
         return []
-    users, found = body.uses(), []
-    for slot in slots:
-        carry, update = body.parameters[slot], body.results[slot].producer
-        if not isinstance(update, ops.DynamicUpdateSlice) or users[carry] != [update] or update.operand is not carry:
-            continue
-        partial = [axis for axis, extent in enumerate(update.operands[1].shape) if extent != carry.shape[axis]]
-        if users[update.result] or carry in body.results or body.results.count(update.result) > 1 or len(partial) != 1:
-            continue
-        height = update.operands[1].shape[partial[0]]
-        rows = (0, height), (carry.shape[partial[0]] - height, -height)
-        start = update.operands[2 + partial[0]]
-        if height * trips == carry.shape[partial[0]] and progression(loop, start) in rows:
-            found.append(slot)
-    return found
+    users = body.uses()
+    return [slot for slot in slots if overwritten_axis(loop, slot, users)]

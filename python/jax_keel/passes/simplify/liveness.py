@@ -43,7 +43,7 @@ def _find_live(graph: Graph, bodies: list[Graph]) -> tuple[set[Value], set[Op]]:
 
 
 def _always_read(op: Op) -> list[Value]:
-    if isinstance(op, ops.Barrier):
+    if isinstance(op, (ops.Barrier, ops.Parallel)):
         return []
     if isinstance(op, ops.While):
         return op.condition.results
@@ -51,6 +51,10 @@ def _always_read(op: Op) -> list[Value]:
 
 
 def _link(op: Op, implied: dict[Value, list[Value]]) -> None:
+    if isinstance(op, ops.Parallel):
+        implied |= {inner: [outer] for inner, outer in op.inputs(op.body).items()}
+        implied |= {whole: [part] for whole, part in zip(op.results, op.body.results, strict=True)}
+        return
     is_loop = isinstance(op, ops.While)
     for position, operand in enumerate(op.operands[not is_loop :]):
         carried = op.results[position : position + 1] if is_loop else []
@@ -72,6 +76,10 @@ def _trim(op: Op, live: set[Value]) -> None:
     kept = [result.index for result in op.results if result in live]
     if isinstance(op, ops.Barrier):
         op.operands = [op.operands[position] for position in kept]
+    elif isinstance(op, ops.Parallel):
+        body, inputs = op.body, {inner: outer for inner, outer in op.inputs(op.body).items() if inner in live}
+        op.operands, op.axes = list(inputs.values()), tuple([op.axes[n] for n in kept])
+        body.parameters, body.results = [body.parameters[0], *inputs], [body.results[n] for n in kept]
     else:
         read = sorted({n for branch in op.regions for n, x in enumerate(branch.parameters) if x in live})
         op.operands = [op.operand, *[op.operands[1 + position] for position in read]]
