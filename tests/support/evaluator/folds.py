@@ -7,6 +7,7 @@ import math
 
 import numpy as np
 
+from jax_keel.ir import ops
 from support.evaluator.bounded import Bounded, are_exact, is_float, limits, moved, within
 from support.evaluator.maps import convert, select, total_order
 from support.evaluator.sums import bounded_sum, with_open_zeros
@@ -86,9 +87,23 @@ def _running(region, x, axis, reverse):
     return moved(lambda array: np.moveaxis(array[..., flip], -1, axis), x)
 
 
+def _running_in_blocks(op, x, starts):
+    flip, steps = slice(None, None, -1 if op.reverse else 1), op.block_steps
+    region = ops.combiner_region(op.combiner, op.operands[1].dtype)
+    terms, starts = (moved(lambda a: np.moveaxis(a, op.dimension, -1), y) for y in (convert(x, starts.dtype), starts))
+    blocks = [
+        _joined(starts[..., n : n + 1], terms[..., flip][..., n * steps : (n + 1) * steps])
+        for n in range(starts.shape[-1])
+    ]
+    whole = _joined(*[_running(region, block, -1, False)[..., 1:] for block in blocks])
+    return convert(moved(lambda array: np.moveaxis(array[..., flip], -1, op.dimension), whole), x.dtype)
+
+
 @meaning("cumulative")
-def _cumulative(op, x):
+def _cumulative(op, x, starts=None):
     region = op.regions[0]
+    if starts is not None:
+        return _running_in_blocks(op, x, starts)
     return convert(_running(region, *_in_region_types(region, [x]), op.dimension, op.reverse), x.dtype)
 
 

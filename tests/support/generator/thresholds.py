@@ -87,6 +87,11 @@ GROUPS = [
     {"plan.double_buffer.LEAST_BYTES": [1]},
     {"passes.distributed.sparse_updates.LEAST_RATIO": [0]},
     {"passes.select.folds.PARALLEL_FOLD": [64, 256]},
+    {
+        "passes.select.running.BLOCK_ELEMENTS": [1],
+        "passes.select.running.STEP_MULTIPLE": [16],
+        "passes.select.running.ENOUGH_PIECES": [1000],
+    },
     {"passes.select.dots.LEAST_STEPS": [2, 8]},
     {
         "passes.select.histograms._LEAST_UPDATES": [1],

@@ -1,7 +1,11 @@
-"""Running sums, products and extrema, or those of any associative region, in one pass over memory."""
+"""Running sums, products and extrema, or those of any associative region, in one pass over memory.
+
+A long one comes from `select` in blocks, with the value that each starts from.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import math
 
 from jax_keel.codegen import accumulators, elements
@@ -29,7 +33,7 @@ _GENERIC_ELEMENTS = 2048
 
 
 def schedule(fusion: ops.Fusion, target: Target, *, generic: bool = False) -> Kernel:
-    if generic and fusion.result.size <= _GENERIC_ELEMENTS:
+    if generic and len(fusion.lead.operands) == 1 and fusion.result.size <= _GENERIC_ELEMENTS:
         return _Cumulative(fusion, KernelBuilder(target, generic=True)).scalar_kernel()
     return _Cumulative(fusion, KernelBuilder(target)).kernel()
 
@@ -49,26 +53,33 @@ class _Cumulative:
         (self.outer, self.along, self.inner), place = indexing.group_axes(shape, groups)
         if op.reverse:
             place = (*place[: op.dimension], self.along.high - place[op.dimension], *place[op.dimension + 1 :])
-        self.input = convert(Lowering(region).element(op.operands[0], place), self.dtype, self.running)
+        lowering = Lowering(region)
+        self.input = convert(lowering.element(op.operands[0], place), self.dtype, self.running)
+        (_, self.blocks, _), among = indexing.group_axes(op.operands[-1].shape, groups)
+        at_block = (*place[: op.dimension], among[op.dimension], *place[op.dimension + 1 :])
+        self.starts = [lowering.element(x, at_block) for x in op.operands[1:]]
         self.address = indexing.flatten(place, shape)
         self.output = self.b.buffer(len(region.parameters))
-        self.reuses = reuses(region, self.address, [self.input])
+        self.reuses = reuses(region, self.address, [self.input], self.starts)
 
     def kernel(self) -> Kernel:
         b, vector_bytes = self.b, self.b.target.vector_bytes
         shared = -(-self.inner.extent * self.outer.extent // (self.lanes * splitting.STRIP_CHUNKS))
         size = self.lanes * max(min(shared, _STRIP_BYTES // vector_bytes), _LEAST_STRIP_BYTES // vector_bytes)
-        grid = (self.outer.extent, strip_count(self.inner, size, self.lanes))
+        grid = (self.outer.extent, self.blocks.extent if self.starts else 1, strip_count(self.inner, size, self.lanes))
         is_along = self.inner.extent == 1 and not (self.held.is_ordered or self.held.is_compensated)
         with b.loop(b.begin, b.end) as loop:
-            outer, strip = indexing.unflatten(counter(loop.index, math.prod(grid)), grid)
-            point = Point(b).at({self.outer: outer})
+            outer, block, strip = indexing.unflatten(counter(loop.index, math.prod(grid)), grid)
+            point = Point(b).at({self.outer: outer, self.blocks: block})
+            steps = Span.block(point, self.along, self.op.block_steps or self.along.extent, block)
             if is_along:
-                self._along(point)
+                self._along(point, steps)
             elif self.inner.extent <= _REGISTER_VECTORS * self.lanes:
-                self._across_in_registers(vector_at(point, self.inner, ZERO, self.inner.extent))
+                self._across_in_registers(
+                    vector_at(point, self.inner, ZERO, self.inner.extent), steps.first, steps.stop
+                )
             else:
-                self._across(point, Span.strip(point, self.inner, size, self.lanes, strip))
+                self._across(point, Span.strip(point, self.inner, size, self.lanes, strip), steps)
         combines = self.lanes.bit_length() if self.inner.extent == 1 else 1
         each_vector = 2 + cycles([self.input]) + 2 * combines * sum([inner.cycles for inner in self.op.regions[0].ops])
         seconds = costs.seconds(self.op.result.size / self.lanes * each_vector)
@@ -78,7 +89,8 @@ class _Cumulative:
         b = self.b
         with b.loop(b.begin, b.end) as planes, b.loop(0, b.extent(self.inner.extent)) as columns:
             loops = (self.outer, planes), (self.inner, columns)
-            self._across_in_registers(Point(b).at({axis: counter(x.index, axis.extent) for axis, x in loops}, lanes=1))
+            point = Point(b).at({axis: counter(x.index, axis.extent) for axis, x in loops}, lanes=1)
+            self._across_in_registers(point, 0, b.extent(self.along.extent))
         seconds = costs.seconds(self.op.result.size * (3 + cycles([self.input])))
         return b.kernel(chunks=self.outer.extent, seconds=seconds, reuses=self.reuses)
 
@@ -122,38 +134,59 @@ class _Cumulative:
             distance *= 2
         return value
 
-    def _along(self, row: Point) -> None:
+    def _first(self, point: Point, lanes: int) -> list[Reg]:
+        """The running values before a block's first step."""
+        if not self.starts:
+            return self._nothing(lanes) * len(self.held.dtypes)
+        held = [point.value(self.starts[0]), *[elements.constant(self.b, self.running, 0)] * self.held.is_compensated]
+        return [part for value in held for part in self._parts(value, lanes)]
+
+    def _has_begun(self, step: Reg) -> Reg:
+        return self.b.constant(BOOL, True) if self.starts else step > 0
+
+    def _along(self, row: Point, steps: Span) -> None:
         b, lanes = self.b, self.lanes
         whole, rest = divmod(self.along.extent, lanes)
-        carried = self._nothing(lanes)
+        carried = self._first(row, lanes)
         if whole:
-            with b.loop(0, whole, carried=carried) as loop:
+            first, stop = steps.first // lanes, steps.stop // lanes
+            with b.loop(first, stop, carried=carried, may_be_empty=bool(self.starts and rest)) as loop:
                 point = vector_at(row, self.along, counter(loop.index, whole) * lanes, lanes)
                 before, own = elements.assemble(self.running, loop.carried), self._prefixes(point)
-                self._store(point, self._combine(before, own, loop.index > 0))
+                self._store(point, self._combine(before, own, self._has_begun(loop.index)))
                 total = self._pick(own, lanes, [lanes - 1] * lanes)
-                loop.next = self._parts(self._combine(before, total, loop.index > 0), lanes)
+                loop.next = self._parts(self._combine(before, total, self._has_begun(loop.index)), lanes)
             carried = loop.results
         if rest:
-            point = vector_at(row, self.along, ZERO + whole * lanes, rest)
-            before = elements.assemble(self.running, [b.extract(part, 0) for part in carried])
-            self._store(point, self._combine(before, self._prefixes(point), b.constant(BOOL, whole > 0)))
+            with b.when(steps.stop.eq(self.along.extent)) if self.starts else contextlib.nullcontext():
+                point = vector_at(row, self.along, ZERO + whole * lanes, rest)
+                before = elements.assemble(self.running, [b.extract(part, 0) for part in carried])
+                self._store(point, self._combine(before, self._prefixes(point), b.constant(BOOL, whole > 0)))
 
-    def _across_in_registers(self, columns: Point) -> None:
-        b, types = self.b, self.held.dtypes
-        with b.loop(0, b.extent(self.along.extent), carried=self._nothing(columns.lanes) * len(types)) as loop:
+    def _across_in_registers(self, columns: Point, first: Reg | int, stop: Reg | int) -> None:
+        with self.b.loop(first, stop, carried=self._first(columns, columns.lanes)) as loop:
             point = columns.at({self.along: counter(loop.index, self.along.extent)})
-            loop.next = registers(self._step(point, assemble(types, loop.carried), loop.index > 0))
+            running = assemble(self.held.dtypes, loop.carried)
+            loop.next = registers(self._step(point, running, self._has_begun(loop.index)))
 
-    def _across(self, plane: Point, strip: Span) -> None:
+    def _across(self, plane: Point, strip: Span, steps: Span) -> None:
         size = strip.longest
         rows = [self.b.scratch(size * dtype.size) for dtype in self.held.dtypes]
-        with self.b.loop(0, self.along.extent) as loop:
+
+        def keep(point: Point, position: Reg, running: list[Element]) -> None:
+            for row, value in zip(rows, running, strict=True):
+                point.store(self.running, value, row, counter(position, size) + lane_index(point.lanes))
+
+        def start(point: Point, position: Reg) -> None:
+            keep(point, position, assemble(self.held.dtypes, self._first(point, point.lanes)))
+
+        if self.starts:
+            strip.vectors(plane, self.lanes, start)
+        with self.b.loop(steps.first, steps.stop) as loop:
 
             def step(point: Point, position: Reg) -> None:
                 slot = counter(position, size) + lane_index(point.lanes)
                 before = [point.load(self.running, row, size, slot) for row in rows]
-                for row, value in zip(rows, self._step(point, before, loop.index > 0), strict=True):
-                    point.store(self.running, value, row, slot)
+                keep(point, position, self._step(point, before, self._has_begun(loop.index)))
 
             strip.vectors(plane.at({self.along: counter(loop.index, self.along.extent)}), self.lanes, step)

@@ -43,9 +43,7 @@ def _callee(frame: Frame) -> str | None:
 def _is_jax_function(name: str) -> bool:
     """Any other name is a variable of the program's, which holds one."""
     modules = [module for key, module in list(sys.modules.items()) if key.startswith("jax.") and "._" not in key]
-    return (
-        name in ("get", "set") or hasattr(jax.Array, name) or any(name in vars(x) for x in modules if x)
-    )
+    return name in ("get", "set") or hasattr(jax.Array, name) or any(name in vars(x) for x in modules if x)
 
 
 def name_of(label: str, source: Source) -> str:

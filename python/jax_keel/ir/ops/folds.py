@@ -103,13 +103,16 @@ class Cumulative(Combining, name="cumulative"):
 
     dimension: int
     reverse: bool = False
+    # After `select`: it folds blocks of this many steps on their own. A second operand then has, along the same axis,
+    # the value that each block starts from, in the order in which the fold meets them.
+    block_steps: int | None = None
     is_stablehlo = False
 
     def infer(self) -> list[Type]:
         return [self.operand.type]
 
     def axis_map(self) -> AxisMap:
-        return self._axis_map(following(range(self.operand.rank)), mixed=[self.dimension])
+        return self._axis_map(*[following(range(x.rank)) for x in self.operands], mixed=[self.dimension])
 
     @property
     def flops(self) -> int:

@@ -10,7 +10,7 @@ from jax_keel.ir.rewrite import rewrite
 from jax_keel.machine.target import Target
 from jax_keel.passes.canonical.custom_calls import LAYOUT_RULES
 from jax_keel.passes.layout import tables
-from jax_keel.passes.select import assembly, folds, handlers, histograms, linear_algebra, residuals
+from jax_keel.passes.select import assembly, folds, handlers, histograms, linear_algebra, residuals, running
 from jax_keel.passes.select.dots import arrange_dots
 from jax_keel.passes.simplify import views
 
@@ -18,7 +18,7 @@ from jax_keel.passes.simplify import views
 SMALL_OPS = 48
 SMALL_ELEMENTS = 1 << 16
 
-_RULES = folds.RULES + assembly.RULES + tables.RULES + histograms.RULES
+_RULES = folds.RULES + running.RULES + assembly.RULES + tables.RULES + histograms.RULES
 
 
 def is_small(graph: Graph) -> bool:
