@@ -34,6 +34,8 @@ MOST_BLOCK_BYTES = 2 << 20
 MOST_LOCKSTEP_BYTES = 8 << 20
 # How much slower on two threads the blocks may seem. The estimate leaves out that they stay in cache and stop early.
 MOST_SLOWDOWN = 1.1
+# How much more work is accepted to have blocks for more cores, and how much where the estimate is known to be too high.
+SPARE_WORK, MOST_SPARE_WORK = 1.1, 1.6
 # Blocks of small members hold a multiple of this, so that they fill vectors.
 LANES = costs.TYPICAL_LANES
 # So many members can be the lanes of one kernel, which needs no region to share them between threads.
@@ -161,9 +163,12 @@ def _block_size(loop: ops.While, batch: _Batch) -> int | None:
     def block_cycles(size: int) -> float:
         return work.cycles(size) + size * copied / costs.COPY_BANDWIDTH + meetings * costs.KERNEL_CYCLES
 
+    def total(size: int) -> float:
+        return -(-members // size) * block_cycles(size)
+
     def score(size: int) -> tuple[float, int]:
         count = -(-members // size)
-        return splitting.score(count, count * block_cycles(size), 0), size
+        return splitting.score(count, total(size), 0), size
 
     fitting = [x for x in sizes if x < members and x * copied <= MOST_BLOCK_BYTES]
     if batch.is_lockstep and members * copied > MOST_LOCKSTEP_BYTES:
@@ -174,7 +179,14 @@ def _block_size(loop: ops.While, batch: _Batch) -> int | None:
     whole = work.cycles(members)
     forking = min(whole, whole / 2 + work.kernels * costs.FORK_CYCLES)
     in_blocks = -(-members // (2 * size)) * block_cycles(size) + meetings * costs.FORK_CYCLES
-    return size if in_blocks <= MOST_SLOWDOWN * forking else None
+    if in_blocks > MOST_SLOWDOWN * forking:
+        return None
+    if batch.pooled:
+        return size
+    # Smaller blocks win back what they repeat if they stop by themselves, or if their values then fit the registers.
+    wins_back = work.is_narrow or any(isinstance(op, ops.While) and op.is_lane_wise for op in work.runs)
+    spare = MOST_SPARE_WORK if wins_back else SPARE_WORK
+    return min(x for x in fitting if total(x) <= spare * total(size))
 
 
 class _Writer:
