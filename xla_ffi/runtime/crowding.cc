@@ -8,6 +8,7 @@
 namespace keel {
 
 int Crowding::width(Clock::time_point now) {
+  if (width_.load(std::memory_order_relaxed) == threads_) return threads_;
   if (now >= widens_at_.load(std::memory_order_relaxed) && mutex_.try_lock()) {
     const std::lock_guard lock(mutex_, std::adopt_lock);
     width_ = std::min(threads_, 2 * width_);
