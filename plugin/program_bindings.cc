@@ -111,24 +111,31 @@ struct Ports {
     arrays.push_back(array);
   }
 
-  void run(const Program& program, Observer* observer) {
+  py::list add_results(const Program& program) {
+    py::list results;
+    for (const Port& port : program.results) {
+      add(adopt(port.dtype, port.shape, allocate_for(program, Allocator::shared(), port.bytes)));
+      results.append(arrays.back());
+    }
+    return results;
+  }
+
+  void run(const Program& program, Observer* observer, std::span<const Ports> peers = {}) {
     Watch watch(program);
-    const Binding binding{addresses, &Allocator::shared()};
-    host().unlocked([&] { execute(program, {&binding, 1}, watch.start(), observer); });
+    std::vector<Binding> devices{{addresses, &Allocator::shared()}};
+    for (const Ports& peer : peers) devices.push_back({peer.addresses, &Allocator::shared(), int(devices.size())});
+    host().unlocked([&] { execute(program, devices, watch.start(), observer); });
   }
 
   std::vector<void*> addresses;
   std::vector<py::array> arrays;
 };
 
-py::list run(const Program& program, const py::sequence& arguments, Observer* observer) {
+py::list run(const Program& program, const py::sequence& arguments, Observer* observer,
+             std::span<const Ports> peers = {}) {
   Ports ports(program, arguments);
-  py::list results;
-  for (const Port& port : program.results) {
-    ports.add(adopt(port.dtype, port.shape, allocate_for(program, Allocator::shared(), port.bytes)));
-    results.append(ports.arrays.back());
-  }
-  ports.run(program, observer);
+  const py::list results = ports.add_results(program);
+  ports.run(program, observer, peers);
   return results;
 }
 
@@ -167,11 +174,14 @@ struct Stopwatch final : Observer {
   std::vector<Total> totals;
 };
 
-py::tuple run_timed(const Program& program, const py::sequence& arguments) {
+py::tuple run_timed(const Program& program, const py::sequence& arguments, const py::args& peer_arguments) {
+  std::vector<Ports> peers;
+  for (const py::handle each : peer_arguments)
+    peers.emplace_back(program, each.cast<py::sequence>()).add_results(program);
   Stopwatch stopwatch;
   stopwatch.totals.resize(program.calls.size());
   const Clock::time_point start = Clock::now();
-  const py::list results = run(program, arguments, &stopwatch);
+  const py::list results = run(program, arguments, &stopwatch, peers);
   const auto seconds = [](Clock::duration time) { return std::chrono::duration<double>(time).count(); };
   py::list timings;
   for (size_t call = 0; call < program.calls.size(); ++call) {

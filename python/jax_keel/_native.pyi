@@ -13,8 +13,9 @@ class Program:
     # The results, and the marks of xla_ffi/runtime/trace.h: kind, value, nanoseconds.
     def run_traced(self, arguments: Sequence[np.ndarray]) -> tuple[list[np.ndarray], list[tuple[int, int, int]]]: ...
     # The results, and for each task that ran: site, stream, first start, total seconds, number of runs.
+    # `peers` are the arguments of the other devices, whose seconds and runs are added.
     def run_timed(
-        self, arguments: Sequence[np.ndarray]
+        self, arguments: Sequence[np.ndarray], *peers: Sequence[np.ndarray]
     ) -> tuple[list[np.ndarray], list[tuple[int, int, float, float, int]]]: ...
 
 def load(encoded: bytes, kernels: Sequence[int], handlers: tuple, sites: Any, keep_alive: object) -> Program: ...

@@ -7,16 +7,14 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import jax
-import numpy as np
-
 from jax_keel.analysis.numerics import arithmetic_type
 from jax_keel.bridge import tracing
 from jax_keel.bridge.request import request
+from jax_keel.debug import work
+from jax_keel.debug.probes import naming
+from jax_keel.debug.profiling import Profiler
 from jax_keel.debug.report import Allocation, Decision, Fallback, Kernel, Report, Stage
-from jax_keel.debug.summaries import to_numpy
 from jax_keel.driver import artifacts, loading, session
-from jax_keel.errors import KeelError
 from jax_keel.ir import decisions, ops
 from jax_keel.ir.graph import Graph, Op, Source
 from jax_keel.ir.stablehlo import mlir
@@ -24,7 +22,7 @@ from jax_keel.ir.stablehlo.modules import main_of
 from jax_keel.ir.stablehlo.reader import module_attributes, read
 from jax_keel.machine.target import host_target
 from jax_keel.passes.layout.ports import port_layouts
-from jax_keel.plan.layout import Layout, Step
+from jax_keel.plan.layout import Step
 from jax_keel.plan.program import Space
 
 # Trip counts, or None where one is not known.
@@ -50,7 +48,8 @@ def explain(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
     with mlir.opened(code) as parsed:
         partitions = module_attributes(parsed).get("mhlo.num_partitions", 1)
         arguments, results = port_layouts(main_of(parsed))
-    module = read(session.localise(session.Bytecode(code, partitions, arguments + results)).code)
+    local = session.localise(session.Bytecode(code, partitions, arguments + results))
+    module = read(local.code)
     asked = request(module.attributes)
     # A fallback is something to report here, not to refuse; and probes are no part of the user's program.
     options = dataclasses.replace(asked.options, fallback="allow", check_nans=False)
@@ -64,17 +63,6 @@ def explain(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
     program = loading.bind(product, asked, module.sources)
     stopwatch.note("load", layout.graph)
     leaves = tracing.flat_arguments(f, lowered, *args, **kwargs)
-    has_effect = any(op.has_effect for op in layout.graph.ops)
-
-    def run() -> dict[int, tuple[float, float, int]]:
-        if module.devices > 1:
-            raise KeelError("profile runs on one device, but this program takes several. Use jax.profiler.trace.")
-        arrays = _arrays(leaves, layout)
-        if not has_effect:
-            # The first launch also pays for fresh pages and sleeping threads.
-            program.run(arrays)
-        return {site: (start, seconds, calls) for site, _, start, seconds, calls in program.run_timed(arrays)[1]}
-
     steps = list(_steps(layout.steps, ()))
     sites = {step: site for site, (step, _, _) in enumerate(steps)}
     return Report(
@@ -98,8 +86,9 @@ def explain(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
         live_bytes=layout.live_bytes,
         recomputed_bytes=layout.recomputed_bytes,
         swapped_bytes=layout.swapped_bytes,
-        flops=product.flops,
-        _run=run,
+        flops=_flops(layout.steps),
+        _measure=Profiler(local, asked, module.devices, layout, program, list(_with_workers(layout.steps, 1)), leaves),
+        _shows_stacks=options.stacks,
     )
 
 
@@ -123,11 +112,17 @@ def _count_ops(graph: Graph, known: dict[Graph, int]) -> int:
     return known[graph]
 
 
-def _arrays(leaves: list[Any], layout: Layout) -> list[np.ndarray]:
-    if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves):
-        raise KeelError("profile runs the function, so explain must be given arrays, and not only their shapes.")
-    given = [()] * (len(layout.arguments) - len(leaves)) + leaves
-    return [to_numpy(x).astype(port.dtype.numpy) for x, port in zip(given, layout.arguments, strict=True)]
+def _flops(steps: list[Step]) -> int:
+    """A loop of unknown length counts once, and a `case` as its costliest branch."""
+    return sum([max(map(_flops, x.regions)) * int(x.runs_or(1)) if x.regions else work.flops(x, {}) for x in steps])
+
+
+def _with_workers(steps: list[Step], workers: int) -> Iterator[tuple[Step, int]]:
+    """In the order of the program's sites."""
+    for step in steps:
+        yield step, workers
+        for region in step.regions:
+            yield from _with_workers(region, workers)
 
 
 def _steps(steps: list[Step], loops: Loops) -> Iterator[tuple[Step, Loops, list[Step]]]:
@@ -146,7 +141,10 @@ def _kernel(step: Step, loops: Loops, waits: list[Step], sites: dict[Step, int])
     inside = list(op.regions[0].walk()) if fusion else []
     members = [x for body in op.regions[0].bodies() for x in body.ops] if fusion else [op]
     working = [x for x in members if not isinstance(x, (*ops.SOURCES, ops.StridedView))] or members or [op]
-    sources = [x.source for x in working if x.source and x.source.file]
+    # The leading op comes first, and then the costliest.
+    ranked = sorted(working, key=lambda x: (x.source is not op.source, -x.flops))
+    sources, lead = [x.source for x in working if x.source and x.source.file], op.source or Source()
+    frame = lead.frames[0] if lead.frames else None
     return Kernel(
         site=sites[step],
         name="copy" if step.is_copy else op.label,
@@ -158,10 +156,18 @@ def _kernel(step: Step, loops: Loops, waits: list[Step], sites: dict[Step, int])
         stream=step.stream,
         waits=tuple(sites[other] for other in waits),
         loops=loops,
-        flops=fusion.kernel.flops if fusion else 0,
-        bytes=sum(place.value.nbytes for place in (*step.inputs, *step.outputs)),
+        flops=work.flops(step, {}),
+        bytes=work.bytes_moved(step),
         precision=tuple(dict.fromkeys(change for x in inside if (change := _precision_change(x)))),
         estimated_seconds=step.seconds,
+        called=()
+        if step.is_copy
+        else tuple(dict.fromkeys(naming.name_of(x.label, x.source or Source()) for x in ranked)),
+        libraries=tuple(dict.fromkeys(x.library for x in (lead, *sources) if x.library)),
+        function=f"{frame.function.rpartition('<locals>.')[2]} in {frame.short_file}"
+        if frame
+        else "an unknown function",
+        stack=naming.stack_of(lead),
     )
 
 

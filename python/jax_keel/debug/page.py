@@ -28,7 +28,7 @@ _STYLE = """
 .keel table { border-collapse: collapse; font-size: 13px; font-variant-numeric: tabular-nums; margin: 0 }
 .keel th, .keel td { padding: 3px 14px 3px 0; text-align: left; vertical-align: top; border-bottom: 1px solid #8884 }
 .keel .figure { text-align: right; white-space: nowrap }
-.keel td:first-child { white-space: nowrap }
+.keel td:first-child { white-space: pre }
 .keel svg { width: 100%; height: auto; display: block }
 .keel svg text { font-size: 11px; fill: currentColor }
 .keel svg rect { stroke: #0009; stroke-width: .5 }
@@ -47,10 +47,13 @@ def page(report: Report) -> str:
 
 
 def fragment(report: Report) -> str:
-    stages, memory, *others = map(_table, tables(report))
+    listed = list(map(_table, tables(report)))
+    times = listed.pop(0) if is_profiled(report) else ""
+    stages, memory, *others = listed
     return (
         f'<div class="keel"><style>{_STYLE}</style><h2>{escape(report.name)}</h2><p>{escape(headline(report))}</p>'
-        f'<div class="tables">{stages}{memory}</div>{_memory_plan(report)}{_timeline(report)}{"".join(others)}</div>'
+        f'{times}<div class="tables">{stages}{memory}</div>'
+        f"{_memory_plan(report)}{_timeline(report)}{''.join(others)}</div>"
     )
 
 

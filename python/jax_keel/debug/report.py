@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jax_keel.debug.page import fragment, page
-from jax_keel.debug.tables import headline, tables
+from jax_keel.debug.text import text
 
 
 class Stage(NamedTuple):
@@ -39,10 +39,19 @@ class Kernel:
     bytes: int
     precision: tuple[str, ...]
     estimated_seconds: float
+    # The JAX functions that its ops belong to, and the libraries' functions that called those.
+    called: tuple[str, ...]
+    libraries: tuple[str, ...]
+    # Of its leading op: the innermost Python function, the user's or a library's, and the stack from the outside in.
+    function: str
+    stack: tuple[str, ...]
     # After `profile`: when it first ran, the time of all its calls, and their number.
     start: float | None = None
     seconds: float | None = None
     calls: int | None = None
+    # Also which of the machine's limits it came nearest, "FLOPs" or "bytes", and what part of it it reached.
+    bound: str | None = None
+    utilisation: float | None = None
 
 
 class Fallback(NamedTuple):
@@ -90,14 +99,12 @@ class Report:
     recomputed_bytes: int
     swapped_bytes: int
     flops: int
-    # For each site that has run: its start, its seconds and its calls.
-    _run: Callable[[], dict[int, tuple[float, float, int]]] = field(compare=False)
+    _measure: Callable[[Report], None] = field(compare=False)
+    _shows_stacks: bool = False
 
     def profile(self) -> Report:
         """Runs the function on the arguments that `explain` got, and adds each kernel's time. Returns this report."""
-        timings = self._run()
-        for kernel in self.kernels:
-            kernel.start, kernel.seconds, kernel.calls = timings.get(kernel.site, (None, 0.0, 0))
+        self._measure(self)
         return self
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -108,12 +115,4 @@ class Report:
         return fragment(self)
 
     def __repr__(self) -> str:
-        lines = [f"{self.name}: {headline(self)}"]
-        for title, header, rows, numeric in tables(self):
-            cells = [[cell if cell.isprintable() else ascii(cell) for cell in row] for row in (header, *rows)]
-            widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-            lines += ["", title]
-            for row in cells:
-                padded = (x.rjust(widths[n]) if n in numeric else x.ljust(widths[n]) for n, x in enumerate(row))
-                lines.append(("  " + "  ".join(padded)).rstrip())
-        return "\n".join(lines)
+        return text(self)
