@@ -90,7 +90,7 @@ def _fft_flops(call: Op) -> float:
     """5 N log2 N for each transform, and half of that if it is of real numbers."""
     assert isinstance(call, ops.CustomCall)
     whole = max(call.operand, call.result, key=lambda x: x.size)
-    levels = sum([math.log2(whole.shape[axis]) for axis in call.backend_config.get("axes", [-1])])
+    levels = sum([math.log2(whole.shape[axis]) for axis in call.backend_config["axes"]])
     return (5 if whole.dtype.is_complex else 2.5) * whole.size * levels
 
 
