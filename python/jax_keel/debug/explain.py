@@ -122,7 +122,7 @@ def _with_workers(steps: list[Step], workers: int) -> Iterator[tuple[Step, int]]
     for step in steps:
         yield step, workers
         for region in step.regions:
-            yield from _with_workers(region, workers)
+            yield from _with_workers(region, workers * step.workers)
 
 
 def _steps(steps: list[Step], loops: Loops) -> Iterator[tuple[Step, Loops, list[Step]]]:

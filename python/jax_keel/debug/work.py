@@ -66,7 +66,7 @@ def _routine_flops(op: Op) -> float:
     match = _ROUTINE.fullmatch(op.label)
     if not match or not op.operands or not op.results or not op.operand.size:
         return 0
-    name, given, config = match[1], op.operand, getattr(op, "backend_config", None)
+    name, given, config = match[1], op.operand, getattr(op, "backend_config", {})
     if name == "fft":
         return _fft_flops(op)
     scale = 4 if given.dtype.is_complex else 1
@@ -80,7 +80,7 @@ def _routine_flops(op: Op) -> float:
         if name in names.split():
             count = formula(m, n)
             if isinstance(count, tuple):
-                modes = [config[key] for key in ("mode", "compute_left", "compute_right") if key in (config or ())]
+                modes = [config[key] for key in ("mode", "compute_left", "compute_right") if key in config]
                 count = count[any(mode != ord("N") for mode in modes)]
             return scale * count * given.size / (m * n)
     return 0
