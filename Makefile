@@ -23,9 +23,10 @@ CMAKE = PATH="$(TOOLS):$$PATH" cmake
 CONFIGURE = -G Ninja -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE=$(shell command -v $(PYTHON)) --log-level=WARNING \
 	$(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache)
 
-.PHONY: demo test jax-suite harnesses fuzz fuzz-loader bench versus peers develop lint format cpp-test bazel-test packages clean native native-unlocked sanitized
+.PHONY: demo test jax-suite harnesses fuzz fuzz-loader bench versus peers develop lint format cpp-test bazel-test wheel packages pjrt-abi clean native native-unlocked sanitized
 
-demo: develop
+demo: $(VENV)/installed-for-demo
+	@$(MAKE) --no-print-directory native PYTHON=$(BIN)/python
 	JAX_KEEL_FALLBACK=error $(BIN)/python examples/train_digits.py
 
 test: develop
@@ -75,9 +76,11 @@ develop: $(VENV)/installed
 	@$(BIN)/python -m compileall -q python
 
 # The editable install brings the dependencies and the entry point. `native` builds the module, incrementally.
-$(VENV)/installed: pyproject.toml
+$(VENV)/installed: REQUIRED = '.[dev]'
+$(VENV)/installed-for-demo: REQUIRED = '.[examples]' cmake ninja pybind11
+$(VENV)/installed $(VENV)/installed-for-demo: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(INSTALL) --config-settings wheel.cmake=false --editable '.[dev]' $(PINS)
+	$(INSTALL) --config-settings wheel.cmake=false --editable $(REQUIRED) $(PINS)
 	@touch $@
 
 lint: $(VENV)/installed
@@ -101,6 +104,26 @@ fuzz-loader: $(VENV)/installed
 
 bazel-test: $(VENV)/installed
 	bazel --batch test --repo_env=PYTHON=$(BIN)/python $(BAZEL_FLAGS) //:all
+
+# A wheel in dist/ for this Python, and for any Linux whose glibc and libstdc++ are as new as this machine's.
+# auditwheel finds the tag. The wheel is then installed where there is no compiler, and runs the demo.
+wheel: $(VENV)/installed-for-demo
+	$(INSTALL) auditwheel build patchelf scikit-build-core
+	rm -rf build/wheels dist/*manylinux*.whl
+	PATH="$(BIN):$$PATH" $(BIN)/python -m build --wheel --no-isolation --outdir build/wheels -Cbuild-dir=build/wheel$(SUFFIX) \
+		$(if $(shell command -v ccache),-Ccmake.define.CMAKE_CXX_COMPILER_LAUNCHER=ccache)
+	PATH="$(BIN):$$PATH" $(BIN)/auditwheel repair --wheel-dir dist build/wheels/*.whl
+	$(BIN)/python tools/check_packages.py dist/*manylinux*.whl
+
+# Checks plugin/pjrt_*.h against the official header. Only TensorFlow's wheel has it, which is 300 MB and is not installed.
+pjrt-abi: develop build/pjrt/tensorflow
+	KEEL_PJRT_INCLUDE=build/pjrt/tensorflow/include $(BIN)/python -m pytest -q tests/plugin/test_abi.py
+
+build/pjrt/tensorflow:
+	$(PYTHON) -m pip download -q --no-deps --only-binary :all: --dest build/pjrt tensorflow-cpu
+	$(PYTHON) -c "import sys, zipfile; z = zipfile.ZipFile(sys.argv[1]); \
+		z.extractall('build/pjrt', [x for x in z.namelist() if x.startswith('tensorflow/include/xla/pjrt/c/')])" build/pjrt/*.whl
+	rm build/pjrt/*.whl
 
 # Installs Keel as a user would, from a wheel and from git, and runs the demo on each.
 packages: $(VENV)/installed

@@ -1,6 +1,7 @@
 """Installs the committed Keel as users do, each way in a clean environment outside the checkout, and runs the demo.
 
-The ways are a wheel that is built from the sdist, and pip on the git repository.
+The ways are a wheel that is built from the sdist, and pip on the git repository. Given the path of a wheel, it checks
+only that one. A wheel is installed and run with no compiler on the PATH.
 """
 
 import os
@@ -47,10 +48,14 @@ def inspect(wheel):
 def run_demo(requirement, source, folder):
     venv.create(folder, with_pip=True)
     python = folder / "bin" / "python"
-    run(python, "-m", "pip", "install", "-q", requirement)
-    # Older pips refuse `name[extra] @ git+file:///path`. This keeps the installed Keel and adds the demo's libraries.
-    run(python, "-m", "pip", "install", "-q", "jax-keel[examples]")
     variables = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "JAX_"))}
+    install = [python, "-m", "pip", "install", "-q", "--no-compile"]
+    if requirement.endswith(".whl"):
+        variables["PATH"] = str(python.parent)
+        install += ["--only-binary", ":all:"]
+    run(*install, requirement, env=variables)
+    # Older pips refuse `name[extra] @ git+file:///path`. This keeps the installed Keel and adds the demo's libraries.
+    run(*install, "jax-keel[examples]", env=variables)
     variables.update(JAX_KEEL_FALLBACK="error", JAX_KEEL_CACHE_DIR=str(folder / "cache"), TQDM_DISABLE="1")
     output = run(python, source / "examples" / "train_digits.py", env=variables, cwd=folder, stdout=subprocess.PIPE)
     print(f"From {requirement}:\n{output.stdout}")
@@ -61,6 +66,9 @@ def run_demo(requirement, source, folder):
 def main():
     with tempfile.TemporaryDirectory(prefix="keel-packages-") as name:
         folder = Path(name)
+        if sys.argv[1:]:
+            inspect(wheel := Path(sys.argv[1]).resolve())
+            return run_demo(wheel.as_uri(), ROOT, folder / "from-wheel")
         source = folder / "source"
         run("git", "clone", "-q", ROOT, source)
         wheel = build_wheel(source, folder / "dist")

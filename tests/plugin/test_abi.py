@@ -1,7 +1,6 @@
 """Checks our declarations of the PJRT ABI against the official header, which jaxlib does not ship.
 
-pip install --no-deps --target /tmp/tensorflow tensorflow-cpu
-KEEL_PJRT_INCLUDE=/tmp/tensorflow/tensorflow/include pytest tests/plugin/test_abi.py
+`make pjrt-abi` gets it, and runs this with its folder in KEEL_PJRT_INCLUDE.
 """
 
 import os
