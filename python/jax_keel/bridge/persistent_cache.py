@@ -11,7 +11,7 @@ from jax._src import compilation_cache
 from jax_keel.bridge import backends, hooks
 from jax_keel.bridge.request import CALLBACKS_ATTRIBUTE
 
-_LISTED_BACKEND: Any = types.SimpleNamespace(platform="cpu")
+_LISTED_BACKEND: Any = types.SimpleNamespace(platform="cpu", runtime_type="pjrt_ifrt")
 
 
 def install() -> None:
