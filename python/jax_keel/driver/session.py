@@ -50,6 +50,7 @@ from jax_keel.passes.layout.encodings import encode
 from jax_keel.passes.layout.ports import store_ports
 from jax_keel.passes.loops.checkpoints import checkpoint_scans, has_scans_to_checkpoint
 from jax_keel.passes.loops.hoisting import hoist_kernels
+from jax_keel.passes.loops.one_pass import share_passes
 from jax_keel.passes.loops.outputs import blank_scan_outputs
 from jax_keel.passes.loops.parallel import parallelise
 from jax_keel.passes.loops.products import defer_loop_dots
@@ -214,6 +215,7 @@ STAGES: list[ModuleStage | Stage] = [
     Stage("scan_outputs", ROUNDED, ROUNDED, lambda graph, s: blank_scan_outputs(graph)),
     Stage("fuse_tiny", ROUNDED, ROUNDED, _fuse_tiny),
     Stage("encode", ROUNDED, ENCODED, lambda graph, s: encode(graph, s.target)),
+    Stage("one_pass", ENCODED, ENCODED, lambda graph, s: share_passes(graph)),
     # Kernels.
     Stage("select", ENCODED, SELECTED, lambda graph, s: select(graph, s.target)),
     Stage("fuse", SELECTED, FUSED, lambda graph, s: fuse(graph, generic=s.is_small)),

@@ -159,6 +159,20 @@ def convolve(w, x):
     return w.let(text, x, shape=[extents[letter] for letter in layout])
 
 
+@step(0.5)
+def regress(w, x):
+    """A table times a vector, some steps on that, and the result times the table again."""
+    table, axis = w.input((w.choice(16, 33, 65), w.choice(4, 7, 31)), "float32"), w.choice(0, 1, 1)
+    vector = w.fit(x, table.shape[axis : axis + 1], table.dtype)
+    y = w.let(f"{table} @ {vector}" if axis else f"{vector} @ {table}", table, shape=[table.shape[1 - axis]])
+    shape = y.shape
+    for _ in range(w.choice(0, 1, 2)):
+        y = w.choice(arithmetic.unary, arithmetic.binary, views.reverse)(w, y)
+        w.visible.append(y := w.fit(y, shape, "float32"))
+    w.visible.append(w.let(f"lax.reduce_{w.choice('sum', 'max')}({y}, [0])", y, shape=()))
+    return w.let(f"{y} @ {table}" if axis else f"{table} @ {y}", vector)
+
+
 def square_matrices(w, x):
     batch, order = w.choice((), (), (2,), (9,)), w.choice(2, 3, 4, 7, 12)
     x = w.fit(x, (*batch, order, order), "float32")

@@ -104,6 +104,11 @@ GROUPS = [
     {"passes.select.assembly.FEW_PIECES": [1, 2], "passes.select.assembly.MAX_PIECES": [2, 3]},
     {"passes.select.assembly.LEAST_GROWTHS": [2], "passes.select.assembly.LEAST_SHORT_ROWS": [1]},
     {"passes.select.complex_dots.LEAST_ELEMENTS": [1], "passes.select.complex_dots.LEAST_USES": [2]},
+    {
+        "passes.loops.one_pass.LEAST_BYTES": [0],
+        "passes.loops.one_pass.BLOCK_BYTES": [32, 64],
+        "passes.loops.one_pass.LEAST_ROWS": [2, 5],
+    },
     {"passes.layout.tables.LEAST_INDICES": [1], "passes.layout.tables.LEAST_USES": [0]},
     {f"passes.select.linear_algebra.MOST_{name}_BYTES": [0] for name in ("FACTOR", "SOLVE", "THIN_QR")},
     {
@@ -143,6 +148,7 @@ FAVOURED = {
     "masked_loop": ["loops.parallel"],
     "histogram": ["histograms"],
     "layer": ["THREAD_CYCLES"],
+    "regress": ["one_pass"],
     "shared_lookup": ["tables"],
     "narrow_weights": ["STREAMED", "loops.products"],
     "repeated_block": ["canonical.functions"],

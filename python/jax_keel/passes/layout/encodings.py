@@ -23,7 +23,7 @@ from jax_keel.passes.simplify.liveness import remove_dead_values
 # So many trips repay a copy.
 LEAST_TRIPS = 4
 # A tall matrix. Its copy takes memory, and past the caches the layout makes little difference.
-MOST_COLUMNS, LEAST_ROWS, MOST_TALL_BYTES = 48, 32, 8 << 20
+MOST_COLUMNS, LEAST_ROWS, MOST_TALL_BYTES = 128, 32, 8 << 20
 # How many vectors it may multiply at once. Beyond, the dot vectorises along them.
 MOST_VECTORS = 4
 # With more rows, or a larger matrix, transposing is a small part of a tiled dot, or the copy a large part of memory.
