@@ -23,8 +23,6 @@ enum Field { kAddressSlot, kChunks, kGrain, kScratchBytes, kPackedArgument, kPac
 // After its operands, a kernel gets a packed copy to read and one to fill. At least one of them is null.
 constexpr size_t kPackedBuffers = 2;
 
-thread_local uint64_t scratch_serial = 0;
-
 std::shared_ptr<PackedCopies::Copy> packed_copy(const Instance& instance, const int64_t* fields) {
   const Binding& binding = *instance.binding;
   PackedCopies* copies = binding.copies.empty() ? nullptr : binding.copies[fields[kPackedArgument]];
@@ -66,9 +64,11 @@ size_t bytes_of(const Call& call) {
     mark(Mark::kBytes, bytes_of(Call(&frame)));
   parallel_for(fields[kChunks], grain, [=](int64_t begin, int64_t end) {
     if (fields[kScratchBytes] == 0) return kernel(buffers, fields + kExtents, begin, end, nullptr, cancel);
+    const uint64_t last = Scratch::serial;
     const Scratch scratch(fields[kScratchBytes]);
+    Scratch::serial = serial;
     // Tells the kernel that what it left in scratch is gone, unless this thread's last call was of the same launch.
-    if (std::exchange(scratch_serial, serial) != serial || size_t(fields[kScratchBytes]) > tuning::kKeptScratchBytes) {
+    if (last != serial || size_t(fields[kScratchBytes]) > tuning::kKeptScratchBytes) {
       std::memset(scratch.data(), 0xFF, sizeof(int64_t));
     }
     kernel(buffers, fields + kExtents, begin, end, scratch.data(), cancel);

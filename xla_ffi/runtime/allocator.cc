@@ -249,6 +249,7 @@ void Allocator::reset_peaks() {
 
 Scratch::Scratch(size_t bytes) {
   if (bytes == 0) return;
+  serial = 0;
   block_ = kept_scratch.bytes() >= bytes ? std::move(kept_scratch) : Allocator::shared().allocate(bytes);
 }
 

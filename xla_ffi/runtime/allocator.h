@@ -95,6 +95,9 @@ class Scratch {
 
   std::byte* data() const { return block_.data(); }
 
+  // Of the launch whose kernel last used this thread's scratch. Every other use clears it.
+  static inline thread_local uint64_t serial = 0;
+
  private:
   Block block_;
 };

@@ -1,5 +1,5 @@
 // keel_cholesky: a -> (factor, status). Only one triangle counts, and the factor's other triangle is zero.
-// The status is the first column, from 1, whose pivot is zero or negative. The factor's triangle is then NaN.
+// The status is the first column, from 1, whose pivot is not positive. The factor's triangle is then NaN.
 #include "xla_ffi/handlers/linalg/blocks.h"
 
 KEEL_BEGIN_FMA
@@ -27,7 +27,7 @@ KEEL_INLINE void factor_block(const N* u, int64_t row_step, int64_t top, int64_t
       triangle.below[r][k] = x = triangle.reciprocals[k] * x;
       pivot = -plus_square(-pivot, x);
     }
-    if (top + r < order) status = (status == 0) & (pivot <= 0) ? splat<R>(top + r + 1) : status;
+    if (top + r < order) status = (status == 0) & ((pivot <= 0) | (pivot != pivot)) ? splat<R>(top + r + 1) : status;
     roots[r] = root(pivot);
     triangle.reciprocals[r] = 1 / roots[r];
   }
