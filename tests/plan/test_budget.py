@@ -13,6 +13,7 @@ import pytest
 import jax_keel
 from jax_keel.plan.program import Call, Launch
 from support.fused_graphs import RandomGraphs, build, compute, loop, plan
+from support.stock import on_keel
 
 LAYER = 1 << 14
 
@@ -182,3 +183,21 @@ def test_a_callback_is_never_repeated_to_save_memory(keel):
     with jax_keel.options(memory_budget=5 * x.nbytes):
         np.testing.assert_array_equal(jax.jit(function)(x), expected)
     assert len(calls) == 24
+
+
+def test_the_least_budget_of_a_parallel_region_works():
+    def body(x):
+        spectra = [x.astype("complex64")]
+        for _ in range(6):
+            spectra.append(jnp.fft.fft(spectra[-1]) / 128 + 1)
+        y = spectra[-1]
+        for spectrum in spectra[::-1]:
+            y = jnp.fft.fft(y + spectrum) / 256
+        return y.real
+
+    function, xs = lambda xs: jax.lax.map(body, xs), np.ones((8, 16384), np.float32)
+    expected = on_keel(function, xs)
+    with jax_keel.options(memory_budget=1), pytest.raises(Exception, match="at least") as refusal:
+        on_keel(function, xs)
+    with jax_keel.options(memory_budget=int(re.search(r"at least (\d+)", str(refusal.value))[1])):
+        np.testing.assert_array_equal(on_keel(function, xs), expected)

@@ -8,7 +8,7 @@ Rematerialization (Kirisame et al.), at compile time and so with knowledge of th
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jax_keel.ir import ops
 from jax_keel.ir.editing import remove_dead
@@ -121,7 +121,9 @@ class _Player:
         for usage in self.usage.regions[op]:
             inner = Rewritten(usage.graph, usage.peak, 0.0)
             if usage.peak > room:
-                inner = evict(usage, room, self.policy, self.file)
+                # Blocks have one stream, and would share their places in the file.
+                policy = replace(self.policy, swaps=False) if isinstance(op, ops.Parallel) else self.policy
+                inner = evict(usage, room, policy, self.file)
             regions.append(inner.graph)
             self.peak = max(self.peak, self.target - room + inner.peak)
             self.extra_seconds += self.usage.trips[op] * inner.extra_seconds

@@ -43,3 +43,13 @@ def test_a_conversion_is_hoisted_unless_it_widens_narrow_floats(dtype, is_hoiste
     with jax.enable_x64():
         (loop,) = find(graph_of(function, X.astype(jnp.dtype(dtype)), X.astype(float)), "while")
     assert ("convert" not in names(loop.body)) == is_hoisted
+
+
+def test_a_kernel_that_may_never_end_stays_in_a_loop_that_may_never_run():
+    def function(limit, step, x):
+        def body(y):
+            return y + lax.while_loop(lambda v: v < 10.0, lambda v: v + step, 0.0)
+
+        return lax.while_loop(lambda y: y[0] < limit, body, x)
+
+    assert loops_round("while", function, 1.0, 1.0, np.zeros(5000, np.float32)) == {(None,)}

@@ -92,6 +92,8 @@ def _may_move(op: Op, owner: Control) -> bool:
     if op.has_effect or isinstance(op, ops.Barrier):
         return False
     is_sure = isinstance(owner, ops.While) and bool(owner.trip_count)
+    if isinstance(op, ops.Fusion) and op.scheduled and op.scheduled.is_cancellable:
+        return is_sure
     return is_sure or not isinstance(op, (ops.Control, ops.HandlerCall, ops.Communication))
 
 
