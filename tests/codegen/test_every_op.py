@@ -19,6 +19,7 @@ from jax_keel.ir.dtypes import BOOL, F32, I32
 from jax_keel.ir.graph import Graph, collect
 from jax_keel.ir.verifier import FUSED, verify
 from jax_keel.machine.target import host_target
+from jax_keel.passes.attention import chains, fuse_attention
 from jax_keel.passes.fusion import fuse, groups, roots, tiny
 from jax_keel.passes.select import write_accumulators
 from jax_keel.passes.select.dots import arrange_dots
@@ -30,13 +31,14 @@ from support.kernels import run_kernel
 from support.op_cases import BY_ROWS, DTYPES, KINDS, Inputs, cases, everywhere, repeat
 
 # Rows end in a part of a vector.
-SHAPE = (2, 3, 11)
+SHAPE, SCORES = (2, 3, 11), (2, 35, 35)
 
 
 @pytest.fixture(autouse=True)
 def fusion_at_any_cost(monkeypatch):
     """What a kernel can hold then decides, and not what pays."""
     limits = {
+        chains: ["MAX_OPS"],
         groups: ["MAX_ARRAYS", "MAX_OPS"],
         roots: ["MAX_OPS", "MAX_PARTS", "CUMULATED_CYCLES"],
         tiny: ["MAX_LOOP_INSTRUCTIONS"],
@@ -71,6 +73,18 @@ def after_a_dot(inner, new):
         return ops.compare("EQ", sums, ops.splat_like(24, sums))
 
     return [passed(mask(x.shape), x) if x.rank == 3 else x for x in inner.results]
+
+
+def in_attention(inner, new):
+    """Operands of the scores' shape pass a mask that is made of the scores, which draws their readers in."""
+    queries, keys, values = (new(F32, (*SCORES[:2], 8), slot, everywhere) for slot in range(3))
+    scores = ops.dot_general(queries, keys, ([2], [2]), ([0], [0]))
+    mask, weights = ops.compare("EQ", scores, ops.splat_like(8, scores)), ops.Exponential.of(scores)
+    sums = ops.reduce(weights, [2], "add"), ops.dot_general(weights, values, ([2], [1]), ([0], [0]))
+    least = ops.Minimum.of(*[ops.reduce(x, range(x.rank), "minimum") for x in sums])
+    is_positive = ops.compare("GT", least, ops.splat_like(0, least))
+    results = inner.copy_into([], [passed(mask, x) if x.shape == SCORES else x for x in inner.parameters])
+    return [passed(ops.broadcast_in_dim(is_positive, x.shape, ()), x) for x in results]
 
 
 def in_a_loop(inner, new):
@@ -188,6 +202,7 @@ SETTINGS = {
     "generic_nest": Setting("nest", in_a_nest, IN_NESTS, generic=True),
     "prologue": Setting("contraction", before_a_dot, (ops.StridedView, ops.DynamicSlice, ops.Convert), (2, 27, 27)),
     "epilogue": Setting("contraction", after_a_dot, (*groups._EPILOGUE_OPS, ops.Contraction), (2, 27, 27)),
+    "attention": Setting("attention", in_attention, (ops.Add, ops.Compare, ops.Convert, ops.Select, ops.Tanh), SCORES),
     "registers": Setting("registers", in_a_loop, IN_REGISTERS, (2, 2, 3), (2, 1, 4)),
     "batched_registers": Setting("registers", in_a_loop, IN_REGISTERS, (67, 2, 2), (67, 1, 1), is_batched=True),
     "scatter": Setting("scatter", before_a_scatter, (*INLINED, ops.Scatter)),
@@ -225,6 +240,8 @@ def program(setting, chosen):
 def fused(setting, graph):
     if setting.family == "registers":
         return write_accumulators(tiny.fuse_tiny(graph))
+    if setting.family == "attention":
+        fuse_attention(graph)
     return fuse(write_accumulators(arrange_dots(graph, host_target())), generic=setting.generic)
 
 
@@ -288,7 +305,8 @@ def test_ops_agree_with_the_evaluator(name, dtype):
 def test_a_setting_draws_in_the_ops_of_its_family(name):
     setting = SETTINGS[name]
     for kind in KINDS:
-        if issubclass(kind, setting.expected):
+        # A pack is wanted for its copy, so it is never inlined.
+        if issubclass(kind, setting.expected) and kind is not ops.Pack:
             assert any(accepts(setting, case) for dtype in DTYPES for case in cases(kind, dtype)), kind.__name__
 
 

@@ -60,7 +60,8 @@ def test_flax_linen_trains_a_convolutional_net_with_optax():
 
 
 def test_flax_nnx_trains_attention():
-    nnx, optax = pytest.importorskip("flax.nnx"), pytest.importorskip("optax")
+    # Flax uses private names of JAX, and cannot be imported after a release that moves them.
+    nnx, optax = pytest.importorskip("flax.nnx", exc_type=ImportError), pytest.importorskip("optax")
     tokens = rng.integers(11, size=(2, 7), dtype=np.int32)
 
     class Net(nnx.Module):

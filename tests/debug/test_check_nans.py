@@ -155,7 +155,7 @@ def test_the_error_is_the_same_after_clean_calls(prepare, mode):
 @pytest.mark.parametrize("mode", [True, "all"])
 def test_an_op_is_named_by_the_function_that_was_called(mode):
     message = failure(lambda a: jnp.linalg.cholesky(a) * 2, np.diag(X), mode=mode)
-    assert "made by cholesky at test_check_nans.py" in message and "select" not in message
+    assert re.search(r"made by cholesky (\(in its \w+\) )?at test_check_nans.py", message) and "select" not in message
     assert "operand 0: float32[3, 3]: min -2, max 3" in message and "operand 1" not in message
     assert "made by softmax" in failure(lambda x: jax.nn.softmax(x), X * np.inf, mode=mode)
 

@@ -103,7 +103,8 @@ def test_it_takes_a_function_under_equinoxs_jit_with_its_static_leaves_and_donat
 
 
 def test_it_takes_a_function_under_flaxs_jit_and_leaves_the_model_alone():
-    nnx = pytest.importorskip("flax.nnx")
+    # Flax uses private names of JAX, and cannot be imported after a release that moves them.
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     model = nnx.BatchStat(jnp.ones(100))
 
     @nnx.jit

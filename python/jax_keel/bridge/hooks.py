@@ -23,6 +23,7 @@ PATCHES = {
     "jax._src.xla_bridge:canonicalize_platform": Patch("platform"),
     "jax._src.interpreters.mlir:lower_jaxpr_to_module": Patch(keywords="platforms backend lowering_parameters"),
     # Once Keel is used.
+    "jax._src.compilation_cache:is_cache_used": Patch("backend"),
     "jax._src.compiler:_get_cache_key": Patch("options backend computation"),
     "jax._src.interpreters.pxla:MeshComputation.cost_analysis": Patch("self"),
     "jaxlib.lapack:prepare_lapack_call": Patch(),
@@ -50,7 +51,7 @@ PATCHES = {
 # the entry of `jit_p` in `_lowerings`. It also uses `mlir._thread_local_context` where JAX has that.
 NAMES = {
     "jax._src.api": "_post_hook_state.swap_local",
-    "jax._src.compilation_cache": "is_cache_used _get_cache",
+    "jax._src.compilation_cache": "_get_cache",
     "jax._src.core": "Jaxpr Literal Primitive abstract_token jaxprs_in_params physical_aval",
     "jax._src.custom_partitioning": "custom_partitioning_p _custom_partitioning_partition",
     "jax._src.distributed": "global_state",

@@ -16,6 +16,11 @@ _LISTED_BACKEND: Any = types.SimpleNamespace(platform="cpu", runtime_type="pjrt_
 
 def install() -> None:
     hooks.wrap("jax._src.compiler:_get_cache_key", _cache_key)
+    hooks.wrap("jax._src.compilation_cache:is_cache_used", _is_used)
+
+
+def _is_used(stock: Callable[[Any], bool], backend: Any) -> bool:
+    return stock(_LISTED_BACKEND if backends.is_keel(backend) else backend)
 
 
 def _cache_key(
@@ -24,10 +29,8 @@ def _cache_key(
     # Such a module names a table of this process, so its entry could never be used. Keel's own cache holds it.
     if CALLBACKS_ATTRIBUTE in computation.operation.attributes:
         return None
+    # JAX would hash the whole module even when there is no cache to look in.
     if backends.is_keel(backend):
-        # JAX keeps its first answer, for all backends.
-        compilation_cache.is_cache_used(_LISTED_BACKEND)
-        # It would hash the whole module even when there is no cache to look in.
-        if compilation_cache._get_cache(backend) is None:
+        if not compilation_cache.is_cache_used(backend) or compilation_cache._get_cache(backend) is None:
             return None
     return stock(options, backend, computation, *more, **keywords)

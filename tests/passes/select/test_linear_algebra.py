@@ -91,8 +91,11 @@ def test_cholesky_reads_one_triangle(dtype):
 @pytest.mark.parametrize("shape", [(5, 3, 3), (5, 12, 12), (5, 60, 60)])
 def test_cholesky_fails_as_stock_does(shape):
     a = definite(shape, np.float64)
-    a[1, -1, -1], a[2, 2, 1], a[3] = -1, np.nan, 0
+    a[1, -1, -1], a[3] = -1, 0
     assert_close(cholesky, a, tolerance=1e-14)
+    # Whether stock's OpenBLAS takes a NaN pivot for a failure depends on its version. LAPACK does.
+    a[2, 2, 1] = np.nan
+    np.testing.assert_array_equal(on_keel(cholesky, a)[2], np.tril(np.full(shape[1:], np.nan)))
 
 
 @every_type

@@ -61,13 +61,15 @@ def add_nan_check(graph: Graph, request: Request, compile_graph: Compiler, devic
     is_logged = is_traceable and bool(nested)
     given = [*unit.parameters, *[x for op in direct.values() for x in op.results]]
     count, logs = len(unit.parameters), _Logs()
+    # Counted now, since an op that a later stage replaces loses its results.
+    result_counts = {site: len(op.results) for site, op in direct.items()}
 
     def explain(inputs: Arrays) -> str:
         if not is_traceable:
             return "A NaN reached a result. With collectives in loops or branches, it is traced only on one device."
         log, rest = logs.end(inputs) if is_logged else defaultdict(list), iter(inputs[count:])
-        for site, op in direct.items():
-            log[site].append([next(rest) for _ in op.results])
+        for site, results in result_counts.items():
+            log[site].append(list(itertools.islice(rest, results)))
         return replay.explain(inputs[:count], log, int(next(rest)) if sunk else None)
 
     if sunk:

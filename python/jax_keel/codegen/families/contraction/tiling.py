@@ -34,7 +34,7 @@ TILE_CYCLES, CHUNK_CYCLES, TABLE_CYCLES = 12, 300, 6
 PACK_CYCLES, TRANSPOSE_CYCLES = 3.5, 2.5
 # The sizes of blocks that are tried. A left operand whose every step is in another cache line gets shorter ones.
 BLOCK_ROWS, BLOCK_COLUMNS = (24, 48, 96, 192, 384, 768), (32, 64, 128, 256, 512)
-BLOCK_DEPTHS, STRIDED_BLOCK_DEPTHS = (256, 512, 1024), (64, 128, 256, 512)
+BLOCK_DEPTHS, STRIDED_BLOCK_DEPTHS = (256, 512), (64, 128, 256, 512)
 # A right operand of so many bytes, which few rows multiply, is treated as `weights`.
 WEIGHT_BYTES = 256 << 10
 # For each byte of a left operand as large, if each step of the depth is in another cache line. It is not fetched ahead.

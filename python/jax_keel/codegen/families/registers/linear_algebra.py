@@ -72,7 +72,7 @@ def _factor_cholesky(on: _Arithmetic, op: ops.FactorCholesky, a: Array) -> list[
         for k in range(j):
             upper[j, j:] = on.less_product(upper[j, j:], upper[k, j], upper[k, j:])
         pivot = on.bank.number(upper[j, j])
-        failures.append(pivot <= 0)
+        failures.append(~(pivot > 0))
         root = on.b.intrinsic("sqrt", pivot)
         upper[j, j] = on.bank.add(root)
         upper[j, j + 1 :] = on.map(Reg.__truediv__, upper[j, j + 1 :], root)
