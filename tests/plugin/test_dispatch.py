@@ -128,6 +128,7 @@ def test_the_profiler_shows_kernels_by_stream(tmp_path):
     assert all(event.name.endswith("(layer)") for event in dots)
 
 
+@pytest.mark.skipif(jax.__version_info__ >= (0, 12, 2), reason="jaxlib lets go of a donated buffer once it is queued")
 def test_a_queued_launch_that_never_starts_gives_its_donated_argument_back():
     add = jax.jit(lambda state, x: state + x.sum(), donate_argnums=0)
     state = add(jnp.zeros(3), jnp.ones(3))
