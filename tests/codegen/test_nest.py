@@ -58,6 +58,7 @@ CASES = {
     "many pieces": (lambda x: jnp.concatenate([x * i for i in range(2, 16)]), (5,)),
     "gather": (lambda x, i: x[(i * 9).astype(int)] * 2, (20, 11), (35,)),
     "gather elements": (lambda x, i: jnp.take_along_axis(x, (abs(i) * 3).astype(int) % 11, 1), (20, 11), (20, 3)),
+    "gather of pairs": (lambda x, i: jnp.take_along_axis(x, i.astype(int), 1, mode="clip"), (4, 2), (4, 1)),
     "update": (lambda x, u: lax.dynamic_update_slice(x, u * 2, (u[0, 0].astype(int), 99)), (9, 30), (2, 11)),
     "update from itself": (lambda x: x.at[1:].set(x[:-1] * 2), (70, 9)),
     "stencil": (lambda u: u.at[1:-1, 1:-1].add(u[2:, 1:-1] + u[1:-1, :-2]), (41, 53)),

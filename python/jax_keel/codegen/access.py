@@ -109,10 +109,8 @@ def _pointers(b: KernelBuilder, base: Reg, type_: Type, address: Index, parts: S
 
 def _each_lane(b: KernelBuilder, index: Index) -> list[Reg]:
     vector = evaluate(b, index)
-    if vector.type is I64 or vector.lanes % 2 or index.low < 0:
-        return [b.extract(vector, lane).to(I64) for lane in range(vector.lanes)]
-    pairs = [b.extract(vector.bitcast(U64), pair) for pair in range(vector.lanes // 2)]
-    return [half.bitcast(I64) for pair in pairs for half in (pair & 0xFFFFFFFF, pair >> 32)]
+    # Never two at once, as the halves of a 64-bit lane: LLVM 22.1 can drop the mask that takes them apart.
+    return [b.extract(vector, lane).to(I64) for lane in range(vector.lanes)]
 
 
 def _is_dense(parts: Spread) -> bool:
