@@ -1,5 +1,6 @@
 """What happens to a whole process: signals, fork, exit, and its memory over time."""
 
+import jax
 import pytest
 
 from support.processes import run_script
@@ -236,6 +237,31 @@ def test_a_fork_waits_for_another_threads_compilation(tmp_path):
         assert os.waitpid(child, 0)[1] == 0 and jnp.arange(5).sum() == 10
     """
     run_script(script, tmp_path)
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="a child cannot compile")
+def test_a_fork_waits_for_jaxlibs_part_of_a_compilation_too(tmp_path):
+    before = """if True:
+        import time
+        from jax._src import compiler
+        stock, ended = compiler.backend_compile_and_load, []
+
+        def slow_to_return(backend, *arguments, **keywords):
+            executable = stock(backend, *arguments, **keywords)
+            has_compiled.set(), time.sleep(0.2), ended.append(True)
+            return executable
+
+        compiler.backend_compile_and_load = slow_to_return\n"""
+    script = """
+        warnings.simplefilter("ignore")
+        has_compiled = threading.Event()
+        threading.Thread(target=jax.jit(jnp.sin).lower(np.ones(3)).compile).start()
+        has_compiled.wait()
+        if (child := os.fork()) == 0:
+            os._exit(0 if ended else 1)
+        assert os.waitpid(child, 0)[1] == 0
+    """
+    run_script(script, tmp_path, before)
 
 
 def test_under_a_ulimit_errors_name_it_and_donated_arguments_stay_valid(tmp_path):

@@ -28,6 +28,8 @@ PATCHES = {
     "jax._src.interpreters.pxla:MeshComputation.cost_analysis": Patch("self"),
     "jaxlib.lapack:prepare_lapack_call": Patch(),
     "jaxlib.xla_client:encode_inspect_sharding_callback": Patch(),
+    # Likewise, or before jax 0.12 in a child of fork.
+    "jax._src.compiler:backend_compile_and_load": Patch("backend"),
     # Once Keel has started as the cpu platform.
     "jaxlib._jax:dlpack_managed_tensor_to_buffer": Patch(),
     "jaxlib._xla:register_xla_transform": Patch(),
@@ -38,8 +40,6 @@ PATCHES = {
     # Once it has started as the keel platform.
     "jax._src.array:ArrayImpl.__dlpack__": Patch("self"),
     "jax._src.array:ArrayImpl.__dlpack_device__": Patch("self"),
-    # In a child of fork, before jax 0.12.
-    "jax._src.compiler:backend_compile_and_load": Patch("backend"),
     # Once a program is lowered with check_nans="all".
     "jax._src.interpreters.pxla:ExecuteReplicated.__init__": Patch("self"),
     # Once one of Keel's exceptions has crossed PJRT.

@@ -1,5 +1,6 @@
 """Registers the PJRT plugin with JAX."""
 
+import contextlib
 import dataclasses
 import os
 import re
@@ -12,6 +13,7 @@ from jaxlib import _profiler, xla_client
 
 from jax_keel.bridge import backends, hooks, is_tested, job
 from jax_keel.bridge.backends import PLATFORM
+from jax_keel.driver import forks
 from jax_keel.errors import KeelError
 
 # Below the stock CPU's, so that installing Keel changes no default.
@@ -45,9 +47,17 @@ def make_client(api: object) -> Any:
 
 def guard_forks() -> None:
     """In a child, a compilation would wait for ever for threads of jaxlib's that it does not have."""
+    path = "jax._src.compiler:backend_compile_and_load"
     if jax.__version_info__ < _COMPILES_ON_CALLER_SINCE:
-        path = "jax._src.compiler:backend_compile_and_load"
         os.register_at_fork(after_in_child=lambda: hooks.wrap(path, _refuse_to_compile))
+    else:
+        hooks.wrap(path, _hold_off_forks)
+
+
+def _hold_off_forks(stock: Callable[..., Any], backend: Any, *arguments: Any, **keywords: Any) -> Any:
+    """Before and after the session, jaxlib takes locks of its own without the GIL, as when it parses a layout."""
+    with forks.held_off() if backends.is_keel(backend) else contextlib.nullcontext():
+        return stock(backend, *arguments, **keywords)
 
 
 def _refuse_to_compile(stock: Callable[..., Any], backend: Any, *arguments: Any, **keywords: Any) -> Any:
