@@ -20,8 +20,8 @@ class Crowding {
   int width(Clock::time_point now);
   // The calling thread has shared work. Now and then it looks how long it has been waiting for a core.
   void observe();
-  // A thread has spent this part of its last window waiting.
-  void report(double lost, Clock::time_point now);
+  // A thread has spent this part of the time since then waiting.
+  void report(double lost, Clock::time_point since, Clock::time_point now);
 
  private:
   const int threads_;
@@ -32,7 +32,8 @@ class Crowding {
   // In cores, beyond the threads that have been given up for it.
   double lost_ = 0;
   bool is_holding_ = false;
-  Clock::time_point widened_at_;
+  // The last two bound a time in all of which some thread was crowded.
+  Clock::time_point widened_at_, crowded_from_, crowded_to_;
   Clock::duration hold_{};
 };
 

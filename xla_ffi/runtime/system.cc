@@ -14,6 +14,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <bit>
 #include <cerrno>
 #include <cmath>
 #include <cstdlib>
@@ -145,7 +146,26 @@ bool start_thread(const char* name, void (*function)(void*), void* data) {
   }
 }
 
-bool is_first_thread() { return syscall(SYS_gettid) == getpid(); }
+bool is_first_thread() { return current_thread() == getpid(); }
+
+int current_thread() { return syscall(SYS_gettid); }
+
+int current_core() { return sched_getcpu(); }
+
+KeptAway::KeptAway(int thread) {
+  cpu_set_t cores;
+  const int own = current_core();
+  if (own < 0 || sched_getaffinity(thread, sizeof cores, &cores) || CPU_COUNT(&cores) < 2) return;
+  allowed_ = std::bit_cast<decltype(allowed_)>(cores);
+  CPU_CLR(own, &cores);
+  if (sched_setaffinity(thread, sizeof cores, &cores) == 0) thread_ = thread;
+}
+
+KeptAway::~KeptAway() {
+  if (!thread_) return;
+  const auto cores = std::bit_cast<cpu_set_t>(allowed_);
+  sched_setaffinity(thread_, sizeof cores, &cores);
+}
 
 size_t page_bytes() { return getpagesize(); }
 

@@ -4,6 +4,7 @@
 
 #include <pthread.h>
 
+#include <array>
 #include <atomic>
 #include <chrono>
 #include <cstddef>
@@ -43,6 +44,23 @@ bool start_thread(const char* name, void (*function)(void*), void* data);
 
 // Whether it is the thread that the process began with.
 bool is_first_thread();
+
+// The system's numbers for the calling thread, which is not 0, and for the core that it is on.
+int current_thread();
+int current_core();
+
+// While it lives, a thread may not use the caller's core, unless it has no other. If it waits for that core it moves at
+// once, and if it is woken it starts elsewhere. Two of these must not overlap for one thread.
+class KeptAway {
+ public:
+  explicit KeptAway(int thread);
+  KeptAway(const KeptAway&) = delete;
+  ~KeptAway();
+
+ private:
+  int thread_ = 0;
+  std::array<uint64_t, 16> allowed_;
+};
 
 size_t page_bytes();
 // Fresh pages at a multiple of `alignment`, or null. As many whole huge pages as fit into `huge_bytes` are asked for.

@@ -67,7 +67,23 @@ struct Bed {
 enum Mail : uintptr_t { kBusy, kIdle, kWaiting, kReserved, kErrand };
 
 struct alignas(128) Seat {
+  // The system likes to put a thread on the core of the one that wakes it, and takes many milliseconds to part them.
+  // Meanwhile they would look crowded. So this rings, and sees to it that the worker goes on elsewhere.
+  bool send_elsewhere() {
+    core.store(-1, std::memory_order_relaxed);
+    if (!thread.load() || is_being_moved.exchange(true)) return bed.ring();
+    const bool has_rung = (KeptAway(thread), bed.ring());
+    is_being_moved = false;
+    return has_rung;
+  }
+
+  // True if it may have been asleep.
+  bool wake() { return bed.is_taken.load() && send_elsewhere(); }
+
   std::atomic<uintptr_t> mail = kBusy;
+  // A worker's, and where it was when it last became idle.
+  std::atomic<int> thread = 0, core = -1;
+  std::atomic<bool> is_being_moved = false;
   // It should look at the queue of tasks.
   std::atomic<bool> is_nudged = false;
   TaskFunction errand;
@@ -150,7 +166,7 @@ class Pool {
     // Nobody spins while a long task waits for a core, so crowding does it no harm.
     for (Seat& seat : std::span(seats_).first(is_long ? seats_.size() : crowding_.width())) {
       if (seat.mail.load() != kIdle || seat.is_nudged.exchange(true)) continue;
-      seat.bed.ring();
+      seat.wake();
       return;
     }
   }
@@ -163,7 +179,7 @@ class Pool {
       seat.errand = function;
       seat.errand_data = data;
       seat.mail = kErrand;
-      seat.bed.ring();
+      seat.wake();
       return true;
     }
     return false;
@@ -217,6 +233,7 @@ class Pool {
   [[noreturn]] void work(Seat& seat) {
     const FloatMode mode(FloatMode::kFlush);
     thread_index = &seat - seats_.data();
+    seat.thread = current_thread();
     const auto is_nudged = [&] { return seat.is_nudged.load(); };
     while (!is_nudged()) seat.bed.pause(is_nudged);
     for (;; open(seat, kIdle)) {
@@ -236,6 +253,7 @@ class Pool {
   template <typename Ready>
   void idle(Seat& seat, Mail vacant, const Ready& ready) {
     for (;;) {
+      seat.core.store(current_core(), std::memory_order_relaxed);
       if ((vacant == kIdle ? seat.bed : waiters_).pause([&] { return seat.mail.load() != vacant || ready(); })) {
         seat.bed.is_taken = false;
         if (vacant == kIdle) wake_invited();
@@ -276,7 +294,12 @@ class Pool {
       if (!seat.mail.compare_exchange_strong(mail, reinterpret_cast<uintptr_t>(&job.share(index)))) continue;
       guests.taken[index] = true;
       guests.list[guests.count++] = {&seat, &job.share(index), mail};
-      has_sleepers |= seat.bed.is_taken.load();
+      if (seat.bed.is_taken.load()) {
+        has_sleepers = true;
+      } else if (!own_cores.load(std::memory_order_relaxed) &&
+                 seat.core.load(std::memory_order_relaxed) == current_core()) {
+        seat.send_elsewhere();
+      }
       if (mail == kWaiting) wake_waiters();
     }
     if (has_sleepers) wake_invited();
@@ -286,7 +309,7 @@ class Pool {
   void wake_invited() {
     int woken = 0;
     for (Seat& seat : seats_) {
-      if (seat.mail.load() > kErrand && seat.bed.ring() && ++woken == 2) return;
+      if (seat.mail.load() > kErrand && seat.wake() && ++woken == 2) return;
     }
   }
 
@@ -296,7 +319,7 @@ class Pool {
     uintptr_t unread = reinterpret_cast<uintptr_t>(invitation.share);
     if (seat.mail.load() == unread && seat.mail.compare_exchange_strong(unread, invitation.previous)) {
       // A task that was posted meanwhile has passed this seat by.
-      if (invitation.previous == kIdle && common_tasks_.load() && !seat.is_nudged.exchange(true)) seat.bed.ring();
+      if (invitation.previous == kIdle && common_tasks_.load() && !seat.is_nudged.exchange(true)) seat.wake();
       return;
     }
     while (!has_left()) waiters_.pause(has_left);

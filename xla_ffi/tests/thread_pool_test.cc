@@ -5,6 +5,7 @@
 #include <thread>
 #include <vector>
 
+#include "xla_ffi/runtime/system.h"
 #include "xla_ffi/runtime/tuning.h"
 #include "xla_ffi/tests/testing.h"
 
@@ -47,6 +48,27 @@ void sleeping_workers_wake_and_all_take_part() {
   }
 }
 
+void a_thread_that_was_kept_away_gets_its_cores_back() {
+  std::atomic<int> thread = 0, during = 0, after = 0;
+  std::latch is_away(1), is_back(1);
+  std::jthread other([&] {
+    thread = current_thread();
+    is_away.wait();
+    during = allowed_cores();
+    is_back.wait();
+    after = allowed_cores();
+  });
+  while (!thread) std::this_thread::yield();
+  {
+    const KeptAway away(thread);
+    is_away.count_down();
+    while (!during) std::this_thread::yield();
+  }
+  is_back.count_down();
+  other.join();
+  CHECK(during == std::max(allowed_cores() - 1, 1) && after == allowed_cores());
+}
+
 void an_exception_reaches_the_caller() {
   const auto body = [](int64_t, int64_t end) {
     if (end == 1000) throw Error(Code::kInternal, "the last chunk");
@@ -78,6 +100,7 @@ int main() {
   loops_nest();
   chunks_may_number_more_than_four_billion();
   sleeping_workers_wake_and_all_take_part();
+  a_thread_that_was_kept_away_gets_its_cores_back();
   an_exception_reaches_the_caller();
   a_task_may_block_on_work_that_it_schedules();
 }
