@@ -49,8 +49,7 @@ def storage(x: Value) -> Storage:
 
 def integer_type(x: Value) -> DType:
     """That of the integers which were converted to make `x`, if they have its low 32 bits. A sum needs no others."""
-    while isinstance(x.producer, (ops.StridedView, ops.DynamicSlice)):
-        x = x.producer.operand
+    x = x.behind(ops.StridedView, ops.DynamicSlice)
     if x.dtype.is_integer and x.dtype.bits == 32 and isinstance(x.producer, ops.Convert):
         source = x.producer.operand.dtype
         return source if source is BOOL or (source.is_integer and source.bits < 32) else x.dtype

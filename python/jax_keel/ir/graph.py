@@ -82,6 +82,13 @@ class Value:
     def type(self) -> Type:
         return self.dtype, self.shape
 
+    def behind(self, *kinds: type[Op]) -> Value:
+        """What it is made from by ops of these kinds alone, going by their first operands."""
+        x = self
+        while isinstance(x.producer, kinds):
+            x = x.producer.operand
+        return x
+
     def __repr__(self) -> str:
         return f"{self.dtype}[{','.join(map(str, self.shape))}]"
 

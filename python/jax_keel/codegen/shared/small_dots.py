@@ -13,7 +13,6 @@ from jax_keel.codegen.builder import KernelBuilder
 from jax_keel.codegen.llvm.instructions import Reg
 from jax_keel.ir import ops
 from jax_keel.ir.dtypes import F32, F64, DType
-from jax_keel.ir.graph import Value
 from jax_keel.ir.kernel import Code, Kernel
 from jax_keel.machine import costs
 from jax_keel.machine.target import Target
@@ -55,7 +54,7 @@ def schedule(fusion: ops.Fusion, target: Target) -> Kernel | None:
     wide = (size.rhs + width // 2 - 1) // width
     narrow = max(-((wide * width - size.rhs) // lanes), 0)
     strips = -(-size.lhs // _TILE_ROWS)
-    buffers = [region.parameters.index(_stored(x)) for x in dot.operands]
+    buffers = [region.parameters.index(x.behind(ops.Reshape)) for x in dot.operands]
     return Kernel(
         _code(target, dtype, *buffers, len(region.parameters)),
         extents=(size.lhs, size.rhs, size.depth, strips, wide, narrow),
@@ -63,12 +62,6 @@ def schedule(fusion: ops.Fusion, target: Target) -> Kernel | None:
         seconds=costs.seconds(size.products / lanes / 2),
         flops=dot.flops,
     )
-
-
-def _stored(x: Value) -> Value:
-    while isinstance(x.producer, ops.Reshape):
-        x = x.producer.operand
-    return x
 
 
 def _tile_vectors(target: Target) -> int:

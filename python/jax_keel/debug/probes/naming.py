@@ -69,8 +69,7 @@ def call_site(op: Op) -> Frame | None:
 
 def literal(x: Value) -> np.ndarray | None:
     """The scalar constant that a value is, perhaps converted and spread."""
-    while isinstance(x.producer, (ops.BroadcastInDim, ops.Convert)):
-        x = x.producer.operand
+    x = x.behind(ops.BroadcastInDim, ops.Convert)
     return x.producer.value if isinstance(x.producer, ops.Constant) and x.size == 1 else None
 
 

@@ -31,6 +31,8 @@ MOST_PACKED = 1 << 22
 # Each kernel computes the scores again. A gradient takes two, and a second derivative four.
 MOST_KERNELS = 4
 
+_SAME_ELEMENTS = (ops.StridedView, ops.Convert)
+
 
 @dataclass
 class _Kernel:
@@ -99,12 +101,12 @@ def _objection(chain: Chain) -> str | None:
     depth = sum(x.size for x in values) // (batch * keys)
     if rows >= FEW_ROWS and keys * depth > MOST_PACKED and batch * rows < 8 * depth:
         return "packed keys and values would take more memory than the scores"
-    factors = {_origin(x) for op in filter(chain.makes_scores, chain.reads) for x in op.operands}
+    factors = {x.behind(*_SAME_ELEMENTS) for op in filter(chain.makes_scores, chain.reads) for x in op.operands}
     if (
         batch == 1
         and len(factors) == 2
         and len(values) == 1
-        and _origin(values[0]) in factors
+        and values[0].behind(*_SAME_ELEMENTS) in factors
         and len(chain.weighted) > 1
     ):
         return "it is a classifier's gradient, whose large products run better whole"
@@ -122,12 +124,6 @@ def _is_thin(chain: Chain, dot: Op) -> bool:
                 and not isinstance(x.producer, ops.Transpose)
             )
     return False
-
-
-def _origin(x: Value) -> Value:
-    while isinstance(x.producer, (ops.StridedView, ops.Convert)):
-        x = x.producer.operand
-    return x
 
 
 def _levels(graph: Graph, owners: dict[Op, Chain]) -> dict[Op, int]:

@@ -35,6 +35,8 @@ LEAST_PRODUCTS = 1 << 13
 LEAST_PANELLED_BYTES, MOST_LOOP_PANEL_BYTES = 1 << 16, 8 << 20
 
 COLUMN_MAJOR = ops.Encoding((1, 0))
+# What these make of a settled array is settled too.
+_PARTS = (ops.Reshape, ops.Slice)
 
 
 def encode(graph: Graph, target: Target) -> Graph:
@@ -45,7 +47,7 @@ def encode(graph: Graph, target: Target) -> Graph:
         for slot in () if dot in panelled else (0, 1):
             if not (encoding := _wanted(dot, slot, target)):
                 continue
-            if _whole(dot.operands[slot]) in settled:
+            if dot.operands[slot].behind(*_PARTS) in settled:
                 dot.operands[slot], is_packed = ops.pack(dot.operands[slot], encoding), True
                 side = ops.Side(*map(encoding.places, dot.sides[slot]))
                 dot.lhs, dot.rhs = (dot.lhs, side) if slot else (side, dot.rhs)
@@ -64,7 +66,7 @@ def encode(graph: Graph, target: Target) -> Graph:
 
     @rule(Control)
     def hoist_packs(op: Control) -> Replacement:
-        return hoist(op, lambda inner, _: isinstance(inner, ops.Pack) and _whole(inner.operand) in settled)
+        return hoist(op, lambda inner, _: isinstance(inner, ops.Pack) and inner.operand.behind(*_PARTS) in settled)
 
     for body in graph.bodies():
         list_new_ops(body)
@@ -94,7 +96,7 @@ def _choose_panels(
     """The weights that tiles would pack at each call. Those that are streamed are read fastest as they are."""
     chosen, in_scratch, room = {}, set(), MOST_LOOP_PANEL_BYTES
     for dot in dots:
-        weights, whole = dot.operands[1], _whole(dot.operands[1])
+        weights, whole = dot.operands[1], dot.operands[1].behind(*_PARTS)
         if whole not in settled or weights.nbytes < LEAST_PANELLED_BYTES or dot.sizes.lhs > WEIGHT_ROWS:
             continue
         if weights.dtype not in (F32, F64) or dot.result.dtype is not weights.dtype or dot.allows_winograd:
@@ -132,11 +134,5 @@ def _settled(graph: Graph) -> dict[Value, bool]:
     return found
 
 
-def _whole(x: Value) -> Value:
-    while isinstance(x.producer, (ops.Reshape, ops.Slice)):
-        x = x.producer.operand
-    return x
-
-
 def _share_packs(op: Op, seen: dict[Any, Op]) -> Op:
-    return find_twin(op, seen) if isinstance(op, (ops.Pack, ops.Reshape, ops.Slice)) else op
+    return find_twin(op, seen) if isinstance(op, (ops.Pack, *_PARTS)) else op
