@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from jaxlib.mlir.dialects import stablehlo
 
 from jax_keel import bridge, config
-from jax_keel.bridge import backends, dlpack, hooks, job, plugin, transformations
+from jax_keel.bridge import backends, borrowing, dlpack, hooks, job, plugin, transformations
 from jax_keel.driver import collector
 from jax_keel.errors import KeelError
 
@@ -89,6 +89,7 @@ def connect() -> int:
     bridge.install()
     job.join()
     dlpack.install()
+    borrowing.install()
     if backends.stands_in():
         transformations.install()
     _api()

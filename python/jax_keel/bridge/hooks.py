@@ -30,6 +30,8 @@ PATCHES = {
     "jaxlib.xla_client:encode_inspect_sharding_callback": Patch(),
     # Likewise, or before jax 0.12 in a child of fork.
     "jax._src.compiler:backend_compile_and_load": Patch("backend"),
+    # Once Keel has started as either platform.
+    "jaxlib.xla_client:batched_device_put": Patch(),
     # Once Keel has started as the cpu platform.
     "jaxlib._jax:dlpack_managed_tensor_to_buffer": Patch(),
     "jaxlib._xla:register_xla_transform": Patch(),

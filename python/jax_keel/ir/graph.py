@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import inspect
 import math
 import operator
@@ -82,7 +83,7 @@ class Value:
     def type(self) -> Type:
         return self.dtype, self.shape
 
-    def behind(self, *kinds: type[Op]) -> Value:
+    def behind(self, *kinds: builtins.type[Op]) -> Value:
         """What it is made from by ops of these kinds alone, going by their first operands."""
         x = self
         while isinstance(x.producer, kinds):

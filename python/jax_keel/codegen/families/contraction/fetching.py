@@ -2,6 +2,9 @@
 
 A block is some runs of bytes, a fixed distance apart. A cursor in worker scratch goes through their cache lines, a few
 for each group of steps, since lines that are all asked for at once hold up the tiles' own loads.
+
+A block that lies in panels needs no groups. Each tile then has a *trail* in its own panel of the next block, which it
+fetches and moves on by a few bytes at every step. That costs nothing beside the arithmetic.
 """
 
 from __future__ import annotations
@@ -32,6 +35,8 @@ class _Cursor(NamedTuple):
     run_lines: Reg
     gap_bytes: Reg
     group_lines: Reg
+    trail: Reg
+    trail_step: Reg
 
 
 CURSOR_BYTES = 8 * len(_Cursor._fields)
@@ -42,24 +47,33 @@ def _store(b: Builder, cursor: Reg, fields: tuple[Reg, ...]) -> None:
         b.store(field, b.offset(cursor, I64, position))
 
 
-def aim(b: Builder, cursor: Reg, runs: Runs, groups: int) -> None:
-    """The runs will have been fetched after so many groups of steps."""
+def _field(b: Builder, cursor: Reg, name: str) -> Reg:
+    return b.offset(cursor, I64, _Cursor._fields.index(name))
+
+
+def aim(b: Builder, cursor: Reg, runs: Runs, groups: int, trail: Reg, trail_step: Reg) -> None:
+    """The runs will have been fetched after so many groups of steps. A trail that is not needed has no step."""
     run_lines = (runs.length + (LINE_BYTES - 1)) // LINE_BYTES
     lines, gap = run_lines * runs.number, runs.distance - run_lines * LINE_BYTES
     group_lines = b.maximum((lines + (groups - 1)) // groups, LEAST_GROUP_LINES)
-    _store(b, cursor, _Cursor(runs.first, run_lines, lines, run_lines, gap, group_lines))
+    _store(b, cursor, _Cursor(runs.first, run_lines, lines, run_lines, gap, group_lines, trail, trail_step))
 
 
 def group_steps(b: Builder, cursor: Reg, depth: Reg) -> Reg:
     """For a tile that is about to begin."""
-    left = b.load(I64, b.offset(cursor, I64, _Cursor._fields.index("left_in_all")))
-    return b.select(left > 0, GROUP_STEPS, depth)
+    return b.select(b.load(I64, _field(b, cursor, "left_in_all")) > 0, GROUP_STEPS, depth)
+
+
+def take_trail(b: Builder, cursor: Reg, depth: Reg) -> tuple[Reg, Reg]:
+    """For a strip that is about to begin: where its trail starts in the first panel, and the bytes of a step."""
+    start, step = b.load(cursor.type, _field(b, cursor, "trail")), b.load(I64, _field(b, cursor, "trail_step"))
+    b.store(b.offset(start, I8, step * depth), _field(b, cursor, "trail"))
+    return start, step
 
 
 def advance(b: Builder, cursor: Reg) -> None:
     """Fetches one group's lines."""
-    types = [cursor.type] + [I64] * (len(_Cursor._fields) - 1)
-    at = _Cursor(*[b.load(type_, b.offset(cursor, I64, position)) for position, type_ in enumerate(types)])
+    at = _Cursor(*[b.load(cursor.type if x == "line" else I64, _field(b, cursor, x)) for x in _Cursor._fields])
     count = b.minimum(at.group_lines, at.left_in_all)
     with b.loop(0, count, carried=[at.line, at.left_in_run], may_be_empty=True) as loop:
         line, left = loop.carried

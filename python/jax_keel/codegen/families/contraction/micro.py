@@ -11,7 +11,7 @@ from jax_keel.codegen.builder import Builder
 from jax_keel.codegen.families.contraction import fetching
 from jax_keel.codegen.isa.table import SIGN_BITS, MicroKernel
 from jax_keel.codegen.llvm.instructions import Reg
-from jax_keel.codegen.types import I64, POINTER
+from jax_keel.codegen.types import I8, I64, POINTER
 from jax_keel.ir.dtypes import DType
 from jax_keel.ir.kernel import Code
 from jax_keel.machine.costs import LINE_BYTES
@@ -106,7 +106,7 @@ def multiply(target: Target, micro_kernel: MicroKernel, tile: Tile) -> Code:
             b.prefetch(row)
 
     def add(first: Reg, stop: Reg, carried: list[Reg]) -> list[Reg]:
-        """Steps count from the end of the depth."""
+        """Steps count from the end of the depth. A tile that fetches carries its trail last."""
         with b.loop(first, stop, carried=carried) as step:
             right, *totals = step.carried
             offset = b.load(I64, b.offset(end, I64, step.index))
@@ -117,26 +117,23 @@ def multiply(target: Target, micro_kernel: MicroKernel, tile: Tile) -> Code:
                 step.next += [micro_kernel.emit(b, factor, vector, totals.pop(0)) for vector in vectors]
             if micro_kernel.flips_left:
                 step.next += [micro_kernel.emit(b, b.constant(type_, SIGN_BITS), x, totals.pop(0)) for x in vectors]
+            if tile.fetches:
+                b.prefetch(totals[0])
+                step.next.append(b.offset(totals[0], I8, trail_step))
         return step.results
 
-    end = b.offset(product.depths, I64, product.depth)
-    zeros = [b.splat(b.constant(type_, 0), lanes)] * ((tile.rows + micro_kernel.flips_left) * len(starts))
-    with b.loop(0, product.strips) as strip, b.loop(0, product.panels) as panel:
-        rows, column = b.offset(product.rows, I64, strip.index * (ROW_OFFSETS * tile.rows)), panel.index * tile.columns
-        if not tile.is_edge:
-            prefetch()
-        lefts, right = (
-            row_pointers(product.left, 0),
-            b.offset(product.right, stored, panel.index * product.panel_stride),
-        )
-        if tile.fetches:
-            steps = fetching.group_steps(b, product.cursor, product.depth)
-            with b.loop(0 - product.depth, 0, steps, carried=[right, *zeros]) as group:
-                fetching.advance(b, product.cursor)
-                group.next = add(group.index, b.minimum(group.index + steps, 0), group.carried)
-            _, *fresh = group.results
-        else:
-            _, *fresh = add(0 - product.depth, b.constant(I64, 0), [right, *zeros])
+    def sum_tile() -> list[Reg]:
+        first = b.offset(product.right, stored, panel.index * product.panel_stride)
+        if not tile.fetches:
+            return add(0 - product.depth, b.constant(I64, 0), [first, *zeros])[1:]
+        steps = fetching.group_steps(b, product.cursor, product.depth)
+        carried = [first, *zeros, b.offset(trail, stored, panel.index * product.panel_stride)]
+        with b.loop(0 - product.depth, 0, steps, carried=carried) as group:
+            fetching.advance(b, product.cursor)
+            group.next = add(group.index, b.minimum(group.index + steps, 0), group.carried)
+        return group.results[1:-1]
+
+    def store(fresh: list[Reg]) -> None:
         if micro_kernel.flips_left:
             excess = fresh[-len(starts) :] * tile.rows
             fresh = [total - added for total, added in zip(fresh, excess, strict=False)]
@@ -147,4 +144,17 @@ def multiply(target: Target, micro_kernel: MicroKernel, tile: Tile) -> Code:
         )
         for (row, start), total in zip(places(product.sums), totals, strict=True):
             b.store(b.shuffle(total, range(min(lanes, tile.columns - start))), b.offset(row, type_, start))
+
+    end = b.offset(product.depths, I64, product.depth)
+    zeros = [b.splat(b.constant(type_, 0), lanes)] * ((tile.rows + micro_kernel.flips_left) * len(starts))
+    with b.loop(0, product.strips) as strip:
+        rows = b.offset(product.rows, I64, strip.index * (ROW_OFFSETS * tile.rows))
+        if tile.fetches:
+            trail, trail_step = fetching.take_trail(b, product.cursor, product.depth)
+        with b.loop(0, product.panels) as panel:
+            column = panel.index * tile.columns
+            if not tile.is_edge:
+                prefetch()
+            lefts = row_pointers(product.left, 0)
+            store(sum_tile())
     return b.function()

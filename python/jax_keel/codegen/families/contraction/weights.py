@@ -20,8 +20,10 @@ from jax_keel.codegen.index import ZERO, Axis, Index
 from jax_keel.codegen.llvm.instructions import Reg, digest
 from jax_keel.codegen.point import Point, counter
 from jax_keel.codegen.strips import Span
+from jax_keel.codegen.types import BOOL
 from jax_keel.ir.graph import Graph
 from jax_keel.ir.kernel import Packed
+from jax_keel.machine.costs import LINE_BYTES
 from jax_keel.machine.splitting import round_up
 
 # A copy may be this many times its array, for its padding. One of narrow weights, widened, would be far larger.
@@ -82,13 +84,23 @@ class Weights(Right):
     def fetch(self, point: Point, columns: Span, steps: Span, is_wanted: Reg, rows: int) -> None:
         """Has the tiles of so many rows of the current block fetch this one."""
         b, tiling, tile = self.b, self.tiling, self.tiling.tile
-        runs = self._stored_runs(point, columns, steps)
+        runs, is_panelled = self._stored_runs(point, columns, steps), b.constant(BOOL, self._is_stored_in_panels)
         if self.kept:
             kept = self._panel_runs(self._in_copy(point, columns, steps), self._kept_stride, columns, steps)
             runs = Runs(*[b.select(self._is_filled, *pair) for pair in zip(kept, runs, strict=True)])
-        tiles = min(rows, self.problem.rows.extent) // tile.rows * (tiling.columns // tile.columns)
+            is_panelled = self._is_filled
+        strips = max(min(rows, self.problem.rows.extent) // tile.rows, 1)
+        tiles = strips * (tiling.columns // tile.columns)
         groups = max(tiles * -(-min(tiling.depth, self.problem.depth.extent) // fetching.GROUP_STEPS), 1)
-        fetching.aim(b, self.cursor, runs._replace(number=b.select(is_wanted, runs.number, 0)), groups)
+        step = -(-tile.columns * self.type.size // strips)
+        has_trail = is_wanted & is_panelled & (step <= LINE_BYTES)
+        trail = b.select(has_trail, runs.first, self.cursor), b.select(has_trail, b.extent(step), 0)
+        runs = runs._replace(number=b.select(is_wanted & ~has_trail, runs.number, 0))
+        fetching.aim(b, self.cursor, runs, groups, *trail)
+
+    @property
+    def _is_stored_in_panels(self) -> bool:
+        return self.reading is Reading.IN_PLACE and self.panel_stride > self.tiling.tile.columns
 
     def _panel_runs(self, first: Reg, stride: int, columns: Span, steps: Span) -> Runs:
         width, size = self.tiling.tile.columns, self.type.size
@@ -104,7 +116,7 @@ class Weights(Right):
             b.offset(b.buffer(load.buffer), elements.storage_type(load.dtype), corner.index(load.address)),
             load.dtype.size,
         )
-        if self.reading is Reading.IN_PLACE and self.panel_stride > self.tiling.tile.columns:
+        if self._is_stored_in_panels:
             return self._panel_runs(first, self.panel_stride, columns, steps)
         (across, period, step), (along, line_period, line_step) = sorted(
             ((x, *_first_step(problem, load.address, x.axis)) for x in (columns, steps)), key=lambda x: abs(x[2])
