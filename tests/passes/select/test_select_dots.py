@@ -124,6 +124,14 @@ def test_a_large_convolution_of_small_integers_is_exact():
     check(function, rng.integers(100, 128, (2, 24, 24, 128), np.int8), rng.integers(100, 128, (3, 3, 128, 64), np.int8))
 
 
+@pytest.mark.parametrize(("depth", "rows", "columns"), [(1024, 128, 512), (2048, 32, 400)])
+def test_a_weights_gradient_is_split_where_a_layer_of_its_size_is_not(depth, rows, columns):
+    gradient, x, y = lambda x, y: x.T @ y, integers(depth, rows), integers(depth, columns)
+    assert [op.result.rank for op in find(arranged(gradient, x, y), "dot_general")] == [3]
+    assert [op.result.rank for op in find(arranged(jnp.matmul, x.T, y), "dot_general")] == [2]
+    check(gradient, x, y)
+
+
 def test_neighbouring_summed_axes_are_split_as_one():
     function, arguments = partial(jnp.einsum, "tsbm,btsn->bmn"), (integers(79, 26, 2, 20), integers(2, 79, 26, 9))
     assert [len(op.lhs.contracting) for op in find(arranged(function, *arguments), "dot_general")][0] == 1

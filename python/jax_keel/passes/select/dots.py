@@ -26,6 +26,9 @@ FEW_ROWS, MANY_COLUMNS = 64, 384
 # trip through memory, and the larger they are the further it is.
 LEAST_STEPS = 256
 RESULTS_PER_STEP = 32
+# Where neither operand runs along the depth, as in a weight's gradient, each block of results packs both. Parts let
+# the blocks be larger, which repays the round trip of more results.
+RESULTS_PER_PACKED_STEP = 256
 # A part of a streamed matrix has about this many bytes, and this many times as many as its sums. It has at least and at
 # most so many steps, which bounds the rounding error.
 STREAM_PART_BYTES, STREAM_PART_SHARE, STREAM_PART_STEPS = 48 << 10, 32, (16, 2048)
@@ -188,11 +191,15 @@ def _split_stream(dot: ops.Contraction, slot: int) -> Value | None:
 def _split_depth(dot: ops.Contraction) -> Value | None:
     """dot(x, y) = the sum of the dots of parts of the depth, where the result alone is too small to share out."""
     size = dot.sizes
+    if size.depth < 2 * LEAST_STEPS:
+        return None
     narrow, wide = sorted((size.lhs, size.rhs))
     blocks = size.batch * -(-wide // BLOCK_ROWS) * -(-narrow // BLOCK_COLUMNS)
-    if narrow <= FEW_ROWS and wide >= MANY_COLUMNS:
+    packs_both = all(storage(x).minor in side.free(x) for x, side in zip(dot.operands, dot.sides, strict=True))
+    if narrow <= FEW_ROWS and wide >= MANY_COLUMNS and not packs_both:
         return None
-    wanted = min(DOT_BLOCKS // blocks, size.depth // max(LEAST_STEPS, dot.result.size // RESULTS_PER_STEP))
+    steps = max(LEAST_STEPS, dot.result.size // (RESULTS_PER_PACKED_STEP if packs_both else RESULTS_PER_STEP))
+    wanted = min(DOT_BLOCKS // blocks, size.depth // steps)
     if wanted < 2:
         return None
     _merge_depth(dot)
