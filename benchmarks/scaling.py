@@ -3,7 +3,8 @@
 Each program is planned for that many threads, and run on one, which times every piece that a thread could claim. The
 record is then replayed on the cores, with this machine's cost of a fork and join, and its memory bandwidth. The same
 model predicts 2 cores from 1, and a real run on 2 shows its error. It knows nothing of shared caches, of clocks that
-drop under load, or of what each thread repeats, such as packing an operand.
+drop under load, or of an operand that each thread packs for itself. Speed-ups are over a real run on one core, of the
+plan for two, so the work that finer pieces add counts against them.
 
     python benchmarks/scaling.py [--cores 16] [--check] [--only REGEX] [--suite libraries.py]
 """
@@ -25,7 +26,7 @@ from pathlib import Path
 import numpy as np
 
 HERE = Path(__file__).parent
-TURNS, TURN_SECONDS = 3, 0.05
+TURNS, TURN_SECONDS = 5, 0.05
 # What --check asks for: the mean error on 2 cores, and the part of the cores that is put to use, bandwidth aside.
 MOST_ERROR, DENSE_SHARE, BATCH_SHARE = 0.15, 11 / 16, 0.7
 DENSE = r"train/(mlp|cnn|resnet|mobilenet|transformer)|large/"
@@ -175,18 +176,19 @@ def aligned(x: np.ndarray) -> np.ndarray:
     return copy
 
 
-def take_turn(is_traced: bool) -> tuple[float, list | None]:
-    """The quickest run, since others on the machine can only slow one down."""
+def take_turn(is_traced: bool) -> float | np.ndarray:
+    """The seconds or the marks of the quickest run, since others on the machine can only slow one down."""
     program, runs, deadline = current["program"], [], time.perf_counter() + TURN_SECONDS
     while len(runs) < 2 or time.perf_counter() < deadline:
         start = time.perf_counter()
         outcome = (program.run_traced if is_traced else program.run)(current["arguments"])
         runs.append((outcome[1][-1][2] * 1e-9, outcome[1]) if is_traced else (time.perf_counter() - start, None))
-    return min(runs, key=lambda run: run[0])
+    seconds, marks = min(runs, key=lambda run: run[0])
+    return np.array(marks) if is_traced else seconds
 
 
-def measure(build, workers: list[ProcessPoolExecutor]) -> tuple[float, list, list]:
-    """The seconds on two cores, and the steps on one as planned for two and for many."""
+def measure(build, workers: list[ProcessPoolExecutor]) -> tuple[float, float, list, list]:
+    """The seconds on one core and on two, and the steps on one as planned for two and for many."""
     import jax
 
     from jax_keel.bridge import tracing
@@ -198,16 +200,25 @@ def measure(build, workers: list[ProcessPoolExecutor]) -> tuple[float, list, lis
     leaves = [np.asarray(x) for x in tracing.flat_arguments(jitted, lowered, *jax.device_put(arguments))]
     for worker in workers:
         worker.submit(load, code, leaves).result()
-    turns = [[worker.submit(take_turn, n > 0).result() for n, worker in enumerate(workers)] for _ in range(TURNS)]
-    (seconds, _), (_, for_two), (_, for_many) = (min(own, key=lambda run: run[0]) for own in zip(*turns))
-    return seconds, parse(for_two), parse(for_many)
+    two, one, many = workers
+    kinds = (one, False), (two, False), (one, True), (many, True)
+    turns = [[worker.submit(take_turn, is_traced).result() for worker, is_traced in kinds] for _ in range(TURNS)]
+    alone, shared, for_two, for_many = zip(*turns)
+    return min(alone), min(shared), parse(typical(for_two)), parse(typical(for_many))
+
+
+def typical(records: tuple[np.ndarray, ...]) -> list:
+    """The median time of each piece. Another process that interrupts one piece would hold up all the cores."""
+    marks = records[0].copy()
+    marks[:, 2] = np.median([np.diff(record[:, 2], prepend=0) for record in records], axis=0).cumsum()
+    return marks.tolist()
 
 
 def calibrate(workers: list[ProcessPoolExecutor]) -> Machine:
-    seconds, steps, _ = measure(probes()["fork"], workers)
+    _, seconds, steps, _ = measure(probes()["fork"], workers)
     jobs = sum(isinstance(step, Job) for step in steps)
     fork = max(seconds - replay(steps, 2, Machine(0, math.inf)), 0) / jobs
-    seconds, steps, _ = measure(probes()["memory"], workers)
+    _, seconds, steps, _ = measure(probes()["memory"], workers)
     return Machine(fork, sum(step.nbytes for step in steps if isinstance(step, Job)) / seconds)
 
 
@@ -245,10 +256,10 @@ def main() -> int:
     )
     errors, misses = [], []
     for name in filter(re.compile(options.only).search, suite):
-        seconds, for_two, for_many = measure(suite[name], workers)
-        alone, predicted = work(for_two), replay(for_two, 2, here)
+        alone, seconds, for_two, for_many = measure(suite[name], workers)
+        predicted = replay(for_two, 2, here)
         bound, free = (
-            work(for_many) / replay(for_many, options.cores, machine)
+            alone / replay(for_many, options.cores, machine)
             for machine in (there, Machine(there.fork_seconds, math.inf))
         )
         errors.append(abs(predicted / seconds - 1))
