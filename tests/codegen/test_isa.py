@@ -11,7 +11,7 @@ from jax_keel.codegen import isa
 from jax_keel.codegen.families.contraction import micro, tiling
 from jax_keel.driver import builds
 from jax_keel.ir.dtypes import BF16, F16, F32, F64
-from jax_keel.machine.target import AVX512, AVX512_BF16, NEON, SSE2, TARGETS
+from jax_keel.machine.target import AVX512, AVX512_BF16, NEON, NEON_DOT, SSE2, TARGETS
 
 ROWS = {
     f"{name}-{row.operands[0]}-{row.operands[1]}-{'-'.join(row.features)}": (name, row)
@@ -33,6 +33,14 @@ def test_each_row_is_chosen_by_some_target_and_builds_there(architecture, row):
         assert re.search(r"\t(\{vex\}\t)?(v?p?mul|vfmadd|vp?dp|v?pmadd|f?mla|[su]dot)", text) and not re.search(
             r"\t(call|bl\t)", text
         )
+
+
+@pytest.mark.parametrize("row", isa.ISAS["aarch64"].micro_kernels, ids=lambda row: "-".join(map(str, row.operands)))
+def test_a_tile_fills_the_32_registers_of_neon_and_spills_none(row):
+    code = micro.multiply(NEON_DOT, row, tiling.choose_tile(row, 96, 256, NEON_DOT)[0])
+    loops = re.findall(r"^(\.LBB\w+):.*\n((?:\t.*\n)+?)\t\S+\t.*\1\n", builds.assembly([code], NEON_DOT), re.MULTILINE)
+    (steps,) = [body for _, body in loops if re.search(r"\t(f?mla|[su]dot)", body)]
+    assert len(set(re.findall(r"\t(?:f?mla|[su]dot)\tv(\d+)", steps))) == 24 and "[sp" not in steps
 
 
 @pytest.mark.parametrize(
