@@ -18,6 +18,7 @@ from jax_keel.driver import builds
 from jax_keel.ir import dtypes, ops
 from jax_keel.ir.editing import take_over
 from jax_keel.ir.graph import types_of
+from jax_keel.machine import splitting
 from jax_keel.machine import target as targets
 from jax_keel.passes.select import write_accumulators
 from support.kernels import Guarded, run_kernel
@@ -330,6 +331,21 @@ def test_shapes_share_their_tile_functions():
     kernels = [contraction.schedule(fusion_of(matmul, [integers(n, 80), integers(80, n)]), HOST) for n in (192, 384)]
     assert kernels[0].code.name != kernels[1].code.name
     assert [code.name for code in kernels[0].code.callees] == [code.name for code in kernels[1].code.callees]
+
+
+@pytest.mark.parametrize(
+    ("contracting", "left", "right"),
+    [(([0], [0]), (1030, 100), (1030, 250)), (([1], [0]), (40, 700), (700, 300)), (([1], [1]), (45, 900), (130, 900))],
+)
+def test_many_threads_get_finer_chunks_with_the_same_bits(contracting, left, right, monkeypatch):
+    monkeypatch.setattr(splitting, "MOST_FINER_COST", 10)
+    arrays = [np.random.default_rng(0).standard_normal(shape, np.float32) for shape in (left, right)]
+    fusion = fusion_of(lambda x, y: ops.Tanh.of(ops.dot_general(x, y, contracting)), arrays)
+    one, two, many = (contraction.schedule(fusion, HOST, threads=threads) for threads in (1, 2, 64))
+    assert one.code.name == two.code.name and many.chunks > two.chunks
+    np.testing.assert_array_equal(*[run_kernel(kernel, arrays, types_of(fusion.results)) for kernel in (two, many)])
+    monkeypatch.setattr(splitting, "MOST_FINER_COST", -1)
+    assert contraction.schedule(fusion, HOST, threads=64).chunks == two.chunks
 
 
 @pytest.mark.parametrize("target", targets.TARGETS.values(), ids=targets.TARGETS)

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 from jax import lax
 
+from jax_keel.codegen.families import scatter
 from support.families import TARGETS, assert_builds_for_other_cpus, assert_equals_stock, kernel_of, run_family
+from support.kernels import run_kernel
 from support.stock import assert_same_bits
 
 rng = np.random.default_rng(0)
@@ -74,6 +76,26 @@ def test_chunks_own_rows_and_apply_updates_in_order():
     (found,) = run_family("scatter", add_rows, x, at, updates)
     np.add.at(x, at, updates)
     np.testing.assert_array_equal(found, x)
+
+
+@pytest.mark.parametrize("cached_bytes", [0, 1 << 30], ids=["queued", "direct"])
+@pytest.mark.parametrize(("count", "row"), [(40_003, (35,)), (1001, (1100,)), (9000, (3, 40))])
+def test_each_of_many_threads_gets_rows_and_the_bits_stay(count, row, cached_bytes, monkeypatch):
+    monkeypatch.setattr(scatter, "_CACHED_BYTES", cached_bytes)
+    x, at = np.zeros((101, *row), np.float32), rng.integers(110, size=count, dtype=np.int32)
+    at[100:400] = 7
+    updates = rng.standard_normal((count, *row), np.float32)
+    kernel, types = kernel_of("scatter", add_rows, x, at, updates, threads=16)
+    assert kernel.chunks > 8 and ("llvm.prefetch" in kernel.code.definition) == (cached_bytes == 0)
+    (found,) = run_kernel(kernel, [x, at, updates], types)
+    np.add.at(x, at[at < 101], updates[at < 101])
+    np.testing.assert_array_equal(found, x)
+
+
+def test_single_elements_get_no_ranges_for_further_threads():
+    """Every range would compute all the values."""
+    arguments = whole(5000), indices(5000, 100_000), whole(100_000)
+    assert kernel_of("scatter", add_rows, *arguments, threads=16)[0].chunks == 1
 
 
 @pytest.mark.parametrize("row", [(), (37,)])

@@ -20,13 +20,13 @@ TARGETS = {
 }
 
 
-def kernel_of(family, function, *arguments, target=TARGETS["host"]):
+def kernel_of(family, function, *arguments, target=TARGETS["host"], **options):
     graph = graph_of(function, *arguments)
     (root,) = [position for position, op in enumerate(graph.ops) if op.name == family]
     write_accumulators(graph)
     types = [result.type for result in graph.results]
     fusion = ops.Fusion(graph.parameters, types, [graph], family=family, roots=(root,))
-    return importlib.import_module(f"jax_keel.codegen.families.{family}").schedule(fusion, target), types
+    return importlib.import_module(f"jax_keel.codegen.families.{family}").schedule(fusion, target, **options), types
 
 
 def run_family(family, function, *arguments, target=TARGETS["host"]):

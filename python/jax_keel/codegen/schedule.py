@@ -19,16 +19,22 @@ STAND_IN_KERNELS, STAND_IN_OPS = 2, 12
 
 
 def schedule(
-    graph: Graph, target: Target, *, generic: bool = False, started: Callable[[Kernel, float], None] | None = None
+    graph: Graph,
+    target: Target,
+    *,
+    threads: int = 1,
+    generic: bool = False,
+    started: Callable[[Kernel, float], None] | None = None,
 ) -> Graph:
     """Equal fusions share one kernel. `started` is told of each new one and its least runs, so building can begin."""
     runs, least_runs = _runs(graph, UNKNOWN_TRIPS), _runs(graph, 1)
+    sharing = _sharing(graph, threads)
     twins: dict[Hashable, list[ops.Fusion]] = {}
     for fusion in runs:
         twins.setdefault(operation(fusion) if len(runs) > 1 else None, []).append(fusion)
     for first, *others in twins.values():
         repeats = max([runs[x] for x in (first, *others)])
-        kernel = _kernel(first, target, generic, repeats, len(runs))
+        kernel = _kernel(first, target, generic, repeats, len(runs), max([sharing[x] for x in (first, *others)]))
         if started:
             started(kernel, sum([least_runs[x] for x in (first, *others)]))
         for fusion in (first, *others):
@@ -36,18 +42,18 @@ def schedule(
     return graph
 
 
-def reschedule(graph: Graph, target: Target) -> Graph:
+def reschedule(graph: Graph, target: Target, threads: int = 1) -> Graph:
     """For the fusions that a pass has since changed or added. Each counts as often as it did, and so keeps its bits."""
     kernels: dict[Hashable, Kernel] = {}
-    for fusion in (fusions := _runs(graph, 1)):
+    for fusion in (sharing := _sharing(graph, threads)):
         if fusion.scheduled is None:
             if (key := operation(fusion)) not in kernels:
-                kernels[key] = _kernel(fusion, target, False, fusion.repeats, len(fusions))
+                kernels[key] = _kernel(fusion, target, False, fusion.repeats, len(sharing), sharing[fusion])
             fusion.scheduled = kernels[key]
     return graph
 
 
-def _kernel(fusion: ops.Fusion, target: Target, generic: bool, repeats: float, kernels: int) -> Kernel:
+def _kernel(fusion: ops.Fusion, target: Target, generic: bool, repeats: float, kernels: int, threads: int) -> Kernel:
     if fusion.family == "nest":
         stand_in = not generic and kernels <= STAND_IN_KERNELS and len(fusion.regions[0].ops) <= STAND_IN_OPS
         return nest.schedule(fusion, target, generic=generic, repeats=repeats, stand_in=stand_in and repeats <= 1)
@@ -58,8 +64,23 @@ def _kernel(fusion: ops.Fusion, target: Target, generic: bool, repeats: float, k
         return shared
     # A family is the module of its name. Importing them all would add 30 ms to a process's first eager op.
     family = importlib.import_module(f"jax_keel.codegen.families.{fusion.family}")
-    kernel: Kernel = family.schedule(fusion, target, **({"generic": generic} if fusion.family == "cumulative" else {}))
+    options = {"threads": threads} if fusion.family in ("contraction", "scatter") else {}
+    options |= {"generic": generic} if fusion.family == "cumulative" else {}
+    kernel: Kernel = family.schedule(fusion, target, **options)
     return kernel
+
+
+def _sharing(graph: Graph, threads: int) -> dict[ops.Fusion, int]:
+    """How many threads may share each fusion. The blocks of a parallel region divide them among themselves."""
+    sharing: dict[ops.Fusion, int] = {}
+    pending = [(graph, threads)]
+    for body, count in pending:
+        for op in body.ops:
+            if isinstance(op, ops.Fusion):
+                sharing[op] = count
+            elif isinstance(op, ops.Control):
+                pending += [(x, -(-count // op.count) if isinstance(op, ops.Parallel) else count) for x in op.regions]
+    return sharing
 
 
 def _runs(graph: Graph, unknown_trips: float) -> dict[ops.Fusion, float]:

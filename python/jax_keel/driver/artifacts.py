@@ -120,7 +120,7 @@ def recall(stamp: Stamp) -> Known | None:
 
 
 def _digest(target: Target, *parts: str | memoryview) -> str:
-    # Streams and the memory budget are planned for a number of threads.
+    # Chunks, streams and the memory budget are planned for a number of threads.
     return disk_cache.digest(_build_fingerprint(), native.fingerprint(target), str(_native.thread_count()), *parts)
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+from jax_keel import _native
 from jax_keel.bridge import transformations
 from jax_keel.bridge.request import Request, request
 from jax_keel.codegen.schedule import reschedule, schedule
@@ -154,8 +155,10 @@ def _inline(graph: Graph, session: Session) -> Graph:
 
 
 def _schedule(graph: Graph, session: Session) -> Graph:
-    calls, start = session.blocks.get(graph, 1), session.builds.start
-    return schedule(graph, session.target, generic=session.is_small, started=lambda x, runs: start(x, runs * calls))
+    calls, start, threads = session.blocks.get(graph, 1), session.builds.start, _native.thread_count()
+    return schedule(
+        graph, session.target, threads=threads, generic=session.is_small, started=lambda x, runs: start(x, runs * calls)
+    )
 
 
 def _splice(graph: Graph, session: Session) -> Graph:
@@ -171,7 +174,7 @@ def _checkpoint(graph: Graph, session: Session) -> Graph:
     if fits(order(double_buffer(graph.copy()), module.donors), module.donors, module.spare_donors, budget):
         return graph
     session.checkpointed_bytes = checkpoint_scans(graph)
-    return reschedule(graph, session.target)
+    return reschedule(graph, session.target, _native.thread_count())
 
 
 def _fuse_tiny(graph: Graph, session: Session) -> Graph:

@@ -33,8 +33,8 @@ class Packed(NamedTuple):
 class Kernel:
     """`code` is `void f(buffers, extents, begin, end, worker scratch, cancel flag)`.
 
-    The buffers are the fusion's operands and then its results. Chunks are independent of each other, and their
-    number follows from the shapes and the target alone. Scratch keeps its contents between a worker's calls within
+    The buffers are the fusion's operands and then its results. Chunks are independent of each other, and
+    neither their number nor their order changes a bit. Scratch keeps its contents between a worker's calls within
     one launch, or else its first eight bytes are made negative.
     """
 

@@ -21,11 +21,15 @@ THREAD_CYCLES = 30_000
 LONG_CYCLES, WIDE_SPLIT_COST = 100_000_000, 0.03
 
 
+def busy_threads(threads: int, cycles: float) -> int:
+    return min(threads, max(int(cycles / THREAD_CYCLES), 2))
+
+
 def score(chunks: int, cycles: float, once: float) -> float:
     """The cycles, plus those that threads wait for each other. `once` is what every thread does for itself."""
     total = 0.0
     for threads, weight in THREAD_WEIGHTS.items():
-        used = min(threads, max(int(cycles / THREAD_CYCLES), 2))
+        used = busy_threads(threads, cycles)
         rounds = max(-(-chunks // used), chunks / used + 0.3)
         total += weight * min(used * (rounds * cycles / chunks + once), 6 * cycles + once)
     return total * (1 + WIDE_SPLIT_COST * (cycles > LONG_CYCLES and chunks < max(THREAD_WEIGHTS)))
@@ -42,6 +46,9 @@ PARALLEL_CYCLES, GRAIN_CYCLES = 2 * costs.FORK_CYCLES, costs.FORK_CYCLES
 # The arenas of a parallel region's further workers may take this much for each thread. Larger blocks are meant to
 # bound the memory, and their kernels fill the cores by themselves.
 WORKER_BYTES = 4 << 20
+# The splits that follow from shapes alone serve so many threads well. For more, a kernel is cut finer if that saves
+# this part of its time, and adds at most this part to its work, since the further cores may be busy.
+FEW_THREADS, LEAST_FINER_GAIN, MOST_FINER_COST = 2, 0.05, 0.2
 
 
 def is_parallel(seconds: float) -> bool:

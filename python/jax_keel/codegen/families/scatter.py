@@ -5,22 +5,27 @@
         for each that is wanted:             a loop over the bits of a mask, so no branch depends on an index
           combine the window                 as vectors
 
+Ranges of target rows all read every index, so those that a thread claims together are taken as one. Among many threads,
+the windows that each wants lie far apart. If they come from memory, they wait in a queue while they are fetched.
+
 A window that is partly out of range is dropped whole, as XLA does.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator, Sequence
 
 from jax_keel.codegen import elements
 from jax_keel.codegen import index as indexing
 from jax_keel.codegen.builder import KernelBuilder
+from jax_keel.codegen.expression import Apply, Load, Node
 from jax_keel.codegen.index import ZERO, Index
 from jax_keel.codegen.llvm.instructions import Reg
 from jax_keel.codegen.lowering import Lowering
 from jax_keel.codegen.point import Point, counter, lane_index
 from jax_keel.codegen.strips import MOST_LANES, Span, cycles, strip_count, vector_at
-from jax_keel.codegen.types import BOOL, I32, I64, U32, U64, integer
+from jax_keel.codegen.types import BOOL, I8, I32, I64, U32, U64, integer
 from jax_keel.ir import ops
 from jax_keel.ir.kernel import Kernel
 from jax_keel.machine import costs, splitting
@@ -33,10 +38,28 @@ _UNROLLED = 4
 _STRIP_BYTES = 2048
 # Every range of target rows reads all indices. It must have this many cycles of work for each index that it reads.
 _CYCLES_PER_SCAN = 6
+# A range for a thread that would be idle need only have as much work as its reading takes.
+_SCAN_CYCLES = 0.75
+# The queue pays for arrays that no cache holds. With fewer ranges, each wants so many windows that the hardware finds
+# them in time.
+_CACHED_BYTES, _QUEUED_RANGES = 16 << 20, 4
+# So much of a window is fetched ahead. The hardware goes on from there.
+_FETCHED_BYTES = 256
 
 
-def schedule(fusion: ops.Fusion, target: Target) -> Kernel:
-    return _Scatter(fusion, target).kernel()
+def schedule(fusion: ops.Fusion, target: Target, *, threads: int = 1) -> Kernel:
+    return _Scatter(fusion, target).kernel(threads)
+
+
+def _plain_loads(nodes: Sequence[Node]) -> Iterator[Load]:
+    """Those that only maps lead to, and whose address can so be computed at any point."""
+    pending, seen = list(nodes), set(nodes)
+    for node in pending:
+        if type(node) is Load:
+            yield node
+        elif type(node) is Apply:
+            pending += [x for x in dict.fromkeys(node.arguments) if x not in seen]
+            seen.update(node.arguments)
 
 
 class _Scatter:
@@ -65,6 +88,7 @@ class _Scatter:
         self.starts = dict(
             zip(op.scatter_dims_to_operand_dims, [lowering.element(indices, at) for at in vector], strict=True)
         )
+        self.is_far = sum(x.nbytes for x in region.parameters) > _CACHED_BYTES
         self.offset_type = I32 if op.result.size < 1 << 31 else I64
         self.offsets = self.b.stack(_BLOCK * self.offset_type.size)
         # Single elements are computed as vectors too, with their indices, and wait here.
@@ -107,7 +131,7 @@ class _Scatter:
             within[dimension] = place[axis]
         return place, within
 
-    def kernel(self) -> Kernel:
+    def kernel(self, threads: int) -> Kernel:
         b = self.b
         vectors = -(-self.columns.extent // self.lanes)
         per_strip = _STRIP_BYTES // b.target.vector_bytes if self.columns_are_fixed else vectors
@@ -116,20 +140,36 @@ class _Scatter:
 
         # Windows that start in different ranges of an axis where they have one element cannot meet.
         self.owned = max((d for d in self.moving if self.window[d] == 1), key=self.shape.__getitem__, default=None)
-        ranges = 1
-        if self.owned is not None:
-            room = splitting.COSTLY_CHUNKS // (self.outer.extent * strips)
-            worth = int(window_cycles / strips / _CYCLES_PER_SCAN)
-            ranges = 1 << max(min(room, worth, self.shape[self.owned]), 1).bit_length() - 1
-        self.ranges = ranges
-
-        grid = (self.outer.extent, strips, ranges)
-        with b.loop(b.begin, b.end) as loop:
-            outer, strip, self.range = indexing.unflatten(counter(loop.index, math.prod(grid)), grid)
+        grid = (self.outer.extent, strips)
+        self.ranges = ranges = self._count_ranges(math.prod(grid), window_cycles / strips, threads)
+        self.is_queued = self.is_far and min(ranges, threads) >= _QUEUED_RANGES and not self.staged
+        first, stop = (b.begin // ranges, (b.end + (ranges - 1)) // ranges) if ranges > 1 else (b.begin, b.end)
+        with b.loop(first, stop) as loop:
+            outer, strip = indexing.unflatten(counter(loop.index, math.prod(grid)), grid)
+            if self.owned is not None and ranges > 1:
+                base = loop.index * ranges
+                claimed = b.maximum(b.begin - base, 0), b.minimum(b.end - base, ranges)
+                self.bounds = [number * self.shape[self.owned] // ranges for number in claimed]
             self.strip = Span.strip(Point(b), self.columns, per_strip * self.lanes, self.lanes, strip)
             self._blocks(Point(b).at({self.outer: outer}))
         seconds = costs.seconds(self.outer.extent * self.entries.extent * window_cycles)
-        return b.kernel(chunks=math.prod(grid), seconds=seconds, updates=self.pairs)
+        return b.kernel(chunks=math.prod(grid) * ranges, seconds=seconds, updates=self.pairs)
+
+    def _count_ranges(self, others: int, window_cycles: float, threads: int) -> int:
+        """`others` is the number of chunks without them."""
+        if self.owned is None:
+            return 1
+        rows = self.shape[self.owned]
+        cheap = min(splitting.COSTLY_CHUNKS // others, int(window_cycles / _CYCLES_PER_SCAN), rows)
+        ranges = 1 << max(cheap, 1).bit_length() - 1
+        if self.staged or threads <= splitting.FEW_THREADS:
+            return ranges
+        if self.is_far:
+            elements_each = self.rows.extent * self.columns.extent * self.outer.extent / others
+            window_cycles += elements_each * sum(x.size for x in self.dtypes) / costs.MEMORY_BANDWIDTH
+        scan = _SCAN_CYCLES + cycles(list(self.starts.values())) / self.b.target.lanes(4)
+        busy = splitting.busy_threads(threads, others * self.entries.extent * window_cycles)
+        return max(ranges, min(-(-busy // others), int(window_cycles / scan), rows))
 
     def _blocks(self, point: Point) -> None:
         b, total = self.b, self.entries.extent
@@ -137,7 +177,8 @@ class _Scatter:
         whole, rest = divmod(total, lanes)
         per_block = _BLOCK // lanes
         blocks = -(-total // (per_block * lanes))
-        with b.loop(0, blocks) as outer:
+        is_queued = self.is_queued
+        with b.loop(0, blocks, carried=[b.constant(I64, 0)] * is_queued) as outer:
             first = counter(outer.index, blocks) * per_block if blocks > 1 else ZERO
             start = point.index(first)
             stop = b.minimum(start + per_block, whole)
@@ -152,18 +193,69 @@ class _Scatter:
                     lambda: [loop.results[0] | self._scan(point, ZERO + whole * lanes, first * lanes, rest)],
                     lambda: loop.results,
                 )
+            if is_queued:
+                outer.next = [self._queue(point, start * lanes, wanted, outer.carried[0], outer.index.eq(blocks - 1))]
+            else:
+                self._apply(point, start * lanes, wanted)
 
-            self._apply(point, start * lanes, wanted)
+    def _entry(self, point: Point, number: Reg) -> Point:
+        return point.at({self.entries: counter(number, self.entries.extent)})
+
+    def _offset(self, slot: Reg) -> Reg:
+        return self.b.load(self.offset_type, self.b.offset(self.offsets, self.offset_type, slot)).to(I64)
+
+    def _lowest(self, bits: Reg) -> Reg:
+        return self.b.intrinsic("cttz", bits, flags=[self.b.constant(BOOL, 1)]).bitcast(I64)
+
+    def _queue(self, point: Point, first: Reg, wanted: Reg, waiting: Reg, is_last: Reg) -> Reg:
+        """Queues a block's wanted entries, and applies the queue if it is long enough. Gives its new length."""
+        b = self.b
+        numbers, offsets = (b.stack(2 * _BLOCK * I64.size) for _ in range(2))
+
+        def add_lowest(carried: list[Reg]) -> list[Reg]:
+            bits, count = carried
+            slot = self._lowest(bits)
+            offset = self._offset(slot)
+            b.store(first + slot, b.offset(numbers, I64, count))
+            b.store(offset, b.offset(offsets, I64, count))
+            self._fetch(self._entry(point, first + slot), offset)
+            return [bits & (bits - 1), count + 1]
+
+        def apply_all() -> list[Reg]:
+            with b.loop(0, count, may_be_empty=True) as loop:
+                number, offset = (b.load(I64, b.offset(x, I64, loop.index)) for x in (numbers, offsets))
+                self._update(self._entry(point, number), offset)
+            return [count.like(0)]
+
+        _, count = b.repeat([wanted, waiting], lambda carried: carried[0].ne(0), add_lowest)
+        return b.choose((count >= _BLOCK) | is_last, apply_all, lambda: [count])[0]
+
+    def _fetch(self, point: Point, offset: Reg) -> None:
+        """The start of a window, in the results and in the arrays that its values come from."""
+        b = self.b
+        corner = point.at({self.rows: ZERO, self.columns: counter(self.strip.first, self.columns.extent)})
+        places = [
+            (buffer, dtype, self._address(offset)) for buffer, dtype in zip(self.buffers, self.dtypes, strict=True)
+        ]
+        places += [
+            (b.buffer(load.buffer), load.dtype, load.address)
+            for load in _plain_loads(self.updates)
+            if load.address.stride(self.columns) == 1 and load.size * load.dtype.size > b.target.l1_bytes
+        ]
+        for buffer, dtype, address in places:
+            start = corner.index(address) * dtype.size
+            for line in range(0, min(self.columns.extent * dtype.size, _FETCHED_BYTES), costs.LINE_BYTES):
+                b.prefetch(b.offset(b.offset(buffer, I8, start), I8, line))
 
     def _apply(self, point: Point, first: Reg, wanted: Reg) -> None:
         """Applies the entries of a block whose bits are set."""
         b = self.b
 
         def update(slot: Reg) -> None:
-            self._update(point.at({self.entries: counter(first + slot, self.entries.extent)}), slot)
+            self._update(self._entry(point, first + slot), self._offset(slot), slot)
 
         def take_lowest(carried: list[Reg]) -> list[Reg]:
-            update(b.intrinsic("cttz", carried[0], flags=[b.constant(BOOL, 1)]).bitcast(I64))
+            update(self._lowest(carried[0]))
             return [carried[0] & (carried[0] - 1)]
 
         def take_all() -> list[Reg]:
@@ -191,7 +283,7 @@ class _Scatter:
             start = start.to(unsigned)
             span = self.shape[dimension] - self.window[dimension] + 1
             if dimension == self.owned and self.ranges > 1:
-                low, high = (point.index((self.range + side) * span // self.ranges).to(unsigned) for side in (0, 1))
+                low, high = (bound.to(unsigned) for bound in self.bounds)
                 wanted &= start - low < high - low
             else:
                 wanted &= start < span
@@ -202,13 +294,16 @@ class _Scatter:
             point.store(dtype, point.value(node), stage, entry - block + lane_index(lanes))
         return b.splat(wanted, lanes).bitcast(integer(lanes, signed=False)).to(U64) << slot.bitcast(U64)
 
-    def _update(self, point: Point, slot: Reg) -> None:
-        b, size = self.b, self.op.result.size
-        offset = b.load(self.offset_type, b.offset(self.offsets, self.offset_type, slot)).to(I64)
-        address = self.address + counter(offset, size - self.address.high if self.address.high < size else 1)
+    def _address(self, offset: Reg) -> Index:
+        return self.address + counter(offset, max(self.op.result.size - self.address.high, 1))
+
+    def _update(self, point: Point, offset: Reg, slot: Reg | None = None) -> None:
+        """`slot` is where its values are staged, if they are."""
+        b, size, address = self.b, self.op.result.size, self._address(offset)
 
         def combine(at: Point, _: Reg) -> None:
             if self.staged:
+                assert slot is not None
                 staged = zip(self.dtypes, self.staged, strict=True)
                 values = [at.load(dtype, stage, _BLOCK, counter(slot, _BLOCK)) for dtype, stage in staged]
             else:

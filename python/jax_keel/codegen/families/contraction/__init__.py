@@ -19,7 +19,7 @@ _LEAST_WINOGRAD_CYCLES = 1_000_000
 _WINOGRAD_SHARE = 0.8
 
 
-def schedule(fusion: ops.Fusion, target: Target) -> Kernel:
+def schedule(fusion: ops.Fusion, target: Target, *, threads: int = 1) -> Kernel:
     region = fusion.regions[0]
     dot = fusion.lead
     assert isinstance(dot, ops.Contraction)
@@ -31,4 +31,4 @@ def schedule(fusion: ops.Fusion, target: Target) -> Kernel:
         fewer = winograd.choose(filtering, target)
         if fewer and fewer.score < _WINOGRAD_SHARE * plain.score:
             return winograd.Patches(filtering, fewer, region, dot, target).kernel()
-    return blocks.Blocks(plain, region, dot, target).kernel()
+    return blocks.Blocks(tiling.cut_finer(plain, target, threads), region, dot, target).kernel()

@@ -1,7 +1,11 @@
-"""Chooses how a contraction is cut up, from a model of its cycles. Only shapes and the target have a say."""
+"""Chooses how a contraction is cut up, from a model of its cycles.
+
+The number of threads has a say only in the rows and columns of a chunk, which change no sum.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 import itertools
 import math
@@ -24,6 +28,7 @@ from jax_keel.codegen.families.contraction.problem import (
 from jax_keel.codegen.isa.table import MicroKernel
 from jax_keel.ir import ops
 from jax_keel.ir.dtypes import BF16, F16, F32, I8, U8
+from jax_keel.machine import splitting
 from jax_keel.machine.costs import GATHER_CYCLES, LINE_BYTES, REREAD_CYCLES
 from jax_keel.machine.splitting import round_up, score
 from jax_keel.machine.target import Target
@@ -217,8 +222,8 @@ class _Model:
         if not is_contiguous(problem.address, problem.columns, lanes):
             self.transposes = self.rows >= lanes and is_contiguous(problem.address, problem.rows, lanes)
             self.storing = TRANSPOSE_CYCLES + PACK_CYCLES if self.transposes else GATHER_CYCLES * lanes
-        multiples = self.tile.rows, math.lcm(self.tile.rows, LINE_BYTES // self.size)
-        self._heights = [_even_sizes(self.rows, multiple, BLOCK_ROWS) for multiple in multiples]
+        self.multiples = self.tile.rows, math.lcm(self.tile.rows, LINE_BYTES // self.size)
+        self._heights = [_even_sizes(self.rows, multiple, BLOCK_ROWS) for multiple in self.multiples]
 
     def blocks(self) -> Iterator[tuple[int, int, Cost, Cost]]:
         """The depth and columns of a block, and how each operand is read."""
@@ -284,6 +289,38 @@ def tilings(problem: Problem, target: Target, slack: float = 1.0) -> Iterator[Ti
                     rating,
                     model.fetches,
                 )
+
+
+def cut_finer(tiling: Tiling, target: Target, threads: int) -> Tiling:
+    """Smaller chunks, if threads would wait. The tile and the blocks of the depth stay, and so do the bits."""
+    problem, threads = tiling.problem, splitting.busy_threads(threads, tiling.cycles)
+    batch, rows, columns = problem.batch.extent, problem.rows.extent, problem.columns.extent
+
+    def span(height: int, width: int, cycles: float) -> float:
+        """The last thread may start a whole chunk just before the others end."""
+        share = min(height, rows) * min(width, columns) / (batch * rows * columns)
+        rounds = -(-batch * -(-rows // height) * -(-columns // width) // threads)
+        return cycles * min(rounds * share, 1 / threads + share)
+
+    best, least = tiling, span(tiling.rows, tiling.columns, tiling.cycles) * (1 - splitting.LEAST_FINER_GAIN)
+    if threads <= splitting.FEW_THREADS or least <= tiling.cycles / threads:
+        return tiling
+    model, steps = _Model(problem, target), tiling.depth
+    right = next(cost for cost in model.rights if cost[0] is tiling.right)
+    widths = _even_sizes(columns, tiling.tile.columns, range(1, tiling.columns + 1, tiling.tile.columns))
+    for width, left in itertools.product({*widths, tiling.columns}, model.lefts):
+        summing, preparing = model.summing(steps, width, left, right), model.preparing(steps, width, right)
+        multiple, strips = model.multiples[model.transposes or left[0] is Reading.ACROSS], batch * -(-columns // width)
+        for rounds in range(1, 5):
+            height = round_up(-(-rows // max(rounds * threads // strips, 1)), multiple)
+            row_blocks = -(-rows // height)
+            # A block that spans the whole depth is packed once by each thread that needs it.
+            packings = min(row_blocks, -(-threads // strips)) if steps >= model.depth else row_blocks
+            cycles = batch * (summing + preparing * packings) + strips * row_blocks * CHUNK_CYCLES
+            is_cheap = height <= tiling.rows and cycles <= (1 + splitting.MOST_FINER_COST) * tiling.cycles
+            if is_cheap and (time := span(height, width, cycles)) < least:
+                best, least = dataclasses.replace(tiling, rows=height, columns=width, left=left[0]), time
+    return best
 
 
 def choose(problems: Iterable[Problem], target: Target) -> Tiling:

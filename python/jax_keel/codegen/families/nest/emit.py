@@ -30,7 +30,12 @@ def emit(body: Body, loops: Loops, target: Target, generic: bool) -> Kernel:
     axes = [axis for axis in (body.blocks, *loops.kept) if axis and axis not in loops.unrolled]
     chunks = 1
     if generic or splitting.is_parallel(loops.seconds):
-        wanted = min(body.blocks.extent, splitting.COSTLY_CHUNKS) if body.blocks else splitting.FREE_CHUNKS
+        wanted = splitting.FREE_CHUNKS
+        if body.blocks:
+            # Cutting a block's vectors apart would make strips of it.
+            whole = itertools.takewhile(lambda axis: axis is not loops.vector, axes)
+            lines = 1 if generic else math.prod([axis.extent for axis in whole])
+            wanted = max(min(body.blocks.extent, splitting.COSTLY_CHUNKS), min(lines, splitting.FOLD_BLOCKS))
         parts = nest.sweeper.cut(axes, wanted)
         nest.sweeper.share(axes, parts, b.begin, b.end, Place({}), [], nest.rows)
         chunks = parts.count
