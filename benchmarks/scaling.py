@@ -161,11 +161,13 @@ def load(code: bytes, arguments: list) -> None:
     module = session.read(code)
     request = dataclasses.replace(session.request(module.attributes), callbacks=[refuse] * 1000)
     compilation = session.Session(module, request, session.host_target())
-    program = loading.bind(artifacts.assemble(session.plan(compilation), compilation.builds), request, module.sources)
+    product = artifacts.assemble(session.plan(compilation), compilation.builds)
+    # One is for tracing. The other's loops may learn that they are better off on one thread.
+    program, traced = (loading.bind(product, request, module.sources) for _ in range(2))
     optimiser.wait()
     # In aligned memory.
     arrays = [aligned(x) for x in arguments]
-    current.update(program=program, arguments=arrays)
+    current.update(program=program, traced=traced, arguments=arrays)
 
 
 def aligned(x: np.ndarray) -> np.ndarray:
@@ -178,12 +180,13 @@ def aligned(x: np.ndarray) -> np.ndarray:
 
 def take_turn(is_traced: bool) -> float | np.ndarray:
     """The seconds or the marks of the quickest run, since others on the machine can only slow one down."""
-    program, runs, deadline = current["program"], [], time.perf_counter() + TURN_SECONDS
+    run = current["traced"].run_traced if is_traced else current["program"].run
+    runs, deadline = [], time.perf_counter() + TURN_SECONDS
     while len(runs) < 2 or time.perf_counter() < deadline:
         start = time.perf_counter()
-        outcome = (program.run_traced if is_traced else program.run)(current["arguments"])
+        outcome = run(current["arguments"])
         runs.append((outcome[1][-1][2] * 1e-9, outcome[1]) if is_traced else (time.perf_counter() - start, None))
-    seconds, marks = min(runs, key=lambda run: run[0])
+    seconds, marks = min(runs, key=lambda timed: timed[0])
     return np.array(marks) if is_traced else seconds
 
 
