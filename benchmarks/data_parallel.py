@@ -10,40 +10,23 @@ import time
 os.environ.update(JAX_KEEL_DEVICES="2", JAX_NUM_CPU_DEVICES="2", JAX_KEEL_FALLBACK="error")
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+import residual_mlp
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-LAYERS = 50
-# Width and batch. At the larger size nearly all the time goes to matrix products.
-SIZES = ((64, 64), (128, 256))
-
-
-def loss(layers, x):
-    h = x
-    for w, b in layers:
-        h = h + jnp.tanh(h @ w + b)
-    return jnp.mean((h - x) ** 2)
-
-
-def automatic_step(layers, x):
-    return jax.tree.map(lambda p, g: p - 1e-3 * g, layers, jax.grad(loss)(layers, x))
-
 
 def manual_step(layers, x):
-    gradients = jax.lax.pmean(jax.grad(loss)(layers, x), "data")
-    return jax.tree.map(lambda p, g: p - 1e-3 * g, layers, gradients)
+    return residual_mlp.step(layers, x, lambda gradients: jax.lax.pmean(gradients, "data"))
 
 
 class Trainer:
     def __init__(self, platform, is_manual, width, batch):
-        mesh, rng = Mesh(jax.devices(platform), ("data",)), np.random.default_rng(0)
-        layers = [(rng.standard_normal((width, width), "f") / width, np.zeros(width, "f")) for _ in range(LAYERS)]
+        mesh, (layers, x) = Mesh(jax.devices(platform), ("data",)), residual_mlp.draw(width, batch)
         self.layers = jax.device_put(layers, NamedSharding(mesh, P()))
-        self.x = jax.device_put(rng.standard_normal((batch, width), "f"), NamedSharding(mesh, P("data")))
+        self.x = jax.device_put(x, NamedSharding(mesh, P("data")))
         manual = jax.shard_map(manual_step, mesh=mesh, in_specs=(P(), P("data")), out_specs=P(), check_vma=False)
-        self.step = jax.jit(manual if is_manual else automatic_step, donate_argnums=0)
+        self.step = jax.jit(manual if is_manual else residual_mlp.step, donate_argnums=0)
         self.best = np.inf
 
     def time(self, steps):
@@ -54,7 +37,7 @@ class Trainer:
 
 
 def main():
-    for (width, batch), kind in itertools.product(SIZES, ("shard_map", "automatic")):
+    for (width, batch), kind in itertools.product(residual_mlp.SIZES, ("shard_map", "automatic")):
         stock, ours = (Trainer(platform, kind == "shard_map", width, batch) for platform in ("cpu", "keel"))
         for trainer in (stock, ours) * 3:
             trainer.time(10)

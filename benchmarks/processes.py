@@ -16,9 +16,6 @@ import time
 from pathlib import Path
 
 PROCESSES = 2
-LAYERS = 50
-# Width and batch.
-MODELS = ((64, 64), (128, 256))
 TABLE_ROWS, WIDTH, LOOKUPS = (100_000, 1_000_000), 64, 4096
 SECONDS, TURNS, WARM_UP = 1.5, 8, 4
 
@@ -35,6 +32,7 @@ def work(port, rank, wanted):
     import jax
     import jax.numpy as jnp
     import numpy as np
+    import residual_mlp
     from jax.experimental import multihost_utils
     from jax.sharding import Mesh, NamedSharding
     from jax.sharding import PartitionSpec as P
@@ -77,15 +75,6 @@ def work(port, rank, wanted):
             seconds = float(np.median(times[name][WARM_UP:]))
             print("result", json.dumps([name, seconds, traffic[name], checksums[name]]), flush=True)
 
-    def loss(layers, x):
-        h = x
-        for w, b in layers:
-            h = h + jnp.tanh(h @ w + b)
-        return jnp.mean((h - x) ** 2)
-
-    def descend(layers, x):
-        return jax.tree.map(lambda p, g: p - 1e-3 * g, layers, jax.grad(loss)(layers, x))
-
     def score(rows):
         return jnp.tanh(rows).sum()
 
@@ -95,10 +84,10 @@ def work(port, rank, wanted):
     def update_table(table, ids):
         return table - 0.1 * jax.grad(lambda table: score(table[ids]))(table)
 
-    for width, batch in MODELS if "data_parallel" in wanted else ():
-        layers = [(rng.standard_normal((width, width), "f") / width, np.zeros(width, "f")) for _ in range(LAYERS)]
-        x = place(rng.standard_normal((batch, width), "f"), "data")
-        measure(descend, {f"data-parallel, width {width}, batch {batch}": (jax.tree.map(place, layers), [x])})
+    for width, batch in residual_mlp.SIZES if "data_parallel" in wanted else ():
+        layers, x = residual_mlp.draw(width, batch)
+        case = jax.tree.map(place, layers), [place(x, "data")]
+        measure(residual_mlp.step, {f"data-parallel, width {width}, batch {batch}": case})
     for step in (update_rows, update_table) if "embedding" in wanted else ():
         cases = {}
         for rows in TABLE_ROWS:
