@@ -56,3 +56,30 @@ def test_windows_of_several_rows_stay_dense():
         return table - 0.1 * jax.grad(lambda table: windows(table, starts).sum())(table)
 
     assert not is_sparse(step, TABLE, ROWS[:3])
+
+
+LOOKUPS = {
+    "columns": ((8, 200), lambda table, rows: table[:, rows.reshape(3, 3)]),
+    "two indices": ((50, 4, 8), lambda table, rows: table[rows % 51, :, rows % 9]),
+    "elements": ((1600,), lambda table, rows: table[rows.astype(np.uint8)]),
+    "batched": ((2, 100, 8), lambda table, rows: jax.vmap(lambda x, own: x[own])(table, rows[:8].reshape(2, 4))),
+}
+
+
+@pytest.mark.parametrize("name", LOOKUPS)
+def test_any_form_of_lookup_gives_the_bits_of_the_dense_step(name, monkeypatch):
+    shape, look_up = LOOKUPS[name]
+
+    def make():
+        return lambda table, rows: table - 0.1 * jax.grad(lambda table: (look_up(table, rows) ** 2).sum())(table)
+
+    assert is_sparse(make(), TABLE.reshape(shape), ROWS)
+    found = on_keel(make(), TABLE.reshape(shape), ROWS)
+    monkeypatch.setattr(sparse_updates, "LEAST_RATIO", 10**9)
+    assert_agrees(found, on_keel(make(), TABLE.reshape(shape), ROWS))
+
+
+def test_the_scratch_holds_an_integer_for_each_row_and_no_gradient_of_the_table():
+    table = jax.ShapeDtypeStruct((100_000, 64), np.float32)
+    step = lambda table, rows: table - 0.1 * jax.grad(lambda table: jnp.tanh(table[rows]).sum())(table)
+    assert jax_keel.explain(jax.jit(step, donate_argnums=0), table, ROWS).scratch_bytes < 5 * 100_000

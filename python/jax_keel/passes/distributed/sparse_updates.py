@@ -3,8 +3,12 @@
 The gradient of a lookup is `g = scatter_add(zeros, rows, updates)`, as large as the table. In `table - rate * g` every
 other row stays as it is, so the step is done on those rows alone, with the same arithmetic:
 
-    g = scatter_add(scatter(blank, rows, 0), rows, updates)
-    scatter(table, rows, table[rows] - rate * g[rows])
+    slots = scatter(blank, rows, iota)[rows]
+    sums = scatter_add(zeros, slots, updates)
+    scatter(table, rows, table[rows] - rate * sums[slots])
+
+The updates of one row all get the same slot. The blank holds one integer for each row, and the sums are as large as the
+updates.
 
 It fires when nothing else reads g or its multiples, the factors are constants, the table is much larger than the
 updates, and a gradient of zero gives the zero that leaves every element alone: -0 in a sum, and +0 in a difference.
@@ -13,12 +17,14 @@ updates, and a gradient of zero gives the zero that leaves every element alone: 
 from __future__ import annotations
 
 import math
+from typing import cast
 
-from jax_keel.ir import ops
+from jax_keel.ir import dtypes, ops
 from jax_keel.ir.editing import list_new_ops, remove_dead, substitute
 from jax_keel.ir.graph import Graph, Op, Uses, Value, collect
+from jax_keel.ir.ops.indexing import index_component
 
-# The rows are written three times and read twice, at random places. The dense step streams the table as often.
+# The sparse step makes several passes over the rows, at random places. The dense step streams the table as often.
 LEAST_RATIO = 8
 
 _SCALINGS = (ops.Multiply, ops.Divide, ops.Negate)
@@ -75,35 +81,81 @@ def _constant(x: Value) -> float | None:
     return ops.number(x)
 
 
+def _gather_as(scatter: ops.Scatter, x: Value) -> Value:
+    """Reads from x where the scatter writes. An index outside x reads another place."""
+    return ops.gather(
+        x,
+        scatter.operands[1],
+        slice_sizes=scatter.window,
+        index_vector_dim=scatter.index_vector_dim,
+        offset_dims=scatter.update_window_dims,
+        collapsed_slice_dims=scatter.inserted_window_dims,
+        start_index_map=scatter.scatter_dims_to_operand_dims,
+        operand_batching_dims=scatter.input_batching_dims,
+        start_indices_batching_dims=scatter.scatter_indices_batching_dims,
+    )
+
+
+def _slots(gradient: ops.Scatter) -> Value:
+    """For each index, the position of one that is equal to it, the same for all those. Outside the table it is -1."""
+    table, indices, _ = gradient.operands
+    shape = [extent for axis, extent in enumerate(indices.shape) if axis != gradient.index_vector_dim]
+    keys = sorted([*gradient.scatter_dims_to_operand_dims, *gradient.input_batching_dims])
+    indexed = [keys.index(axis) for axis in gradient.scatter_dims_to_operand_dims]
+    zeros = ops.splat(0, dtypes.I32, [table.shape[axis] for axis in keys])
+    marks = ops.scatter(
+        ops.Fusion([], [zeros.type], [collect([], [zeros])], family="blank").result,
+        indices,
+        ops.reshape(ops.iota(dtypes.I32, [math.prod(shape)], 0), shape),
+        "assign",
+        update_window_dims=(),
+        inserted_window_dims=sorted(indexed),
+        scatter_dims_to_operand_dims=indexed,
+        index_vector_dim=gradient.index_vector_dim,
+        input_batching_dims=[keys.index(axis) for axis in gradient.input_batching_dims],
+        scatter_indices_batching_dims=gradient.scatter_indices_batching_dims,
+    )
+    slots = _gather_as(cast(ops.Scatter, marks.producer), marks)
+    for position, axis in enumerate(gradient.scatter_dims_to_operand_dims):
+        index = ops.convert(index_component(indices, gradient.index_vector_dim, position), dtypes.I64)
+        is_inside = ops.And.of(
+            ops.compare("GE", index, ops.splat_like(0, index)),
+            ops.compare("LT", index, ops.splat_like(table.shape[axis], index)),
+        )
+        slots = ops.select(is_inside, slots, ops.splat_like(-1, slots))
+    return slots
+
+
+def _gradient_rows(gradient: ops.Scatter) -> Value:
+    """The gradient's row for each index, in the shape of the updates."""
+    zeros, _, updates = gradient.operands
+    slots, window = _slots(gradient), [updates.shape[axis] for axis in gradient.update_window_dims]
+    sums = ops.scatter(
+        ops.splat(ops.number(zeros), zeros.dtype, [slots.size, *window]),
+        slots,
+        updates,
+        "add",
+        update_window_dims=gradient.update_window_dims,
+        inserted_window_dims=(0,),
+        scatter_dims_to_operand_dims=(0,),
+        index_vector_dim=slots.rank,
+    )
+    return _gather_as(cast(ops.Scatter, sums.producer), sums)
+
+
 def _on_rows(gradient: ops.Scatter, chain: list[Op]) -> Value:
-    zeros, indices, updates = gradient.operands
+    """What is computed for an index outside the table is dropped when it is written."""
+    _, indices, updates = gradient.operands
 
     def read(x: Value) -> Value:
-        """A row outside the table reads another, and is dropped when it is written."""
-        if (number := _constant(x)) is not None:
-            return ops.splat_like(number, updates)
-        return ops.gather(
-            x,
-            indices,
-            slice_sizes=gradient.window,
-            index_vector_dim=gradient.index_vector_dim,
-            offset_dims=gradient.update_window_dims,
-            collapsed_slice_dims=gradient.inserted_window_dims,
-            start_index_map=gradient.scatter_dims_to_operand_dims,
-            operand_batching_dims=gradient.input_batching_dims,
-            start_indices_batching_dims=gradient.scatter_indices_batching_dims,
-        )
+        return _gather_as(gradient, x) if (number := _constant(x)) is None else ops.splat_like(number, updates)
 
-    def write(x: Value, rows: Value) -> Value:
-        return ops.scatter(x, indices, rows, "assign", **vars(gradient))
-
-    blank = ops.Fusion([], [zeros.type], [collect([], [ops.splat_like(0, zeros)])], family="blank").result
-    whole, rows = gradient.result, read(gradient.like([write(blank, read(zeros)), indices, updates]).result)
+    whole, rows = gradient.result, _gradient_rows(gradient)
     for op in chain:
         others = [x for x in op.operands if x is not whole]
         rows = op.like([rows if x is whole else read(x) for x in op.operands], [updates.type]).result
         whole = op.result
-    return write(others[-1], rows)
+    return ops.scatter(others[-1], indices, rows, "assign", **vars(gradient))
 
 
 def _replace(graph: Graph, replaced: dict[Value, Value]) -> None:
