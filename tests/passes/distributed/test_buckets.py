@@ -62,3 +62,14 @@ def test_only_independent_sums_over_the_same_groups_share_a_bucket(steps):
     function = lambda x: jax.shard_map(body, in_specs=spec, out_specs=spec, check_vma=False)(x)
     assert_as_stock(function, (x, spec), a=2, b=2)
     assert sorted(len(step.op.operands) for step in all_reduces(steps)) == [1, 1, 2]
+
+
+@pytest.mark.parametrize("is_read_twice", [False, True])
+def test_a_weight_gradient_is_transposed_by_its_dot_and_not_after_the_sum(steps, is_read_twice):
+    def function(x, y):
+        total = lax.dot_general(x, y, (((0,), (0,)), ((), ())))
+        return total.T, total * 2 if is_read_twice else ()
+
+    x, y = (RNG.standard_normal((64, width), np.float32) for width in (3, 5))
+    assert_as_stock(function, (x, P("a")), (y, P("a")), a=2)
+    assert [step.op.result.shape for step in all_reduces(steps)] == [(3, 5) if is_read_twice else (5, 3)]

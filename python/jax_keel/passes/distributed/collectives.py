@@ -7,6 +7,7 @@ from typing import Any
 
 from jax_keel.ir import dtypes, ops, regions
 from jax_keel.ir.axes import Axes, Shape
+from jax_keel.ir.editing import list_new_ops, remove_dead, take_over
 from jax_keel.ir.graph import Graph, Op, Value
 from jax_keel.ir.rewrite import Replacement, Rules, rewrite, rule, rules_in
 
@@ -15,6 +16,10 @@ Groups = tuple[Axes, ...]
 
 def lower_collectives(graph: Graph, devices: int) -> Graph:
     """Groups name devices by their position in the launch."""
+    if devices == 1:
+        return graph
+    for body in graph.bodies():
+        _transpose_before_reducing(body)
 
     @rule(ops.Collective)
     def complete_groups(op: ops.Collective) -> Replacement:
@@ -24,7 +29,25 @@ def lower_collectives(graph: Graph, devices: int) -> Graph:
 
     sends = rule(ops.CollectivePermute, ops.CollectiveBroadcast)(functools.partial(lower_sends, devices))
     sums = rule(ops.AllReduce)(functools.partial(lower_all_reduce, devices))
-    return rewrite(graph, complete_groups, _RULES, sends, sums) if devices > 1 else graph
+    return rewrite(graph, complete_groups, _RULES, sends, sums)
+
+
+def _transpose_before_reducing(body: Graph) -> None:
+    """transpose(all_reduce(dot)) = all_reduce(transpose(dot)), where each is read once.
+
+    That is how a layer's weight gradient arrives under automatic sharding. The dot then writes it transposed for free.
+    """
+    if not (reductions := [op for op in body.ops if isinstance(op, ops.AllReduce) and len(op.results) == 1]):
+        return
+    uses, moved = body.uses(), {}
+    for op in reductions:
+        if isinstance(op.operand.producer, ops.Dot) and uses.is_read_once(op.operand) and uses.is_read_once(op.result):
+            if isinstance(reader := uses[op.result][0], ops.Transpose):
+                moved[reader] = take_over(reader, op.like([ops.transpose(op.operand, reader.permutation)], ()))
+    if moved:
+        body.ops = [moved.get(op, op) for op in body.ops]
+        list_new_ops(body)
+        remove_dead(body)
 
 
 def _call(kind: type[ops.Communication], x: Value, shape: Shape, groups: Groups, **more: Any) -> Value:
