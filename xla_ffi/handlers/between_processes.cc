@@ -14,28 +14,27 @@ namespace {
 constexpr size_t kLeastSharedOutBytes = 64 << 10;
 // A cut between two processes' shares splits no element.
 constexpr size_t kWidestElement = 16;
-constexpr int kEveryone = -1;
 
-// A range of one operand, and the rank that adds it up.
-struct Share {
-  size_t operand, offset, bytes;
-  int owner;
+// A range of the bucket.
+struct Piece {
+  XLA_FFI_DataType dtype;
+  std::byte* data;
+  size_t bytes;
 };
+using Share = std::vector<Piece>;
 
-std::vector<Share> share_out(const Call& call, int ranks) {
-  size_t total = 0;
-  for (size_t operand = 0; operand < call.inputs(); ++operand) total += call.input(operand).bytes();
-  const bool is_whole = ranks == 2 || total < kLeastSharedOutBytes;
-  const size_t quota = is_whole ? total + 1 : total / ranks + 1;
-  std::vector<Share> shares;
-  int owner = is_whole ? kEveryone : 0;
-  for (size_t operand = 0, filled = 0; operand < call.inputs(); ++operand) {
-    for (size_t offset = 0, size = call.input(operand).bytes(); offset < size;) {
+// Cuts the results into `count` shares. None has more than its even part and `kWidestElement` bytes.
+std::vector<Share> share_out(const Call& call, size_t total, size_t count) {
+  const size_t quota = total / count + 1;
+  std::vector<Share> shares(count);
+  for (size_t result = 0, share = 0, filled = 0; result < call.outputs(); ++result) {
+    const Array array = call.output(result);
+    for (size_t offset = 0; offset < array.bytes();) {
       const size_t room = (quota - filled + kWidestElement - 1) / kWidestElement * kWidestElement;
-      const size_t bytes = std::min(size - offset, room);
-      shares.push_back({operand, offset, bytes, owner});
+      const size_t bytes = std::min(array.bytes() - offset, room);
+      shares[share].push_back({array.dtype(), array.data() + offset, bytes});
       offset += bytes;
-      if ((filled += bytes) >= quota) ++owner, filled = 0;
+      if ((filled += bytes) >= quota) ++share, filled = 0;
     }
   }
   return shares;
@@ -48,41 +47,21 @@ class BetweenProcesses final : public Communicator {
   void all_reduce(const Group& group) override {
     const Call& first = group.calls[0];
     Sums own(group.calls.size(), 1);
+    size_t total = 0;
     for (size_t operand = 0; operand < first.inputs(); ++operand) {
       require_agreement(first.input(operand).bytes() == first.output(operand).bytes());
       own.add(first.input(operand).dtype(), first.input(operand).bytes());
       for (const Call& call : group.calls) own.at(call.input(operand).data());
       own.at(first.output(operand).data());
+      total += first.input(operand).bytes();
     }
     own.compute();
 
-    const std::vector<Share> shares = share_out(first, group.ranks);
-    const auto owns = [](int rank, const Share& share) { return share.owner == rank || share.owner == kEveryone; };
-    size_t owned = 0;
-    for (const Share& share : shares) owned += owns(group.rank, share) ? share.bytes : 0;
-    const Block scratch = Allocator::shared().allocate(owned * (group.ranks - 1));
-    std::byte* vacant = scratch.data();
-    Mail terms(group.rank, group.ranks), totals(group.rank, group.ranks);
-    Sums sums(group.ranks, 1);
-    for (const Share& share : shares) {
-      std::byte* const data = first.output(share.operand).data() + share.offset;
-      const bool is_mine = owns(group.rank, share);
-      if (is_mine) sums.add(first.input(share.operand).dtype(), share.bytes);
-      for (int from = 0; from < group.ranks; ++from) {
-        std::byte* const term = is_mine && from != group.rank ? std::exchange(vacant, vacant + share.bytes) : data;
-        if (is_mine) sums.at(term);
-        if (share.owner == kEveryone) {
-          terms.add_for_all(from, term, share.bytes);
-        } else if (from != share.owner) {
-          terms.add(from, share.owner, term, share.bytes);
-        }
-      }
-      if (is_mine) sums.at(data);
-      if (share.owner != kEveryone) totals.add_for_all(share.owner, data, share.bytes);
-    }
-    courier_.deliver(terms);
-    sums.compute();
-    courier_.deliver(totals);
+    // In each round, either every rank adds up the one share, or each has its own.
+    const size_t owners = group.ranks == 2 || total < kLeastSharedOutBytes ? 1 : group.ranks;
+    const size_t rounds = total / (owners * (courier_.room() - kWidestElement)) + 1;
+    const std::vector<Share> shares = share_out(first, total, rounds * owners);
+    for (size_t round = 0; round < rounds; ++round) add_up(group, std::span(shares).subspan(round * owners, owners));
     copy_to_other_members(group);
   }
 
@@ -157,6 +136,32 @@ class BetweenProcesses final : public Communicator {
   struct Place {
     size_t member, offset;
   };
+
+  // The terms are read where they arrive.
+  void add_up(const Group& group, std::span<const Share> shares) {
+    Mail terms(group.rank, group.ranks), totals(group.rank, group.ranks);
+    for (int owner = 0; owner < group.ranks; ++owner) {
+      for (const Piece& piece : shares[owner % shares.size()]) {
+        for (int from = 0; from < group.ranks; ++from) {
+          if (from != owner) terms.add(from, owner, piece.data, piece.bytes);
+        }
+        if (shares.size() > 1) totals.add_for_all(owner, piece.data, piece.bytes);
+      }
+    }
+    const std::vector<std::span<const std::byte>> arrived = courier_.exchange(terms);
+    Sums sums(group.ranks, 1);
+    size_t offset = 0;
+    for (const Piece& piece : shares[group.rank % shares.size()]) {
+      sums.add(piece.dtype, piece.bytes);
+      for (int from = 0; from < group.ranks; ++from) {
+        sums.at(from == group.rank ? piece.data : const_cast<std::byte*>(&arrived[from][offset]));
+      }
+      sums.at(piece.data);
+      offset += piece.bytes;
+    }
+    sums.compute();
+    courier_.deliver(totals);
+  }
 
   // From one member's operand to another's result, wherever the two are.
   static void move(const Group& group, Mail& mail, Place from, Place to, size_t bytes) {

@@ -176,46 +176,53 @@ void Courier::run() {
 }
 
 void Courier::deliver(Mail& mail) {
+  while (mail.sent_ < std::ranges::max(mail.totals_)) {
+    const std::vector<std::span<const std::byte>> arrived = exchange(mail);
+    for (size_t from = 0; from < arrived.size(); ++from) {
+      consume(mail.incoming_[from], arrived[from].size(), [&](std::byte* data, size_t bytes, size_t offset) {
+        std::memcpy(data, arrived[from].data() + offset, bytes);
+      });
+    }
+  }
+}
+
+std::vector<std::span<const std::byte>> Courier::exchange(Mail& mail) {
   const int rank = route_.rank, ranks = route_.devices.size(), others = ranks - 1;
   const auto ahead = [&](int from, int index) { return (from + index + 1) % ranks; };
   const auto total = [&](int from, int to) { return mail.totals_[from * ranks + to]; };
-  // A shift is as long as its longest message.
-  std::vector<size_t> left(others), sizes(others);
+  std::vector<size_t> sizes(others);
   for (int index = 0; index < others; ++index) {
-    for (int from = 0; from < ranks; ++from) left[index] = std::max(left[index], total(from, ahead(from, index)));
+    // A shift is as long as its longest message.
+    size_t longest = 0;
+    for (int from = 0; from < ranks; ++from) longest = std::max(longest, total(from, ahead(from, index)));
+    if (longest <= mail.sent_) continue;
+    sizes[index] = message_size(std::min(longest - mail.sent_, room()));
+    const int to = ahead(rank, index);
+    const Label label = {stamp_, total(rank, to)};
+    const std::span body = outboxes_[index].first(sizes[index]).subspan(sizeof label);
+    std::memcpy(outboxes_[index].data(), &label, sizeof label);
+    const size_t used = consume(mail.outgoing_[to], body.size(), [&](std::byte* data, size_t bytes, size_t offset) {
+      std::memcpy(body.data() + offset, data, bytes);
+    });
+    std::ranges::fill(body.subspan(used), std::byte{0});
   }
-  while (std::ranges::max(left) > 0) {
-    for (int index = 0; index < others; ++index) {
-      sizes[index] = left[index] ? message_size(std::min(left[index], outboxes_[index].size() - kAlignment)) : 0;
-      if (!sizes[index]) continue;
-      const int to = ahead(rank, index);
-      const Label label = {stamp_, total(rank, to)};
-      const size_t room = sizes[index] - sizeof label;
-      std::byte* const body = outboxes_[index].data() + sizeof label;
-      std::memcpy(outboxes_[index].data(), &label, sizeof label);
-      const size_t used = consume(mail.outgoing_[to], room, [&](std::byte* data, size_t bytes, size_t offset) {
-        std::memcpy(body + offset, data, bytes);
-      });
-      std::memset(body + used, 0, room - used);
-      left[index] -= std::min(left[index], room);
+  mail.sent_ += room();
+  const std::vector<const std::byte*> inboxes = shift(sizes);
+  std::vector<std::span<const std::byte>> arrived(ranks);
+  for (int index = 0; index < others; ++index) {
+    if (!sizes[index]) continue;
+    const int from = (rank + others - index) % ranks;
+    Label label;
+    std::memcpy(&label, inboxes[index], sizeof label);
+    if (label != Label{stamp_, total(from, rank)}) {
+      throw Error(Code::kFailedPrecondition,
+                  "The process of device " + std::to_string(route_.devices[from]) +
+                      " is in another collective than this one. All processes must call the same functions on "
+                      "their shared devices, in the same order.");
     }
-    const std::vector<const std::byte*> inboxes = shift(sizes);
-    for (int index = 0; index < others; ++index) {
-      if (!sizes[index]) continue;
-      const int from = (rank + others - index) % ranks;
-      Label label;
-      std::memcpy(&label, inboxes[index], sizeof label);
-      if (label != Label{stamp_, total(from, rank)}) {
-        throw Error(Code::kFailedPrecondition,
-                    "The process of device " + std::to_string(route_.devices[from]) +
-                        " is in another collective than this one. All processes must call the same functions on "
-                        "their shared devices, in the same order.");
-      }
-      consume(mail.incoming_[from], sizes[index] - sizeof label, [&](std::byte* data, size_t bytes, size_t offset) {
-        std::memcpy(data, inboxes[index] + sizeof label + offset, bytes);
-      });
-    }
+    arrived[from] = std::span(inboxes[index], sizes[index]).subspan(sizeof label);
   }
+  return arrived;
 }
 
 std::vector<const std::byte*> Courier::shift(std::span<const size_t> sizes) {

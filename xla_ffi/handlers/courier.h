@@ -70,6 +70,8 @@ class Mail {
   int rank_, ranks_;
   // Bytes, by sender and then receiver.
   std::vector<size_t> totals_;
+  // Of each message, the most bytes that earlier rounds have carried.
+  size_t sent_ = 0;
   // By the other rank.
   std::vector<std::deque<std::span<std::byte>>> outgoing_, incoming_;
 };
@@ -92,6 +94,10 @@ class Courier {
   void post(Errand errand);
   // For an errand's work. Packs the mail, and returns once this rank's has arrived.
   void deliver(Mail& mail);
+  // One round of that, which carries up to `room()` bytes from each rank to each other. It writes nothing where the
+  // mail says, but gives what has come from each rank. That lies there until the next round.
+  std::vector<std::span<const std::byte>> exchange(Mail& mail);
+  size_t room() const { return outboxes_[0].size() - kAlignment; }
 
  private:
   friend class Couriers;

@@ -23,6 +23,10 @@ char parked_marker;
 
 void post(Strand& strand, bool needs_caller = false);
 
+bool needs_helpers(const Launch& launch) {
+  return launch.instances[0]->program.calls_users && launch.instances.size() > 1;
+}
+
 // True for the last to arrive. An event is ready for the next iteration of a loop before anything goes on from it.
 bool arrive_at(Instance& instance, uint32_t event) {
   mark(Mark::kArrive, instance.program.instructions.events[event].position);
@@ -157,6 +161,8 @@ void run_strand(Strand strand, Cursor* cursor) {
           instance.events[subject].strand.previous = previous;
           post(instance.events[subject].strand);
         }
+        // A lone thread must step aside for a bucket to set out, and is back as soon as the courier has it.
+        if (instance.binding->roster && !has_workers() && !needs_helpers(launch)) launch.strands.run_posted();
         break;
       case Instruction::kWait:
         if (!arrive_at(instance, subject)) return;
@@ -230,17 +236,16 @@ std::vector<std::jthread> hire_helpers(Launch& launch) {
   return helpers;
 }
 
-void run_devices(const Program& program, Launch& launch) {
+void run_devices(Launch& launch) {
   const FloatMode mode(FloatMode::kFlush);
   std::vector<std::jthread> helpers;
-  const bool needs_helpers = program.calls_users && launch.instances.size() > 1;
-  if (needs_helpers) {
+  if (needs_helpers(launch)) {
     launch.strands.hold();
     helpers = hire_helpers(launch);
   }
   for (const auto& instance : launch.instances.subspan(1)) post(instance->start);
   run_strand(launch.instances[0]->start);
-  if (needs_helpers) launch.strands.release();
+  if (needs_helpers(launch)) launch.strands.release();
   launch.strands.wait();
 }
 
@@ -275,7 +280,7 @@ void execute(const Program& program, std::span<const Binding> devices, CancelFla
   }
   launch.id.store(devices[0].run_id, std::memory_order_relaxed);
   program.has_run.store(true, std::memory_order_relaxed);
-  run_devices(program, launch);
+  run_devices(launch);
   // The events of an unfinished instance are in no known state, so it is not used again.
   if (!std::ranges::all_of(instances, &Instance::finished)) throw explain(program, launch);
   for (const auto& instance : instances) instance->leave_launch();

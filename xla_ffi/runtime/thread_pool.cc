@@ -199,6 +199,10 @@ class Pool {
     }
   }
 
+  void run_posted(TaskGroup& group) {
+    while (run_task(&group, false)) continue;
+  }
+
   void wake_waiters() { waiters_.ring(); }
 
  private:
@@ -396,6 +400,8 @@ void TaskGroup::release() {
 void TaskGroup::help() { per_process<Pool>().serve(*this, true); }
 
 void TaskGroup::assist() { per_process<Pool>().serve(*this, false); }
+
+void TaskGroup::run_posted() { per_process<Pool>().run_posted(*this); }
 
 void run_soon(TaskFunction function, void* data) {
   if (!per_process<Pool>().send_errand(function, data)) function(data);

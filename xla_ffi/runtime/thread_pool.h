@@ -49,6 +49,8 @@ class TaskGroup {
   }
   // Another thread runs the tasks too, but for those that need the owner, until none is left.
   void assist();
+  // Runs those of its tasks that nobody has taken yet, but for those that need the owner.
+  void run_posted();
   bool done() const { return pending_.load() == 0; }
   bool is_within(const TaskGroup* other) const { return this == other || (parent_ && parent_->is_within(other)); }
 

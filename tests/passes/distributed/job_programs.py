@@ -21,6 +21,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_keel
+from jax_keel.bridge import wire
 from support import jobs
 
 FOLDER, *NAMES = jobs.join()
@@ -68,7 +69,7 @@ def topology():
 
 def collectives():
     """The large array takes several rounds, and on three processes each adds up a share."""
-    x, large = whole_numbers(DEVICES, DEVICES, 3), whole_numbers(DEVICES, 1_200_001)
+    x, large = whole_numbers(DEVICES, DEVICES, 3), whole_numbers(DEVICES, 1_600_001)
     ring = [(n, (n + 1) % DEVICES) for n in range(DEVICES)]
 
     def program(arrays):
@@ -95,6 +96,24 @@ def collectives():
         jax.pmap(lambda x: lax.psum(x, "i"), "i")(np.ones(jax.local_device_count())),
         [DEVICES] * jax.local_device_count(),
     )
+
+
+def overlap():
+    """The first bucket crosses while the process's only thread waits in a callback, which the second bucket needs."""
+
+    def await_bucket(x):
+        deadline = time.monotonic() + 60
+        while sum(wire._shifts.values()) == before:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+        return x
+
+    def program(x):
+        early = x * 2
+        return lax.psum(early, "x") + lax.psum(jax.pure_callback(await_bucket, x, x), "x")
+
+    x, before = whole_numbers(DEVICES, 300_000), sum(wire._shifts.values())
+    check(per_device(program)(place(x, "x")), [3 * x.sum(0)] * DEVICES)
 
 
 def same_bits():

@@ -21,8 +21,8 @@ def run_job(folder, names, ending=(), **settings):
 
 
 def test_two_processes_agree_with_numpy_and_one_that_raises_ends_the_other(tmp_path):
-    names = [*EVERY_JOB, "callbacks", "failing_alike", "example"]
-    (status, errors), _ = run_job(tmp_path, names, ["raising"])
+    names = [*EVERY_JOB, "callbacks", "overlap", "failing_alike", "example"]
+    (status, errors), _ = run_job(tmp_path, names, ["raising"], JAX_KEEL_THREADS="1")
     assert status == 1 and "Process 1 has left the job" in errors and "It raised ZeroDivisionError" in errors
 
 
