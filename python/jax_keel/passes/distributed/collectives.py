@@ -39,7 +39,8 @@ def _transpose_before_reducing(body: Graph) -> None:
     """
     if not (reductions := [op for op in body.ops if isinstance(op, ops.AllReduce) and len(op.results) == 1]):
         return
-    uses, moved = body.uses(), {}
+    uses = body.uses()
+    moved: dict[Op, Op] = {}
     for op in reductions:
         if isinstance(op.operand.producer, ops.Dot) and uses.is_read_once(op.operand) and uses.is_read_once(op.result):
             if isinstance(reader := uses[op.result][0], ops.Transpose):
