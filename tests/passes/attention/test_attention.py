@@ -115,6 +115,10 @@ def test_other_vectors_and_a_kernel_that_looks_for_ctrl_c(monkeypatch, changes):
     check(with_gradient(by_hand(causal)), *normal(*HEADS), count=2)
 
 
+def test_long_rows_are_fetched_ahead():
+    check(with_gradient(by_hand(lambda s: s)), *normal((1, 50, 40), (1, 6007, 40), (1, 6007, 20)), count=2)
+
+
 @pytest.mark.parametrize("count", [1, 10])
 def test_a_cache_is_read_up_to_a_position_that_comes_at_run_time(count):
     def step(q, keys, values, start):

@@ -47,6 +47,7 @@ GROUPS = [
         "passes.attention.regions.MAX_INLINED_DEPTH": [2, 12, 12],
         "passes.attention.chains.MAX_OPS": [9, 160, 160],
         "codegen.families.attention.blocks.MOST_ROWS": [6, 48],
+        "codegen.families.attention.blocks.LONG_SHARE": [0, 2],
         "codegen.families.attention.products.KEY_STEPS": [32, 256],
         "codegen.families.attention.skipping.LEAST_PANELS": [2],
         "codegen.families.attention.sweeps.RUN_PANELS": [1, 16],

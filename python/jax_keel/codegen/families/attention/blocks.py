@@ -16,6 +16,8 @@ from jax_keel.machine.splitting import round_up
 MOST_ROWS = 48
 # Up to this many queries do not repay packing the keys, and are one block.
 THIN_ROWS = 7
+# Scores that fill the second cache so many times come from further out, as the keys then do, and are fetched ahead.
+LONG_SHARE = 2
 # A tile of sums is this many vectors wide, and at most this high.
 TILE_VECTORS, MOST_TILE_ROWS = 2, 12
 
@@ -44,6 +46,7 @@ class Blocks:
         # From one row of scores to the next: an odd number of cache lines, so that rows do not share cache sets.
         line = LINE_BYTES // self.type.size
         self.stride = (-(-self.panels * self.width // line) | 1) * line
+        self.is_long = self.rows * self.stride * self.type.size >= LONG_SHARE * b.target.l2_bytes
 
     def array(self, size: int) -> Reg:
         return self.b.scratch(size * self.type.size)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from jax_keel.codegen import elements
 from jax_keel.codegen.builder import Builder
@@ -22,11 +22,25 @@ from jax_keel.codegen.strips import Span, vector_at
 from jax_keel.codegen.transposes import transpose
 from jax_keel.codegen.types import I64, POINTER, Type, integer
 from jax_keel.ir.kernel import Code
+from jax_keel.machine.costs import LINE_BYTES
 from jax_keel.machine.splitting import round_up
 from jax_keel.machine.target import Target
 
 # So many keys, an even number, are summed at once. Their values stay in the first cache, and a long sum rounds less.
 KEY_STEPS = 256
+# Where rows are long, tiles fetch what those so many panels of keys later will need.
+PANELS_AHEAD = 2
+
+
+class _Fetch(NamedTuple):
+    """Tile (panel, strip) fetches, of one of the three matrices, from `panel * per_panel + strip * per_strip` on."""
+
+    matrix: Literal["left", "right", "sums"]
+    per_panel: int
+    per_strip: int
+    # Either these elements before it begins, or a trail from the one element on, which moves so far at each step.
+    places: tuple[int, ...]
+    per_step: int = 0
 
 
 class _Matrices(NamedTuple):
@@ -41,6 +55,7 @@ class _Matrices(NamedTuple):
     accumulates: bool
     # It divides the number of steps.
     unroll: int = 1
+    fetches: tuple[_Fetch, ...] = ()
 
 
 @functools.cache
@@ -48,7 +63,7 @@ def _multiply(target: Target, type_: Type, height: int, vectors: int, form: _Mat
     """`f(left, right, sums, strips, panels, steps)`, where a strip is `height` rows."""
     b = Builder(target, [POINTER] * 3 + [I64] * 3)
     left, right, sums, strips, panels, steps = b.parameters
-    lanes = target.lanes(type_.size)
+    lanes, matrices = target.lanes(type_.size), {"left": left, "right": right, "sums": sums}
     places = [(row, vector * lanes) for row in range(height) for vector in range(vectors)]
 
     def at(pointer: Reg, position: Reg | int) -> Reg:
@@ -57,8 +72,18 @@ def _multiply(target: Target, type_: Type, height: int, vectors: int, form: _Mat
     with b.loop(0, panels) as panel, b.loop(0, strips) as strip:
         starts = at(left, strip.index * (height * form.left_row)), at(right, panel.index * form.right_panel)
         zeros = [b.splat(b.constant(type_, 0), lanes)] * len(places)
+        trails = []
+        for fetch in form.fetches:
+            first = at(matrices[fetch.matrix], panel.index * fetch.per_panel + strip.index * fetch.per_strip)
+            if fetch.per_step:
+                trails.append((at(first, fetch.places[0]), fetch.per_step))
+            else:
+                for offset in fetch.places:
+                    b.prefetch(at(first, offset))
         with b.loop(0, steps, form.unroll, [*starts, *zeros]) as loop:
             rows, columns, *totals = loop.carried
+            for trail, per_step in trails:
+                b.prefetch(at(trail, loop.index * per_step))
             for step in range(form.unroll):
                 line = [b.load(type_, at(columns, step * form.right_step + n * lanes), lanes) for n in range(vectors)]
                 for row in range(height):
@@ -168,6 +193,16 @@ class Products:
         for factor, array in self.lines.items():
             self._pack(point, factor, rows, self._in_lines(array, factor))
 
+    def _lines(self, rows: int, stride: int, first: int, length: int) -> tuple[int, ...]:
+        """An element in each cache line of a part of so many rows."""
+        line = LINE_BYTES // self.blocks.type.size
+        return tuple([row * stride + at for row in range(rows) for at in range(first, first + length, line)])
+
+    def _trail(self, per_panel: int, distance: int, steps: int) -> _Fetch:
+        """The strips share the fetching of the right operand's steps that lie so far ahead."""
+        per_step = -(-self.blocks.width // (self.blocks.rows // self.blocks.height))
+        return _Fetch("right", per_panel, per_step * steps, (distance,), per_step)
+
     def _call(self, height: int, vectors: int, form: _Matrices, *arguments: Reg | int) -> None:
         b = self.b
         code = _multiply(b.target, self.blocks.type, height, vectors, form)
@@ -181,6 +216,10 @@ class Products:
         for scores in self.problem.scores:
             length, depth, first = self._length(scores.keys), scores.keys.depth.extent, live.first * width
             form = _Matrices(length, 1, length * width, width, blocks.stride, width, False, 2 - depth % 2)
+            if blocks.is_long:
+                sums = self._lines(blocks.height, blocks.stride, PANELS_AHEAD * width, width)
+                trail = self._trail(form.right_panel, PANELS_AHEAD * form.right_panel, depth)
+                form = form._replace(fetches=(trail, _Fetch("sums", width, blocks.height * blocks.stride, sums)))
             keys, table = blocks.at(self.keys[scores.keys], first * length), blocks.at(self.tables[scores], first)
             counts = self._strips(rows), live.stop - live.first, depth
             self._call(blocks.height, TILE_VECTORS, form, self.lines[scores.queries], keys, table, *counts)
@@ -195,6 +234,11 @@ class Products:
                 blocks.stride, 1, blocks.panels * width * width, width, length, width, True, 2 - extent % 2
             )
             whole, rest = divmod(length, width)
+            if blocks.is_long:
+                share = KEY_STEPS // max(whole, 2)
+                weights_ahead = self._lines(blocks.height, blocks.stride, KEY_STEPS, share)
+                trail = self._trail(form.right_panel, KEY_STEPS * width, KEY_STEPS)
+                form = form._replace(fetches=(trail, _Fetch("left", share, blocks.height * blocks.stride, weights_ahead)))
             self._clear(sums, blocks.rows * length)
             with b.loop(live.first * width, stop, KEY_STEPS) as loop:
                 weights = blocks.at(self.tables[product], loop.index)
@@ -219,6 +263,15 @@ class Products:
             unroll = 2 - (self.problem.rows.extent % 2 or blocks.rows % 2)
             form = _Matrices(1, length, width, blocks.stride, width, length * width, True, unroll)
             whole, rest = divmod(product.factor.depth.extent, blocks.height)
+            if blocks.is_long:
+                share = -(-blocks.rows // max(whole, 4))
+                weights_ahead = self._lines(share, blocks.stride, PANELS_AHEAD * width, width)
+                sums_ahead = self._lines(1, 0, PANELS_AHEAD * form.sums_panel, blocks.height * width)
+                fetches = (
+                    _Fetch("right", width, share * blocks.stride, weights_ahead),
+                    _Fetch("sums", form.sums_panel, blocks.height * width, sums_ahead),
+                )
+                form = form._replace(fetches=fetches)
             weights, sums = blocks.at(self.tables[product], first), blocks.at(self.sums[product], first * length)
             counts, done = (live.stop - live.first, rows.count), whole * blocks.height
             if whole:
