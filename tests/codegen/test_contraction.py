@@ -277,6 +277,8 @@ def test_rows_of_four_bytes_are_exact_with_their_instruction_emulated(left, righ
         (150, 1100, 140, False, "float32"),
         (150, 1100, 140, True, "float32"),
         (40, 1100, 253, False, "int8"),
+        (40, 1100, 253, False, "int4"),
+        (31, 1100, 257, False, "uint4"),
         (31, 301, 461, False, "bfloat16"),
         (31, 301, 461, False, "float16"),
     ],
@@ -284,7 +286,7 @@ def test_rows_of_four_bytes_are_exact_with_their_instruction_emulated(left, righ
 def test_a_kept_copy_of_the_weights_stands_in_for_them(rows, depth, columns, transposed, dtype):
     rng = np.random.default_rng(0)
     x, y = rng.standard_normal((rows, depth), np.float32), rng.standard_normal((depth, columns), np.float32)
-    y = (3 * y).astype(dtype)
+    y = (rng.integers(-8, 8, y.shape) if dtype.endswith("int4") else 3 * y).astype(dtype)
     arrays = [x, y.T.copy() if transposed else y]
     fusion = fusion_of(lambda x, y: ops.dot_general(x, ops.convert(y, x.dtype), ([1], [int(transposed)])), arrays)
     posed = next(problem.pose(fusion.lead, Lowering(fusion.regions[0]), HOST))
@@ -293,8 +295,20 @@ def test_a_kept_copy_of_the_weights_stands_in_for_them(rows, depth, columns, tra
     kernel, types = Blocks(cut, fusion.regions[0], fusion.lead, HOST).kernel(), types_of(fusion.results)
     copy, (plain,) = Guarded(np.uint8, (kernel.packed.nbytes,)), run_kernel(kernel, arrays, types)
     np.testing.assert_allclose(plain, x @ y.astype(np.float64), atol=1e-3)
+    assert kernel.packed.nbytes < (0.55 if dtype.endswith("int4") else 1.25) * y.nbytes
     np.testing.assert_array_equal(run_kernel(kernel, arrays, types, to_fill=copy)[0], plain)
     np.testing.assert_array_equal(run_kernel(kernel, [x, np.zeros_like(arrays[1])], types, filled=copy)[0], plain)
+
+
+@pytest.mark.parametrize("dtype", ["int4", "uint4"])
+@pytest.mark.parametrize("vector_bytes", [16, 64])
+def test_four_bit_weights_are_paired_for_vectors_of_any_length(vector_bytes, dtype):
+    target = dataclasses.replace(HOST, vector_bytes=vector_bytes, vector_registers=32)
+    x, y = integers(20, 700), np.random.default_rng(0).integers(-8, 8, (700, 395)).astype(dtype)
+    fusion = fusion_of(lambda x, y: matmul(x, ops.convert(y, x.dtype)), [x, y])
+    kernel = contraction.schedule(fusion, target)
+    assert kernel.packed.nbytes < 0.6 * y.nbytes
+    np.testing.assert_array_equal(run_kernel(kernel, [x, y], types_of(fusion.results))[0], x @ y.astype(np.float32))
 
 
 @pytest.mark.parametrize(

@@ -141,3 +141,12 @@ def test_narrow_weights_are_widened_inside_the_dot(widen, stored, matrix, rows):
 def test_a_matrix_that_is_costly_or_no_narrower_is_computed_once(make):
     graph = fused(lambda x, q: x @ make(q), integers(70, DEPTH), VALUES)
     assert [x.dtype.name for x in graph.ops[-1].operands] == ["float32"] * 2
+
+
+@pytest.mark.parametrize("dtype", [jnp.int4, jnp.uint4, jnp.int2])
+@pytest.mark.parametrize(("rows", "along"), [(1, False), (1, True), (9, True)])
+def test_every_code_narrower_than_a_byte_keeps_its_value(rows, along, dtype):
+    x, codes = integers(rows, 291), np.random.default_rng(0).integers(-8, 8, (291, 243)).astype(dtype)
+    stored = codes.T.copy() if along else codes
+    (found,) = interpret(lambda x, w: x @ (w.T if along else w).astype(np.float32), x, stored)
+    np.testing.assert_array_equal(found, x @ codes.astype(np.float32))

@@ -15,6 +15,7 @@ from jax_keel.codegen.elements.representation import (
     decode,
     encode,
     fit,
+    in_words,
     is_narrow_float,
     register_type,
     storage_type,
@@ -37,6 +38,8 @@ def convert(b: Builder, source: DType, to: DType, value: Element) -> Element:
         value = value.real
     if to.kind is Kind.BOOL:
         return value.ne(0)
+    if source.is_integer and (to.is_float or to.bits >= 32):
+        value = in_words(value)
     if to.is_integer and value.type.is_float:
         return _saturate(b, to, value)
     if is_narrow_float(to) and to is not dtypes.BF16 and value.type is F64:

@@ -89,7 +89,24 @@ def fit(b: Builder, dtype: DType, value: Reg) -> Reg:
     if dtype.is_float:
         return decode(b, dtype, encode(b, dtype, value))
     spare = value.type.bits - dtype.bits
-    return value << spare >> spare
+    return _Decoded(value << spare >> spare, dtype, value) if spare else value
+
+
+def in_words(value: Reg) -> Reg:
+    """An integer narrower than a byte, extended from its bits straight to 32. Shifts would take twice as long."""
+    if type(value) is not _Decoded or not value.dtype.is_integer or value.lanes == 1:
+        return value
+    b, mask, sign = value.builder, (1 << value.dtype.bits) - 1, value.type.is_signed << (value.dtype.bits - 1)
+
+    def extend(stored: Reg) -> Reg:
+        # LLVM would extend several vectors' worth by way of 16 bits, with three times the shuffles.
+        if stored.lanes <= b.target.lanes(4) or stored.lanes % 2:
+            return (stored.to(types.I32) & mask ^ sign) - sign
+        half = stored.lanes // 2
+        low, high = (extend(b.shuffle(stored, range(first, first + half))) for first in (0, half))
+        return b.shuffle(low, range(stored.lanes), high)
+
+    return extend(value.stored)
 
 
 def exact(dtype: DType, value: Element) -> Element:

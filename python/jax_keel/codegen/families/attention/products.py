@@ -238,7 +238,9 @@ class Products:
                 share = KEY_STEPS // max(whole, 2)
                 weights_ahead = self._lines(blocks.height, blocks.stride, KEY_STEPS, share)
                 trail = self._trail(form.right_panel, KEY_STEPS * width, KEY_STEPS)
-                form = form._replace(fetches=(trail, _Fetch("left", share, blocks.height * blocks.stride, weights_ahead)))
+                form = form._replace(
+                    fetches=(trail, _Fetch("left", share, blocks.height * blocks.stride, weights_ahead))
+                )
             self._clear(sums, blocks.rows * length)
             with b.loop(live.first * width, stop, KEY_STEPS) as loop:
                 weights = blocks.at(self.tables[product], loop.index)

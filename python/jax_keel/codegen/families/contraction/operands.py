@@ -127,20 +127,25 @@ class Left(Operand):
 
 
 class Right(Operand):
-    """Element (step, column) of a block's panel is at `base + panel * panel_stride + step * stride + column`."""
+    """Element (step, column) of a block's panel is at `base + panel * panel_stride + step * stride + column`.
+
+    Packed elements of four bits lie two to a byte, the first lowest.
+    """
 
     def __init__(self, b: KernelBuilder, tiling: Tiling, blocks: int = 1) -> None:
         """Scratch has room for so many packed blocks."""
         narrow = tiling.narrow
         super().__init__(b, tiling, narrow or tiling.problem.right, narrow.dtype if narrow else tiling.problem.dtype)
         self.reading, width = tiling.right, tiling.tile.columns
+        self._is_paired = self.dtype.bits == 4
         if self.reading is Reading.IN_PLACE:
             assert type(self.node) is Load
             self.stride = self.node.address.stride(self.problem.depth)
             self.panel_stride = (panels(self.node.address, self.problem.columns) or (width, width))[1]
         else:
-            self.stride, self.panel_stride = width, self._line_length * width
-            self.block_size = tiling.columns * self._line_length + LINE_BYTES // self.type.size
+            self.stride = width // 2 if self._is_paired else width
+            self.panel_stride = self._line_length * self.stride
+            self.block_size = tiling.columns // width * self.panel_stride + LINE_BYTES // self.type.size
             self.packed = b.scratch(blocks * self.block_size * self.type.size)
 
     def block(self, number: Reg | int = 0) -> Panels:
@@ -166,7 +171,18 @@ class Right(Operand):
             arguments = [lines, b.extent(self._line_length), packed, b.extent(width), panel.count, steps.count]
             b.call(transpose(b.target, self.type), arguments)
 
-        if self.reading is Reading.ACROSS:
+        def pack_pairs(point: Point, position: Reg) -> None:
+            def pack_step(point: Point, step: Reg) -> None:
+                line, last = b.splat(point.register(self.node), point.lanes), point.lanes - 1
+                low, high = (b.shuffle(line, [min(n, last) for n in range(first, width, 2)]) for first in (0, 1))
+                b.store(low & 15 | high << 4, b.offset(panel, self.type, step * self.stride))
+
+            panel = b.offset(panels.start, self.type, position // width * panels.stride)
+            steps.each(point, pack_step)
+
+        if self.reading is Reading.ACROSS and self._is_paired:
+            columns.vectors(point, width, pack_pairs)
+        elif self.reading is Reading.ACROSS:
             self._pack_across(point, columns, steps, panels, width)
         elif self.reading is Reading.ALONG:
             columns.pieces(b, width, pack_panel)

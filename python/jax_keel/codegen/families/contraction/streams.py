@@ -173,8 +173,10 @@ class Along(_Streaming):
         self.line_length = round_up(self.depth.extent, self.step) + self.lanes
         is_plain = type(problem.left) is Load and stride(problem.left.address, self.depth) == 1
         self.left = None if is_plain else b.scratch(self.rows.extent * self.line_length * self.type.size)
-        is_costly = self.strips > 1 and vector_cycles(problem.right, self.depth, self.lanes) > _REPEATED_CYCLES
-        self.right = b.scratch(self.streams * self.line_length * self.type.size) if is_costly else None
+        is_masked = self.stored is not None and self.stored.dtype.bits < 8
+        is_costly = is_masked or vector_cycles(problem.right, self.depth, self.lanes) > _REPEATED_CYCLES
+        is_shared = is_costly and self.strips > 1
+        self.right = b.scratch(self.streams * self.line_length * self.type.size) if is_shared else None
 
     def kernel(self) -> Kernel:
         b, grid = self.b, (self.problem.batch.extent, -(-self.columns.extent // self.width))

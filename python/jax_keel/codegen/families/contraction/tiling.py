@@ -27,7 +27,7 @@ from jax_keel.codegen.families.contraction.problem import (
 )
 from jax_keel.codegen.isa.table import MicroKernel
 from jax_keel.ir import ops
-from jax_keel.ir.dtypes import BF16, F16, F32, I8, U8
+from jax_keel.ir.dtypes import BF16, F16, F32, I4, I8, U4, U8
 from jax_keel.machine import splitting
 from jax_keel.machine.costs import GATHER_CYCLES, LINE_BYTES, REREAD_CYCLES
 from jax_keel.machine.splitting import round_up, score
@@ -91,7 +91,7 @@ class Tiling:
         if type(right) is not Apply or not isinstance(right.op, ops.Convert) or self.problem.dtype is not F32:
             return None
         (source,) = right.arguments
-        return source if type(source) is Load and source.dtype in (I8, U8, BF16, F16) else None
+        return source if type(source) is Load and source.dtype in (I4, U4, I8, U8, BF16, F16) else None
 
 
 def _step_cycles(row: MicroKernel, rows: int, vectors: int) -> float:

@@ -41,7 +41,7 @@ class Weights(Right):
     def __init__(self, b: KernelBuilder, tiling: Tiling, region: Graph) -> None:
         super().__init__(b, tiling)
         self.cursor = b.scratch(fetching.CURSOR_BYTES)
-        self._kept_stride = (round_up(self.problem.depth.extent, self.lanes) + self.lanes) * tiling.tile.columns
+        self._kept_stride = (round_up(self.problem.depth.extent, self.lanes) + self.lanes) * self.stride
         self._kept_panels = -(-self.problem.columns.extent // tiling.tile.columns)
         self.kept = self._wanted_copy(region)
         if self.kept:
@@ -64,7 +64,7 @@ class Weights(Right):
     def _in_copy(self, point: Point, columns: Span, steps: Span) -> Reg:
         width = self.tiling.tile.columns
         panel = point.index(indexing.of(self.problem.batch)) * self._kept_panels + columns.first // width
-        return self.b.offset(self._copy, self.type, panel * self._kept_stride + steps.first * width)
+        return self.b.offset(self._copy, self.type, panel * self._kept_stride + steps.first * self.stride)
 
     def panels(self, point: Point, rows: Span, columns: Span, steps: Span) -> Panels:
         """Of the chunks that share a block, the one with the first rows writes it to a copy that is being filled."""
@@ -92,7 +92,7 @@ class Weights(Right):
         strips = max(min(rows, self.problem.rows.extent) // tile.rows, 1)
         tiles = strips * (tiling.columns // tile.columns)
         groups = max(tiles * -(-min(tiling.depth, self.problem.depth.extent) // fetching.GROUP_STEPS), 1)
-        step = -(-tile.columns * self.type.size // strips)
+        step = -(-self.stride * self.type.size // strips)
         has_trail = is_wanted & is_panelled & (step <= LINE_BYTES)
         trail = b.select(has_trail, runs.first, self.cursor), b.select(has_trail, b.extent(step), 0)
         runs = runs._replace(number=b.select(is_wanted & ~has_trail, runs.number, 0))
@@ -105,7 +105,10 @@ class Weights(Right):
     def _panel_runs(self, first: Reg, stride: int, columns: Span, steps: Span) -> Runs:
         width, size = self.tiling.tile.columns, self.type.size
         return Runs(
-            first, (columns.count + (width - 1)) // width, steps.count * (width * size), self.b.extent(stride * size)
+            first,
+            (columns.count + (width - 1)) // width,
+            steps.count * (self.stride * size),
+            self.b.extent(stride * size),
         )
 
     def _stored_runs(self, point: Point, columns: Span, steps: Span) -> Runs:
