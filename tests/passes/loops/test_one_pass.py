@@ -33,6 +33,7 @@ SHARED = {
     "rows left over": (gradient, 2003, 60),
     "independent products": (lambda x, w, y: (x @ w, y @ x), 2000, 60),
     "blocks of columns": (lambda x, w, y: x @ jnp.sign(y @ x), 60, 2003),
+    "a small table stored by columns": (lambda x, w, y: x @ jnp.sign(y @ x), 40, 2003),
     "a packed matrix": (lambda x, w, y: lax.fori_loop(0, 5, lambda _, w: jnp.sign(gradient(x, w, y)[0]), w), 9000, 12),
 }
 
@@ -52,9 +53,10 @@ def test_products_with_one_matrix_share_a_pass(name):
         (lambda x, w, y: jnp.cumsum(x @ w) @ x, (2000, 60)),
         (lambda x, w, y: (x @ jnp.outer(w, w[:5])).T @ x, (2000, 60)),
         (gradient, (1000, 60)),
+        (lambda x, w, y: x @ jnp.sign(y @ x), (130, 700)),
         (gradient, (4000, 60, "bfloat16")),
     ],
-    ids=["a fold between", "reversed rows", "a running sum", "many vectors", "in cache already", "narrow sums"],
+    ids=["a fold between", "reversed rows", "a running sum", "many vectors", "in cache already", "too wide for a table", "narrow sums"],
 )
 def test_other_products_stay_apart(function, given):
     assert regions(function, *arguments(*given)) == 0

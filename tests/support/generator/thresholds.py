@@ -107,6 +107,8 @@ GROUPS = [
     {"passes.select.complex_dots.LEAST_ELEMENTS": [1], "passes.select.complex_dots.LEAST_USES": [2]},
     {
         "passes.loops.one_pass.LEAST_BYTES": [0],
+        "passes.loops.one_pass.LEAST_TABLE_BYTES": [0],
+        "passes.loops.one_pass.VECTOR_BYTES": [8],
         "passes.loops.one_pass.BLOCK_BYTES": [32, 64],
         "passes.loops.one_pass.LEAST_ROWS": [2, 5],
     },

@@ -11,6 +11,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from itertools import islice
 
+from jax_keel.passes.layout.encodings import MOST_COLUMNS
 from jax_keel.ir import ops
 from jax_keel.ir.decisions import Declined
 from jax_keel.ir.dtypes import F32, F64, I32
@@ -19,9 +20,12 @@ from jax_keel.ir.graph import Graph, Op, Value, collect
 from jax_keel.passes.loops.cutting import Cutter
 
 # A block stays in the second cache. Of a matrix of over MOST_BLOCKS such blocks it need only stay in the third.
-BLOCK_BYTES, MOST_BLOCKS, LARGEST_BLOCK_BYTES = 128 << 10, 32, 2 << 20
+BLOCK_BYTES, MOST_BLOCKS, LARGEST_BLOCK_BYTES = 256 << 10, 32, 2 << 20
 # A smaller matrix stays in the third cache by itself, and its products run as fast one after the other.
-LEAST_BYTES, LEAST_BLOCKS = 16 << 20, 3
+LEAST_BYTES, LEAST_BLOCKS = 16 << 20, 4
+# But the kernels of a table that is stored by columns are as fast in blocks, and the threads then meet only once.
+LEAST_TABLE_BYTES = 256 << 10
+VECTOR_BYTES = 32
 # With fewer rows in a block, the parts would be a second matrix. A block of columns needs twice as many to prefetch.
 LEAST_ROWS = 32
 # A product with more vectors than this is bound by arithmetic.
@@ -60,7 +64,10 @@ def share_passes(graph: Graph) -> Graph:
 def _matrix_of(dot: ops.Dot) -> Value | None:
     slot = int(dot.operands[1].size > dot.operands[0].size)
     matrix, side = dot.operands[slot], dot.sides[slot]
-    if matrix.nbytes < LEAST_BYTES or matrix.rank != 2 or side.batch or len(side.contracting) != 1:
+    if matrix.rank != 2 or side.batch or len(side.contracting) != 1:
+        return None
+    is_table = matrix.shape[0] <= min(MOST_COLUMNS, matrix.shape[1] // 4)
+    if matrix.nbytes < (LEAST_TABLE_BYTES if is_table else LEAST_BYTES):
         return None
     is_thin = dot.operands[1 - slot].size <= MOST_VECTORS * dot.sizes.depth
     # The parts of a narrower sum would be rounded.
@@ -86,15 +93,16 @@ def _share(graph: Graph, matrix: Value, first: ops.Dot, others: list[ops.Dot]) -
 
 
 def _block_length(matrix: Value, axis: int) -> int | None:
-    """Best one that leaves no rest."""
+    """Best one that leaves no rest. A block of columns starts at a whole vector, and few blocks come in pairs."""
     extent, least = matrix.shape[axis], LEAST_ROWS * (1 + axis)
-    each = matrix.nbytes // extent
+    each, unit = matrix.nbytes // extent, VECTOR_BYTES // matrix.dtype.size if axis else 1
     wanted = max(BLOCK_BYTES // each, min(extent // MOST_BLOCKS, LARGEST_BLOCK_BYTES // each), least)
-    if wanted * each > 2 * LARGEST_BLOCK_BYTES or LEAST_BLOCKS * wanted > extent:
+    if least * each > 2 * LARGEST_BLOCK_BYTES or LEAST_BLOCKS * least > extent:
         return None
-    counts = range(extent // wanted * 2 // 3 + 1, 2 * extent // wanted)
-    even = [extent // count for count in counts if not extent % count]
-    return min(even, key=lambda length: abs(length - wanted), default=wanted)
+    best = max(extent // wanted, LEAST_BLOCKS)
+    counts = [n for n in range(max(best * 2 // 3 + 1, LEAST_BLOCKS), 2 * best + 1) if n % 2 == 0 or n > 12]
+    count = min(counts, key=lambda count: (extent % (count * unit) > 0, abs(count - best)))
+    return max(extent // (count * unit), 1) * unit
 
 
 def _follow(order: list[Op], start: int, matrix: Value, axis: int) -> tuple[_Chain, int]:
