@@ -14,6 +14,7 @@ from jax_keel.driver import builds
 from jax_keel.machine.target import AVX2, AVX512, NEON, host_target
 from support.compare import assert_agrees
 from support.interpreter import WIDE, fused, interpret
+from support.stock import assert_same_bits
 
 
 def normalize(x, axis):
@@ -200,3 +201,11 @@ def test_a_48_bit_mask_in_a_minor_kernel_compiles():
     with jax.enable_x64():
         found, _ = interpret(lambda seeds, x: (step(seeds), jnp.tanh(x)), seeds, np.ones(200_000, np.float32))
     np.testing.assert_array_equal(found, step(seeds))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int32"])
+def test_generic_code_folds_every_element_of_a_long_row(dtype):
+    for shape in [(9, 511), (9, 512), (8, 513), (4, 1055), (40_001,), (40_032,)]:
+        x = np.random.default_rng(0).integers(-9, 10, shape).astype(dtype)
+        x[..., -1] = 10
+        assert_same_bits(lambda x: (x.sum(-1), x.argmax(-1), x - x.max(-1, keepdims=True)), x)

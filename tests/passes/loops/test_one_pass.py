@@ -56,7 +56,15 @@ def test_products_with_one_matrix_share_a_pass(name):
         (lambda x, w, y: x @ jnp.sign(y @ x), (130, 700)),
         (gradient, (4000, 60, "bfloat16")),
     ],
-    ids=["a fold between", "reversed rows", "a running sum", "many vectors", "in cache already", "too wide for a table", "narrow sums"],
+    ids=[
+        "a fold between",
+        "reversed rows",
+        "a running sum",
+        "many vectors",
+        "in cache already",
+        "too wide for a table",
+        "narrow sums",
+    ],
 )
 def test_other_products_stay_apart(function, given):
     assert regions(function, *arguments(*given)) == 0

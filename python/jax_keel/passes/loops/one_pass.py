@@ -11,12 +11,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from itertools import islice
 
-from jax_keel.passes.layout.encodings import MOST_COLUMNS
 from jax_keel.ir import ops
 from jax_keel.ir.decisions import Declined
 from jax_keel.ir.dtypes import F32, F64, I32
 from jax_keel.ir.editing import list_new_ops, remove_dead, substitute
 from jax_keel.ir.graph import Graph, Op, Value, collect
+from jax_keel.passes.layout.encodings import MOST_COLUMNS
 from jax_keel.passes.loops.cutting import Cutter
 
 # A block stays in the second cache. Of a matrix of over MOST_BLOCKS such blocks it need only stay in the third.

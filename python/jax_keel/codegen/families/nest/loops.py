@@ -34,6 +34,8 @@ LONG_CHAIN_CYCLES = 200_000
 HOT_REPEATS = 50
 # Past this many points, generic code that moves its lanes one by one loses more than a call costs.
 GENERIC_POINTS = 4096
+# Past that, a fold of this many steps has other generic code: four vectors side by side, and no masks but at the end.
+GENERIC_LONG_ROW = 512
 
 
 @dataclass
@@ -47,6 +49,8 @@ class Loops:
     unrolled: list[Axis] = field(default_factory=list)
     # Every vector is masked. Otherwise a last, partial vector has code of its own.
     is_masked: bool = False
+    # Of generic code: whole vectors have a loop without masks.
+    masks_last_only: bool = False
     # Places along the vector axis where a branch changes. No vector straddles one, so the branch is gone.
     breaks: list[int] = field(default_factory=list)
     is_generic: bool = False
@@ -293,9 +297,14 @@ def _cycles(
 def _choose_lanes(survey: _Survey, loops: Loops, lanes: int, cycles: float, target: Target, generic: bool) -> None:
     assert loops.vector
     loops.lanes, loops.is_masked = lanes, generic
-    if generic:
-        return
     extent = loops.vector.extent
+    if generic:
+        points = math.prod([axis.extent for axis in (*loops.kept, *loops.reduced)])
+        is_long_fold = loops.vector in loops.reduced and extent >= GENERIC_LONG_ROW and points >= GENERIC_POINTS
+        is_light = 4 * survey.accumulators <= target.vector_registers // 2 and survey.instructions <= TAIL_SIZE
+        if is_long_fold and is_light:
+            loops.lanes, loops.masks_last_only = 4 * lanes, True
+        return
     size = survey.instructions * math.prod([axis.extent for axis in loops.unrolled])
     is_dense = all(
         loops.vector not in access.irregular and abs(access.index.terms.get(loops.vector, 0)) <= 1

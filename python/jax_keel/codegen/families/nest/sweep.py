@@ -55,6 +55,7 @@ class _Piece:
     stop: int
     start: int = 0
     step: int = 1
+    is_whole: bool = False
 
 
 def _vector_pieces(loops: Loops) -> list[_Piece]:
@@ -148,7 +149,7 @@ class Sweeper:
             return replace(place, axes={**place.axes, axis: first})
         # Where masks are dear, a partial vector has just the lanes that are left.
         lanes, mask = piece.step, None
-        if loops.is_masked:
+        if loops.is_masked and not piece.is_whole:
             mask = b.first_lanes(b.extent(axis.extent) - trip * lanes, lanes)
         elif 1 < lanes < loops.lanes and b.target.cheap_masks and not loops.breaks:
             lanes, mask = loops.lanes, b.first_lanes(lanes, loops.lanes)
@@ -187,6 +188,15 @@ class Sweeper:
             return b.choose(first < stop, lambda: run(piece, first, stop, carried), lambda: carried)
 
         pieces = self._pieces(axis)
+        if axis is self.loops.vector and self.loops.masks_last_only:
+            (piece,) = pieces
+            whole = b.extent(axis.extent) // piece.step
+            stop, before = b.minimum(end, whole), carried
+            most = b.choose(
+                begin < stop, lambda: run(replace(piece, is_whole=True), begin, stop, before), lambda: before
+            )
+            last = self._enter(axis, piece, whole, place)
+            return b.choose(end > whole, lambda: self.sweep(axes[1:], last, most, visit), lambda: most)
         if len(pieces) == 1:
             return run(pieces[0], begin, end, carried)
         for piece in pieces:

@@ -56,7 +56,14 @@ class _Outline:
             )
             for stage in body.stages
         ]
-        self.key = (*extents, loops.vector and self._axes[loops.vector], loops.lanes, tuple(stages), *self._rows)
+        self.key = (
+            *extents,
+            loops.vector and self._axes[loops.vector],
+            loops.lanes,
+            loops.masks_last_only,
+            tuple(stages),
+            *self._rows,
+        )
 
     def _number(self, value: int) -> int:
         return value if -1 <= value <= 1 else 2 + self.slots.setdefault(value, len(self.slots))
