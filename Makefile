@@ -23,7 +23,7 @@ CMAKE = PATH="$(TOOLS):$$PATH" cmake
 CONFIGURE = -G Ninja -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE=$(shell command -v $(PYTHON)) --log-level=WARNING \
 	$(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache)
 
-.PHONY: demo test jax-suite harnesses fuzz fuzz-loader bench versus peers develop lint format cpp-test bazel-test wheel packages pjrt-abi clean native native-unlocked sanitized
+.PHONY: demo test jax-suite harnesses fuzz fuzz-loader bench versus peers develop lint format cpp-test aarch64-test bazel-test wheel packages pjrt-abi clean native native-unlocked sanitized
 
 demo: $(VENV)/installed-for-demo
 	@$(MAKE) --no-print-directory native PYTHON=$(BIN)/python
@@ -99,6 +99,10 @@ format: $(VENV)/installed
 cpp-test: $(VENV)/installed
 	@$(MAKE) --no-print-directory sanitized PYTHON=$(BIN)/python SANITIZE=address,undefined
 	@$(MAKE) --no-print-directory sanitized PYTHON=$(BIN)/python SANITIZE=thread
+
+# Cross-builds for aarch64 Linux, and runs a sample of programs under qemu. The script says what it needs.
+aarch64-test: develop
+	tools/check_aarch64.sh $(BIN)/python $(AARCH64_FLAGS)
 
 fuzz-loader: $(VENV)/installed
 	@$(MAKE) --no-print-directory sanitized PYTHON=$(BIN)/python SANITIZE=address,undefined
