@@ -15,6 +15,7 @@
 #include "xla_ffi/runtime/allocator.h"
 #include "xla_ffi/runtime/handler.h"
 #include "xla_ffi/runtime/thread_pool.h"
+#include "xla_ffi/runtime/trace.h"
 
 namespace keel {
 namespace {
@@ -334,11 +335,11 @@ void argsort(const Call& call) {
     });
     return;
   }
-  const bool shares_rows = length > kCached && rows < 2 * thread_count() && wanted * kSelectionRatio > length;
+  const bool shares_rows = length > kCached && rows < 2 * sharing_threads() && wanted * kSelectionRatio > length;
   parallel_for(rows, shares_rows ? rows : (kGrainItems + length - 1) / length, [&](int64_t begin, int64_t end) {
     RowSorter sorter(call, words, length, wanted);
     for (int64_t row = begin; row < end; ++row) {
-      sorter.sort(row, result.as<int32_t>() + row * wanted, shares_rows ? thread_count() : 1);
+      sorter.sort(row, result.as<int32_t>() + row * wanted, shares_rows ? sharing_threads() : 1);
     }
   });
 }

@@ -133,6 +133,7 @@ class Pool {
         crowding_(seats_.size()) {}
 
   int threads() const { return threads_; }
+  int seats() const { return seats_.size(); }
   bool has_workers() const { return seats_.size() > 1; }
 
   void run_chunks(int64_t chunks, int64_t grain, ChunkFunction function, const void* closure) {
@@ -140,10 +141,24 @@ class Pool {
     const int64_t grains = (chunks - 1) / grain + 1;
     if (trace) return run_traced(chunks, grains, function, closure);
     start_workers();
-    // A long job goes piece by piece even so, since a thread may become free for it.
-    if (!has_workers() || (grains <= tuning::kShortJobGrains && !is_anyone_free())) {
-      return function(closure, 0, chunks);
-    }
+    if (!has_workers()) return function(closure, 0, chunks);
+    if (grains > tuning::kShortJobGrains || is_anyone_free()) return share(chunks, grain, function, closure);
+    if (grains < 4 || crowding_.width() == 1) return function(closure, 0, chunks);
+    // A long job goes piece by piece even so, since a thread may become free for it. Few grains may be long ones, as a
+    // sort's rows are, so its first part is timed.
+    const int64_t first = std::max(grain, chunks / 8);
+    const Clock::time_point start = Clock::now();
+    function(closure, 0, first);
+    if (Clock::now() - start < tuning::kShortPartTime) return function(closure, first, chunks);
+    const auto rest = [=](int64_t begin, int64_t end) { function(closure, first + begin, first + end); };
+    const auto call = [](const void* body, int64_t begin, int64_t end) {
+      (*static_cast<decltype(&rest)>(body))(begin, end);
+    };
+    share(chunks - first, grain, call, &rest);
+  }
+
+  void share(int64_t chunks, int64_t grain, ChunkFunction function, const void* closure) {
+    const int64_t grains = (chunks - 1) / grain + 1;
     Job job(chunks, grain, std::min<int64_t>({std::ssize(seats_), grains, tuning::kMostShares}), function, closure);
     Guests guests;
     guests.taken[thread_index % job.count()] = true;
@@ -375,6 +390,8 @@ class Pool {
 }  // namespace
 
 int thread_count() { return per_process<Pool>().threads(); }
+
+int sharing_threads() { return trace ? thread_count() : per_process<Pool>().seats(); }
 
 bool has_workers() { return per_process<Pool>().has_workers(); }
 

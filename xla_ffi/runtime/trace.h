@@ -21,6 +21,9 @@ struct Mark {
 // Set only while the process has one core and one launch.
 inline std::vector<Mark>* trace = nullptr;
 
+// For how many threads a handler should cut its work: those that have a core, or in a trace all that are planned.
+int sharing_threads();
+
 inline void mark(Mark::Kind kind, int64_t value = 0) {
   if (trace) [[unlikely]]
     trace->push_back({kind, value, Clock::now()});

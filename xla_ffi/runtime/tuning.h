@@ -20,8 +20,10 @@ inline constexpr int kMostShares = 256;
 inline constexpr uint32_t kClaimDivisor = 3;
 // A guest leaves after finding this many shares in a row empty. If all looked at all, that would grow with the square.
 inline constexpr int kThiefPatience = 8;
-// A job of up to this many grains is over before it would pay to look again for a thread that has become free.
+// A job of up to this many grains, whose first eighth takes less than this, is over before it would pay to look again
+// for a thread that has become free.
 inline constexpr int64_t kShortJobGrains = 256;
+inline constexpr auto kShortPartTime = 20us;
 
 // crowding.h. A thread that has waited for a core during this part of a window, a few time slices, shares its core.
 inline constexpr auto kCrowdingWindow = 8ms;

@@ -48,6 +48,31 @@ void sleeping_workers_wake_and_all_take_part() {
   }
 }
 
+void threads_that_become_free_join_a_job_of_few_long_chunks() {
+  std::latch busy(thread_count() - 1), released(1);
+  TaskGroup group;
+  auto occupy = [&] {
+    busy.count_down();
+    released.wait();
+  };
+  for (int i = 1; i < thread_count(); ++i) {
+    group.post([](void* data) { (*static_cast<decltype(occupy)*>(data))(); }, &occupy);
+  }
+  busy.wait();
+  // One call for all the chunks would leave nothing for the others.
+  std::atomic<int64_t> total = 0, long_calls = 0;
+  parallel_for(16, 1, [&](int64_t begin, int64_t end) {
+    if (begin == 0) {
+      std::this_thread::sleep_for(2 * tuning::kShortPartTime);
+      released.count_down();
+    }
+    total += end - begin;
+    if (end - begin > 8) ++long_calls;
+  });
+  group.wait();
+  CHECK(total == 16 && long_calls == 0);
+}
+
 void a_thread_that_was_kept_away_gets_its_cores_back() {
   std::atomic<int> thread = 0, during = 0, after = 0;
   std::latch is_away(1), is_back(1);
@@ -100,6 +125,7 @@ int main() {
   loops_nest();
   chunks_may_number_more_than_four_billion();
   sleeping_workers_wake_and_all_take_part();
+  threads_that_become_free_join_a_job_of_few_long_chunks();
   a_thread_that_was_kept_away_gets_its_cores_back();
   an_exception_reaches_the_caller();
   a_task_may_block_on_work_that_it_schedules();

@@ -11,6 +11,7 @@
 #include "xla_ffi/runtime/allocator.h"
 #include "xla_ffi/runtime/handler.h"
 #include "xla_ffi/runtime/thread_pool.h"
+#include "xla_ffi/runtime/trace.h"
 
 namespace keel::fft {
 
@@ -27,7 +28,7 @@ struct Workers {
   bool are_all;
 
   // Whether so many pieces keep them all busy to the end.
-  bool are_filled_by(int64_t pieces) const { return !are_all || pieces >= 4 * thread_count(); }
+  bool are_filled_by(int64_t pieces) const { return !are_all || pieces >= 4 * sharing_threads(); }
   Workers alone() const { return {call, false}; }
   bool are_cancelled() const { return call && call->cancelled(); }
 
