@@ -190,8 +190,8 @@ def take_turn(is_traced: bool) -> float | np.ndarray:
     return np.array(marks) if is_traced else seconds
 
 
-def measure(build, workers: list[ProcessPoolExecutor]) -> tuple[float, float, list, list]:
-    """The seconds on one core and on two, and the steps on one as planned for two and for many."""
+def share_program(build, workers: list[ProcessPoolExecutor]) -> None:
+    """Lowers it here, and has each worker compile it."""
     import jax
 
     from jax_keel.bridge import tracing
@@ -203,6 +203,11 @@ def measure(build, workers: list[ProcessPoolExecutor]) -> tuple[float, float, li
     leaves = [np.asarray(x) for x in tracing.flat_arguments(jitted, lowered, *jax.device_put(arguments))]
     for worker in workers:
         worker.submit(load, code, leaves).result()
+
+
+def measure(build, workers: list[ProcessPoolExecutor]) -> tuple[float, float, list, list]:
+    """The seconds on one core and on two, and the steps on one as planned for two and for many."""
+    share_program(build, workers)
     two, one, many = workers
     kinds = (one, False), (two, False), (one, True), (many, True)
     turns = [[worker.submit(take_turn, is_traced).result() for worker, is_traced in kinds] for _ in range(TURNS)]
