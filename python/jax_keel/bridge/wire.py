@@ -10,7 +10,6 @@ import json
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -112,8 +111,9 @@ def leave(await_launches: Callable[[], None], shut_down: Callable[[Any], None], 
     """Round `jax.distributed.shutdown`, which JAX also calls at exit."""
     if state.client is not None:
         reason = "It has ended."
-        if (error := getattr(sys, "last_value", None)) is not None:
-            reason = f"It raised {traceback.format_exception_only(error)[0].strip()}"
+        # While the main thread lives, that is an error which a notebook or a debugger has shown and gone on from.
+        if (error := getattr(sys, "last_value", None)) is not None and not threading.main_thread().is_alive():
+            reason = f"It raised {type(error).__name__}: {error}".removesuffix(": ")
         else:
             await_launches()
         with contextlib.suppress(jax.errors.JaxRuntimeError):
