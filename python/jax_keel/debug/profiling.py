@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -25,6 +26,9 @@ from jax_keel.plan.layout import Layout, Step
 if TYPE_CHECKING:
     from jax_keel.passes.distributed.spmd.tiling import Tiling
 
+# The first launch pays for fresh pages and sleeping threads, and in any a kernel may lose its core for a while.
+_MOST_RUNS, _ENOUGH_SECONDS = 5, 1.0
+
 
 @dataclass
 class Profiler:
@@ -42,10 +46,7 @@ class Profiler:
         arguments = self._arguments()
         optimiser.wait()
         may_repeat = not self.layout.graph.has_effect
-        if may_repeat:
-            # The first launch also pays for fresh pages and sleeping threads.
-            self.program.run_timed(*arguments)
-        timings = {site: figures for site, _, *figures in self.program.run_timed(*arguments)[1]}
+        timings = self._timings(arguments, _MOST_RUNS if may_repeat else 1)
         counted = self._mean_trips(arguments) if may_repeat else {}
         for kernel in report.kernels:
             step, workers = self.steps[kernel.site]
@@ -54,6 +55,17 @@ class Profiler:
             kernel.calls, kernel.flops = -(-int(calls) // self.devices), work.flops(step, counted)
             self._compare_with_limits(kernel, work.is_double(step))
         report.flops = sum(kernel.flops * (kernel.calls or 0) for kernel in report.kernels)
+
+    def _timings(self, arguments: list[list[np.ndarray]], most_runs: int) -> dict[int, tuple[float, float, int]]:
+        """By site: its start, its least time in any run, and its calls."""
+        timings: dict[int, tuple[float, float, int]] = {}
+        deadline = time.monotonic() + _ENOUGH_SECONDS
+        for run in range(1, most_runs + 1):
+            for site, _, start, seconds, calls in self.program.run_timed(*arguments)[1]:
+                timings[site] = start, min(seconds, timings[site][1]) if site in timings else seconds, calls
+            if run > 1 and time.monotonic() > deadline:
+                break
+        return timings
 
     def _compare_with_limits(self, kernel: Kernel, is_double: bool) -> None:
         """The devices share one machine."""
