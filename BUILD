@@ -12,11 +12,11 @@ COPTS = [
 cc_library(
     name = "runtime",
     srcs = glob([
-        "xla_ffi/runtime/*.cc",
+        "xla_ffi/runtime/**/*.cc",
         "xla_ffi/handlers/**/*.cc",
     ]),
     hdrs = glob([
-        "xla_ffi/runtime/*.h",
+        "xla_ffi/runtime/**/*.h",
         "xla_ffi/handlers/**/*.h",
     ]),
     copts = COPTS,

@@ -35,6 +35,9 @@ target_link_libraries(runtime PUBLIC Threads::Threads)
 if(NOT KEEL_SANITIZE)
   # This relies on loops being unrolled and vectorised.
   set_source_files_properties(xla_ffi/handlers/argsort.cc PROPERTIES COMPILE_OPTIONS "-O3;-Wno-psabi")
+  # Its loops over lanes become single instructions. Neither flag changes a result.
+  set_source_files_properties(xla_ffi/runtime/interpreter/steps.cc
+                              PROPERTIES COMPILE_OPTIONS "-O3;-fno-math-errno;-fno-trapping-math")
 endif()
 # These pass vectors only between functions that are inlined.
 file(GLOB FFT_SOURCES xla_ffi/handlers/fft/*.cc)

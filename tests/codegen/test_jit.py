@@ -12,7 +12,7 @@ from jax_keel.driver import builds, libraries, optimiser
 from jax_keel.errors import KeelError
 from jax_keel.ir.kernel import Code
 from jax_keel.machine.target import NEON, SSE2, host_target
-from support.kernels import run_kernel
+from support.kernels import LOWEST_LEVEL, run_kernel
 
 
 def elementwise(function, size=5, target=None, seconds=1.0):
@@ -121,15 +121,16 @@ def test_only_code_that_does_little_work_is_built_cheaply(generated):
 def test_a_first_launch_waits_for_optimised_code_only_where_its_time_goes(generated, monkeypatch, cores):
     monkeypatch.setattr(builds, "_cores", lambda: cores)
     # The seconds of a call, and how many calls a launch surely makes.
-    loads = {"negligible": (1e-8, 1), "light": (20e-6, 1), "warm": (20e-6, 3), "hot": (20e-6, 100)}
+    loads = {"negligible": (1e-8, 1), "light": (20e-6, 1), "warm": (20e-6, 10), "hot": (20e-6, 100)}
     batches, codes = builds.Builds(host_target()), {}
     for n, (name, (seconds, runs)) in enumerate(loads.items()):
         kernel = dataclasses.replace(elementwise(lambda b, x, n=n: x * (30 + n + 10 * cores)), seconds=seconds)
         batches.start(kernel, runs)
         codes[name] = kernel.code
     built = batches.finish([*codes.values()], {codes[name].name: a * b for name, (a, b) in loads.items()})
-    assert [home.level for home in built.homes] == ([0, 0, 0, 2] if cores > 1 else [0, 2, 2, 2])
-    assert built.provisional == ([codes["warm"], codes["light"]] if cores > 1 else [])
+    assert [home.level for home in built.homes] == ([LOWEST_LEVEL] * 2 + [0, 2] if cores > 1 else [0, 2, 2, 2])
+    waiting = ["warm", "light", "negligible"][: 2 + (LOWEST_LEVEL < 0)]
+    assert built.provisional == ([codes[name] for name in waiting] if cores > 1 else [])
 
 
 def test_batches_on_several_threads_link_with_each_other(generated, monkeypatch):

@@ -20,6 +20,7 @@ from jax_keel import KeelError, _native
 from jax_keel.bridge import tracing
 from jax_keel.codegen.llvm import native
 from jax_keel.driver import artifacts, builds, disk_cache, libraries, optimiser, pjrt, serialized, session
+from support.kernels import LOWEST_LEVEL
 
 X = np.linspace(-1, 1, 64, dtype=np.float32).reshape(8, 8)
 FIXTURES = sorted((Path(__file__).parents[1] / "fixtures").glob("*.keelexec"))
@@ -124,9 +125,13 @@ def test_a_new_shape_of_a_small_scatter_needs_no_llvm(work, columns):
     assert work == ["passes"]
 
 
-@pytest.mark.parametrize(("cores", "first_level"), [(1, libraries.OPTIMISED), (2, libraries.CHEAP)])
-def test_a_small_programs_cheap_code_is_replaced_while_it_runs(work, monkeypatch, cores, first_level):
+@pytest.mark.parametrize(
+    ("cores", "cool_seconds", "first_level"),
+    [(1, 1, libraries.OPTIMISED), (2, 0, libraries.CHEAP), (2, 1e-7, libraries.OPTIMISED if LOWEST_LEVEL else 0)],
+)
+def test_a_small_programs_first_code_is_replaced_while_it_runs(work, monkeypatch, cores, cool_seconds, first_level):
     forget()
+    monkeypatch.setattr(builds, "_COOL_SECONDS", cool_seconds)
     monkeypatch.setattr(builds, "_cores", lambda: cores)
     add, added, replace, replaced = libraries.add, [], _native.replace_kernels, []
     monkeypatch.setattr(libraries, "add", lambda *a, **k: added.append(add(*a, **k)) or added[-1])

@@ -7,7 +7,12 @@ import mmap
 import numpy as np
 
 from jax_keel.driver import builds
+from jax_keel.driver.interpretation import INTERPRETED
+from jax_keel.driver.libraries import CHEAP
 from jax_keel.machine.target import host_target
+
+# Of the code that a light kernel starts on.
+LOWEST_LEVEL = INTERPRETED if "avx2" in host_target().features else CHEAP
 
 _FILL = 0xA5
 _SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 2, *[ctypes.c_void_p] * 2)

@@ -8,6 +8,7 @@
 #include "xla_ffi/runtime/executor.h"
 #include "xla_ffi/runtime/handler.h"
 #include "xla_ffi/runtime/instance.h"
+#include "xla_ffi/runtime/interpreter/function.h"
 #include "xla_ffi/runtime/thread_pool.h"
 #include "xla_ffi/runtime/trace.h"
 #include "xla_ffi/runtime/tuning.h"
@@ -56,7 +57,11 @@ size_t bytes_of(const Call& call) {
   buffers[inputs + outputs] = buffers[inputs + outputs + 1] = nullptr;
   if (copy) buffers[inputs + outputs + !copy->is_filled] = copy->block.data();
   const std::atomic_ref address(*reinterpret_cast<uintptr_t*>(fields[kAddressSlot]));
-  const auto kernel = reinterpret_cast<Kernel>(address.load(std::memory_order_acquire));
+  const auto kernel = [code = address.load(std::memory_order_acquire)](auto... arguments) {
+    if (const auto* interpreted = interpreter::Function::at(code)) [[unlikely]]
+      return interpreted->launch(arguments...);
+    reinterpret_cast<Kernel>(code)(arguments...);
+  };
   const uint64_t serial = fields[kScratchBytes] ? new_serial() : 0;
   const Pacer* pacer = Frame::of(&frame).pacer;
   const int64_t grain = pacer && !pacer->stays_alone() ? fields[kGrain] : fields[kChunks];

@@ -22,7 +22,7 @@ from jax_keel.bridge.request import CALLBACKS_ATTRIBUTE, REQUEST_ATTRIBUTE, Requ
 from jax_keel.codegen.llvm import native
 from jax_keel.driver import disk_cache, handlers, libraries, serialized
 from jax_keel.driver.builds import Builds, Built
-from jax_keel.driver.libraries import OPTIMISED, Library
+from jax_keel.driver.libraries import CHEAP, OPTIMISED, Library
 from jax_keel.ir import ops
 from jax_keel.machine.target import Target
 from jax_keel.plan.emit import emit
@@ -138,10 +138,10 @@ def key(module: ir.Module, asked: Request, target: Target) -> str:
 
 def _describe(compiled: Compiled, **more: Any) -> bytes:
     fields = {field.name: getattr(compiled, field.name) for field in dataclasses.fields(Compiled)[2:]}
-    # What is provisional must come back optimised, or not at all.
-    built, provisional = compiled.built, {code.name for code in compiled.built.provisional}
-    homes = zip(built.names, built.homes, strict=True)
-    kernels = [(name, OPTIMISED if name in provisional else home.level) for name, home in homes]
+    # What is provisional must come back in its final form, or not at all.
+    built = compiled.built
+    final = {code.name: CHEAP if code.name in built.negligible else OPTIMISED for code in built.provisional}
+    kernels = [(name, final.get(name, home.level)) for name, home in zip(built.names, built.homes, strict=True)]
     return json.dumps({"fields": fields, "kernels": kernels, **more}).encode()
 
 

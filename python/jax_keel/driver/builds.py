@@ -1,7 +1,8 @@
 """Kernels to addresses. What no cache holds is built in batches, on other threads while the session goes on.
 
 Most of a program's code takes little of its time. A first launch waits for optimised code only where that time is
-spent. The rest starts on cheap code, which `optimiser` replaces unless it is negligible.
+spent. The rest starts on cheap code, or is interpreted if even that would take longer to build than to do without.
+`optimiser` replaces both, but for cheap code that is negligible.
 """
 
 from __future__ import annotations
@@ -11,14 +12,16 @@ import math
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from jax_keel import _native
 from jax_keel.codegen.llvm import native
 from jax_keel.driver import libraries
+from jax_keel.driver.interpretation import INTERPRETED, Interpretation
 from jax_keel.driver.libraries import CHEAP, OPTIMISED, Library
 from jax_keel.ir.kernel import Code, Kernel
+from jax_keel.machine.costs import UNKNOWN_TRIPS
 from jax_keel.machine.target import Target
 
 # A batch has at most about this many characters of text: some 40 ms of LLVM's time, against 1 ms for each batch.
@@ -37,6 +40,13 @@ _MOST_CHEAP_SECONDS = 10e-6
 # within a few launches what it had saved. A function costs LLVM as much as these many characters besides.
 _HOT_SECONDS = 150e-9
 _FUNCTION_CHARACTERS = 2000
+# Below this a kernel is interpreted, some fifteen times slower than optimised code. One launch then loses less than
+# building cheap code would take.
+_COOL_SECONDS = 30e-9
+# A program interprets no more text than `optimiser` can replace in about a second.
+_MOST_INTERPRETED_CHARACTERS = 700_000
+# How much more a launch gains from optimised code where it replaces the interpreter than where it replaces cheap code.
+_INTERPRETED_URGENCY = 4
 # The part of a kernel's time that is taken to be spent in the procedures that it calls, such as a product's tiles.
 _PROCEDURES_SHARE = 0.8
 
@@ -48,8 +58,10 @@ class Built:
     names: list[str]
     # The library that holds each of them.
     homes: list[Library]
-    # The functions whose cheap code only bridges the wait for `optimiser`, the most urgent first.
+    # The functions whose code only bridges the wait for `optimiser`, the most urgent first.
     provisional: list[Code] = field(default_factory=list)
+    # Those for which cheap code will do.
+    negligible: Collection[str] = ()
     # A launch may still be inside these.
     replaced: list[Library] = field(default_factory=list)
     # For a provisional function that has not been built at all: the one that its home holds in its place.
@@ -90,6 +102,8 @@ class Builds:
         self._stand_ins: dict[str, str] = {}
         self._levels: dict[str, int] = {}
         self._homes: dict[str, Library] = {}
+        self._interpretations: dict[str, Interpretation] = {}
+        self._interpreted_characters = 0
         self._workers: list[threading.Thread] = []
         self._lock = threading.Lock()
         self._waiting: dict[int, deque[Code]] = {OPTIMISED: deque(), CHEAP: deque()}
@@ -112,15 +126,22 @@ class Builds:
         for function, share in [*shares, (code, 1 - _PROCEDURES_SHARE if procedures else 1)]:
             self._seconds[function.name] = self._seconds.get(function.name, 0.0) + seconds * share
             if self._may_defer:
-                self._request(function, OPTIMISED if self._heat(function) >= _HOT_SECONDS else CHEAP)
+                heat = self._heat(function)
+                level = OPTIMISED if heat >= _HOT_SECONDS else CHEAP if heat >= _COOL_SECONDS else INTERPRETED
+                self._request(function, level)
         self._start_workers(int(self._backlog / _LEAST_PART))
 
     def _heat(self, code: Code) -> float:
         return self._seconds.get(code.name, math.inf) / (len(code.definition) + _FUNCTION_CHARACTERS)
 
-    def finish(self, codes: Sequence[Code], seconds: Mapping[str, float] | None = None) -> Built:
-        """`seconds` is the most time that a launch spends in each function, by name. Without it all are optimised."""
-        negligible = _negligible_names(codes, seconds) - self._generic if seconds else set()
+    def finish(
+        self, codes: Sequence[Code], seconds: Mapping[str, float] | None = None, negligible: Collection[str] = ()
+    ) -> Built:
+        """`seconds` is the most time that a launch spends in each function, by name.
+
+        Without it nothing is provisional, and all but the `negligible` functions are optimised.
+        """
+        negligible = _negligible_names(codes, seconds) - self._generic if seconds else negligible
         for code in sorted(codes, key=lambda code: code.name in negligible):
             if not (seconds and self._stand_ins.get(code.name, code.name) in self._levels):
                 self._request(code, CHEAP if code.name in negligible else OPTIMISED)
@@ -134,12 +155,16 @@ class Builds:
         self._link({code.name for code in with_callees([code for code in codes if code.name in negligible])})
         stand_ins = self._stand_ins if seconds else {}
         homes = {code.name: self._homes[stand_ins.get(code.name, code.name)] for code in codes}
-        provisional = [
-            x for x in codes if x.name in stand_ins or (homes[x.name].level == CHEAP and x.name not in negligible)
-        ]
-        provisional.sort(key=self._heat, reverse=True)
+        final = {code.name: CHEAP if code.name in negligible else OPTIMISED for code in codes}
+        provisional = [x for x in codes if x.name in stand_ins or homes[x.name].level < final[x.name]]
+
+        def urgency(code: Code) -> float:
+            trips = UNKNOWN_TRIPS if seconds and seconds[code.name] == math.inf else 1
+            return self._heat(code) * trips * (_INTERPRETED_URGENCY if homes[code.name].level == INTERPRETED else 1)
+
+        provisional.sort(key=urgency, reverse=True)
         names = [code.name for code in codes]
-        return Built(names, [homes[name] for name in names], provisional, stand_ins=stand_ins)
+        return Built(names, [homes[name] for name in names], provisional, negligible, stand_ins=stand_ins)
 
     def _link(self, lasting: set[str]) -> None:
         """`lasting` are the functions whose cheap code a later process may want."""
@@ -152,18 +177,34 @@ class Builds:
             for name in library.addresses:
                 if name not in self._homes or self._homes[name].level < library.level:
                     self._homes[name] = library
+        self._homes = self._interpretations | self._homes
+        for interpretation in self._interpretations.values():
+            interpretation.link(self._homes.__getitem__)
 
     def _request(self, code: Code, level: int) -> None:
-        if self._levels.get(code.name, -1) >= level:
+        if self._levels.get(code.name, -math.inf) >= level:
             return
         self._levels[code.name] = level
         if self._is_found(code, level):
             return
+        if level == INTERPRETED:
+            return self._interpret(code)
         for callee in code.callees:
             self._request(callee, level)
         with self._lock:
             self._waiting[level].append(code)
             self._backlog += len(code.definition) / _BATCH_CHARACTERS[level]
+
+    def _interpret(self, code: Code) -> None:
+        if self._interpreted_characters + len(code.definition) <= _MOST_INTERPRETED_CHARACTERS:
+            with contextlib.suppress(LookupError):
+                self._interpretations[code.name] = Interpretation(code, self.target)
+        if code.name not in self._interpretations:
+            return self._request(code, CHEAP)
+        self._interpreted_characters += len(code.definition)
+        for callee in with_callees(code.callees):
+            if callee.is_procedure:
+                self._request(callee, INTERPRETED)
 
     def _is_found(self, code: Code, level: int) -> bool:
         try:

@@ -1,6 +1,6 @@
 """Replaces a loaded program's provisional code with optimised code, on a thread that lives while it has work.
 
-So a first call waits mostly for a cheap build, and neither later calls nor an eager op's other shapes pay for that.
+So a first call waits for a cheap build or none, and neither later calls nor an eager op's other shapes pay for that.
 """
 
 from __future__ import annotations
@@ -50,7 +50,7 @@ def _work() -> None:
         time.sleep(_GATHER_SECONDS)
         with _lock:
             jobs, _waiting[:] = _waiting[:], []
-        # The cheap code stays right. Whoever needs the optimised code builds it, and hears of the failure.
+        # The provisional code stays right. Whoever needs the optimised code builds it, and hears of the failure.
         with contextlib.suppress(Exception), forks.held_off():
             _replace(jobs)
         with _lock:
@@ -60,8 +60,12 @@ def _work() -> None:
 
 
 def _replace(jobs: list[tuple[Built, int]]) -> None:
-    for codes in _rounds([code for built, _ in jobs for code in built.provisional]):
-        better = Builds(jobs[0][0].homes[0].target).finish(codes)
+    waiting = [code for built, _ in jobs for code in built.provisional]
+    # What one program can neglect, another may not.
+    weighty = {code.name for built, _ in jobs for code in built.provisional if code.name not in built.negligible}
+    negligible = {code.name for code in waiting} - weighty
+    for codes in _rounds(waiting):
+        better = Builds(jobs[0][0].homes[0].target).finish(codes, negligible=negligible)
         homes = dict(zip(better.names, better.homes, strict=True))
         for built, program_key in jobs:
             built.replaced += [home for name, home in zip(built.names, built.homes, strict=True) if name in homes]

@@ -470,7 +470,6 @@ class Instructions:
     def table(self, values: np.ndarray) -> Reg:
         """A pointer to read-only data that is part of the code."""
         data = values.tobytes()
-        name = f"@table_{digest(data)}"
-        escaped = "\\" + data.hex("\\")
-        self.declarations.add(f'{name} = private constant [{len(data)} x i8] c"{escaped}", align {ALIGNMENT}')
-        return Reg(self, name, POINTER, 1, self.entry)
+        name = f"table_{digest(data)}"
+        self.declarations.add(spelling.table_definition(name, data, ALIGNMENT))
+        return Reg(self, f"@{name}", POINTER, 1, self.entry)

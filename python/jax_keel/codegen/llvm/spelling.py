@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+from collections.abc import Iterable
 
 from jax_keel.codegen.types import Type
 
@@ -42,3 +43,14 @@ def picks(*lanes: int) -> str:
 
 def digest(text: str | bytes) -> str:
     return hashlib.sha256(text.encode() if isinstance(text, str) else text).hexdigest()[:24]
+
+
+def table_definition(name: str, data: bytes, alignment: int) -> str:
+    escaped = "\\" + data.hex("\\")
+    return f'@{name} = private constant [{len(data)} x i8] c"{escaped}", align {alignment}'
+
+
+def table_data(declarations: Iterable[str], name: str) -> bytes | None:
+    """The inverse of `table_definition`, if one of them defines that name."""
+    found = next((line for line in declarations if line.startswith(f"@{name} =")), None)
+    return bytes.fromhex(found.split('"')[1].replace("\\", "")) if found else None

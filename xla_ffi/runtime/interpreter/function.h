@@ -1,0 +1,65 @@
+// Runs a generated function from its LLVM text, with the results of its machine code.
+//
+// Reading the text takes a fiftieth of the time of LLVM's quickest build. So a kernel in which a launch spends little
+// time runs here until its machine code is there. The text is the builder's, and nothing else is understood.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace keel::interpreter {
+
+struct Step;
+// Gives the step that follows, or null at the function's end.
+using Run = const Step* (*)(const Step*, std::byte* frame);
+
+// Operands are offsets in the frame. Constants lie below its start, and values above.
+struct Step {
+  Run run;
+  int32_t to = 0, a = 0, b = 0, c = 0, count = 0;
+};
+
+class Function {
+ public:
+  // Null if the text has an instruction or a type that the interpreter lacks, or needs too large a frame.
+  static std::unique_ptr<Function> read(std::string_view text);
+
+  // The functions and tables that it refers to. All must be linked before it runs.
+  const std::vector<std::string>& imports() const { return imports_; }
+  // A procedure may be machine code, and a C library's function must be. Any other function must be interpreted.
+  void link(size_t import, uintptr_t address);
+
+  // It stands where the address of machine code would, which never has the top bit.
+  uintptr_t address() const { return reinterpret_cast<uintptr_t>(this) | kMark; }
+  static const Function* at(uintptr_t address) {
+    return address & kMark ? reinterpret_cast<const Function*>(address ^ kMark) : nullptr;
+  }
+
+  // Argument i is at `base + arguments[i]`.
+  void call(const std::byte* base, const int32_t* arguments, std::byte* result) const;
+  void launch(void* const* buffers, const int64_t* extents, int64_t begin, int64_t end, void* scratch,
+              const void* cancel) const;
+
+ private:
+  friend class Reader;
+  static constexpr uintptr_t kMark = uintptr_t{1} << 63;
+
+  struct Slot {
+    int32_t at = 0, bytes = 0;
+  };
+
+  std::vector<Step> steps_;
+  std::vector<std::byte> constants_;
+  int32_t value_bytes_ = 0;
+  std::vector<Slot> parameters_;
+  Slot result_;
+  std::vector<std::string> imports_;
+  std::vector<int32_t> import_slots_;
+};
+
+}  // namespace keel::interpreter
