@@ -218,6 +218,52 @@ def test_the_same_module_again_is_not_even_parsed_and_gets_its_own_callbacks(wor
     assert (work.count(bytes), work.count("passes")) == (1, 1)
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="jaxlib compiles on a thread of its own")
+def test_a_module_that_is_found_before_jaxlib_converts_it_keeps_its_ports_lines_and_text(work, keel, monkeypatch):
+    table, hollow = np.arange(1 << 17, dtype=np.float32), pjrt.hollow
+    monkeypatch.setattr(
+        pjrt, "hollow", lambda module: work.append(module.operation.attributes["sym_name"].value) or hollow(module)
+    )
+
+    def checked(x):
+        if x < 0:
+            raise ValueError("negative")
+        return x
+
+    def with_callback(x, y):
+        return jnp.sinh(y) + table[:8], jax.pure_callback(checked, jax.typeof(x), x)
+
+    def without(x, y):
+        return jnp.sinh(y) + table[:8], (x * table).max()
+
+    texts = []
+    for function in (with_callback, with_callback, without, without):
+        forget()
+        compiled, y = jax.jit(function, donate_argnums=1).lower(1.0, X).compile(), jnp.array(X)
+        texts.append(compiled.as_text().count("\n"))
+        np.testing.assert_allclose(compiled(1.0, y)[0], np.sinh(X) + table[:8], atol=1e-5)
+        assert y.is_deleted()
+        if function is with_callback:
+            with pytest.raises(
+                Exception, match=f"(?s)test_artifacts.py:{function.__code__.co_firstlineno + 1}.*negative"
+            ):
+                jax.block_until_ready(compiled(-1.0, X))
+    assert work.count("jit_with_callback") == work.count("jit_without") == 1 and texts[::2] == texts[1::2]
+    stored = serialize_executable.serialize(compiled)
+    monkeypatch.setenv("JAX_KEEL_CACHE_DIR", "/dev/null")
+    work.clear()
+    assert serialize_executable.deserialize_and_load(*stored, "keel", [keel])(2.0, X)[1] == 2 * table[-1] and not work
+
+
+def test_a_module_on_a_mesh_of_one_device_is_found_again(work, keel):
+    sharding = jax.NamedSharding(jax.sharding.Mesh([keel], ("rows",)), jax.P("rows"))
+    for _ in range(2):
+        forget()
+        result = jax.jit(model, out_shardings=sharding)(jax.device_put(X, sharding))
+        np.testing.assert_allclose(result, expected(X), atol=1e-4)
+    assert work.count("passes") == 1 and result.sharding == sharding
+
+
 def test_large_constants_are_taken_from_the_module_and_not_stored(work, monkeypatch):
     monkeypatch.setattr(disk_cache, "LARGEST_ENTRY_BYTES", 1 << 16)
     rising = np.arange(1 << 17, dtype=np.float32)

@@ -5,9 +5,12 @@ JAX imports this module in every process, so it loads the compiler only when the
 
 from __future__ import annotations
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from jax_keel import bridge, config
@@ -100,11 +103,20 @@ def connect() -> int:
 def _api() -> object:
     from jax_keel import _native
 
-    plugin.guard_forks()
+    plugin.guard_compilations(_preview)
     return _native.connect(_compile, _deserialize, [int(part) for part in stablehlo.get_current_version().split(".")])
 
 
-# The first call also imports the compiler.
+@contextlib.contextmanager
+def _preview(module: ir.Module) -> Iterator[ir.Module]:
+    # The first call also imports the compiler.
+    with collector.paused():
+        from jax_keel.driver import pjrt
+
+        with pjrt.preview(module) as given:
+            yield given
+
+
 @collector.paused()
 def _compile(code: bytes, options: bytes) -> Loaded:
     from jax_keel.driver import pjrt

@@ -1,15 +1,17 @@
 """Registers the PJRT plugin with JAX."""
 
-import contextlib
 import dataclasses
+import functools
 import os
 import re
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 from jax._src import xla_bridge
 from jaxlib import _profiler, xla_client
+from jaxlib.mlir import ir
 
 from jax_keel.bridge import backends, hooks, is_tested, job
 from jax_keel.bridge.backends import PLATFORM
@@ -19,6 +21,9 @@ from jax_keel.errors import KeelError
 # Below the stock CPU's, so that installing Keel changes no default.
 _PRIORITY = -100
 _COMPILES_ON_CALLER_SINCE = (0, 12)
+
+# Lasts while jaxlib compiles a module for one device, and gives the module that jaxlib gets in its place.
+Preview = Callable[[ir.Module], AbstractContextManager[ir.Module]]
 
 
 def register(factory: Callable[[], Any]) -> None:
@@ -45,18 +50,27 @@ def make_client(api: object) -> Any:
     return xla_client.make_c_api_client(PLATFORM, {"as_cpu": int(backends.stands_in())} | job.client_options())
 
 
-def guard_forks() -> None:
-    """In a child, a compilation would wait for ever for threads of jaxlib's that it does not have."""
+def guard_compilations(preview: Preview) -> None:
+    """Shows Keel each module before jaxlib converts it, if JAX compiles on its caller's thread.
+
+    If not, a compilation in a child of fork would wait for ever for threads of jaxlib's that it does not have.
+    """
     path = "jax._src.compiler:backend_compile_and_load"
     if jax.__version_info__ < _COMPILES_ON_CALLER_SINCE:
         os.register_at_fork(after_in_child=lambda: hooks.wrap(path, _refuse_to_compile))
     else:
-        hooks.wrap(path, _hold_off_forks)
+        hooks.wrap(path, functools.partial(_compile, preview))
 
 
-def _hold_off_forks(stock: Callable[..., Any], backend: Any, *arguments: Any, **keywords: Any) -> Any:
+def _compile(preview: Preview, stock: Callable[..., Any], backend: Any, *arguments: Any, **keywords: Any) -> Any:
     """Before and after the session, jaxlib takes locks of its own without the GIL, as when it parses a layout."""
-    with forks.held_off() if backends.is_keel(backend) else contextlib.nullcontext():
+    if not backends.is_keel(backend):
+        return stock(backend, *arguments, **keywords)
+    with forks.held_off():
+        match arguments:
+            case (ir.Module() as module, devices, *others) if len(devices) == 1:
+                with preview(module) as given:
+                    return stock(backend, given, devices, *others, **keywords)
         return stock(backend, *arguments, **keywords)
 
 

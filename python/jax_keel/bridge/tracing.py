@@ -18,7 +18,7 @@ from jax_keel.bridge.backends import PLATFORM
 from jax_keel.errors import KeelError
 
 
-def serialize(module: ir.Module) -> bytes:
+def serialize(module: ir.Module | bytes) -> bytes:
     """The module as jaxlib hands it to a plugin: CHLO expanded, as a portable artifact."""
     return _jax.mlir.serialize_portable_artifact(module, stablehlo.get_current_version(), True)
 

@@ -29,8 +29,8 @@ from jax_keel.plan.emit import emit
 from jax_keel.plan.encode import encode
 from jax_keel.plan.layout import Layout
 
-# A smaller module is parsed as quickly as a note on it is written.
-_STAMPED_BYTES = 1 << 14
+# A smaller module is mostly an eager op, for which writing a note costs more than finding one would save.
+_STAMPED_BYTES = 1 << 10
 # A constant of this size is not stored with a program, but taken from the module. It is looked for by its first bytes.
 _BORROWED_BYTES, _SOUGHT_BYTES = 1 << 18, 256
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from jax_keel import _native
@@ -28,7 +27,7 @@ _native.call_at_shutdown(optimiser.wait)
 class Origin:
     """The module as it arrived."""
 
-    code: bytes
+    code: Callable[[], bytes]
     name: str
     request: Request
     sources: SourceTable
@@ -69,8 +68,8 @@ def load(product: Compiled, origin: Origin) -> Executable:
             optimiser.wait()
         # Where the optimiser could not run, the product lacks its final code.
         is_whole = not product.built.provisional
-        return serialized.pack(code, artifacts.export(key, kept) if key and kept and is_whole else ())
+        return serialized.pack(code(), artifacts.export(key, kept) if key and kept and is_whole else ())
 
     cost: dict[str, float] = {"flops": product.flops, "bytes accessed": product.bytes_accessed}
-    text, fingerprint = partial(plain_text, code), key or str(program.key)
-    return Executable(program, origin.name, serialize, cost, product.built.code_bytes, text, fingerprint)
+    size, fingerprint = product.built.code_bytes, key or str(program.key)
+    return Executable(program, origin.name, serialize, cost, size, lambda: plain_text(code()), fingerprint)

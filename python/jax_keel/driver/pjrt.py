@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
+import threading
+from collections.abc import Callable, Iterator
 from dataclasses import astuple, dataclass, field, replace
+from functools import partial
+from typing import NamedTuple
+
+from jaxlib.mlir import ir
 
 from jax_keel import bridge
-from jax_keel.bridge import job, lowering
+from jax_keel.bridge import job, lowering, tracing, transformations
 from jax_keel.bridge.placement import Placement, has_compiler_options, read_placement
 from jax_keel.driver import serialized, session
+from jax_keel.driver.artifacts import Stamp
 from jax_keel.errors import KeelError
 from jax_keel.ir.stablehlo import mlir
-from jax_keel.ir.stablehlo.modules import main_of, port_attributes
+from jax_keel.ir.stablehlo.modules import bytecode, hollow, main_of, port_attributes
 from jax_keel.passes.layout.ports import port_layouts
 from jax_keel.plan.executable import Executable
 
@@ -46,14 +54,46 @@ class Loaded:
         return serialized.join([self.placement.options, signature.encode()]) + self.executable.serialize()
 
 
+class _Preview(NamedTuple):
+    """What is known of the module that jaxlib is about to hand over."""
+
+    stamp: Stamp | None = None
+    # If there is one, that module is hollow.
+    loader: Callable[[], Executable] | None = None
+
+
+# jaxlib calls the plugin on the thread that called it.
+_previews = threading.local()
+
+
+@contextlib.contextmanager
+def preview(module: ir.Module) -> Iterator[ir.Module]:
+    """Looks the module up as JAX made it, since jaxlib takes longer to convert it than Keel takes to load a program.
+
+    For one that is found, jaxlib gets a hollow module. The real one is converted if its text or its lines are wanted.
+    """
+    code = bytecode(module)
+    # The stages before `read` must have nothing to do.
+    stamp = None if transformations.registered or _has_port_attributes(code) else session.stamp_of(code)
+    loader = session.recall(stamp, partial(tracing.serialize, code)) if stamp else None
+    _previews.coming = _Preview(stamp, loader)
+    try:
+        yield hollow(module) if loader else module
+    finally:
+        vars(_previews).clear()
+
+
 def compile(code: bytes, options: bytes) -> Loaded:
+    stamp, loader = vars(_previews).pop("coming", _Preview())
     bridge.warn_if_untested()
-    lowering.discount_context_use(len(code))
+    lowering.discount_context_use(len(stamp.code if stamp else code))
     if has_compiler_options(options):
         from jax_keel.bridge.stock import check_compiler_options
 
         check_compiler_options(options)
     placement = read_placement(options)
+    if loader:
+        return Loaded(loader(), placement, Signature())
     signature = _signature(code)
     partitions = len(placement.devices) // placement.replicas
     if partitions > 1 and placement.replicas > 1:
@@ -66,12 +106,16 @@ def compile(code: bytes, options: bytes) -> Loaded:
             for side in (local.split.arguments, local.split.results)
         )
         signature = replace(signature, argument_shardings=arguments, result_shardings=results)
-    return Loaded(session.compile_module(local.code), placement, signature)
+    return Loaded(session.compile_module(local.code, stamp=stamp if local.code is code else None), placement, signature)
+
+
+def _has_port_attributes(code: bytes) -> bool:
+    return _MEMORY_KIND.encode() in code or b"mhlo.layout_mode" in code
 
 
 def _signature(code: bytes) -> Signature:
     """The memories and the layouts that the module asks for."""
-    if _MEMORY_KIND.encode() not in code and b"mhlo.layout_mode" not in code:
+    if not _has_port_attributes(code):
         return Signature()
     with mlir.opened(code) as module:
         sides = [port_attributes(main_of(module), side, _MEMORY_KIND) for side in ("arg", "res")]

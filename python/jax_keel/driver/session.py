@@ -13,6 +13,7 @@ from jax_keel.bridge.request import Request, request
 from jax_keel.codegen.schedule import reschedule, schedule
 from jax_keel.debug.graph_files import GraphFiles
 from jax_keel.driver import artifacts, collector, handlers, serialized
+from jax_keel.driver.artifacts import Stamp
 from jax_keel.driver.builds import Builds, prompt_switches
 from jax_keel.driver.loading import Origin, bind, load
 from jax_keel.ir.graph import Graph
@@ -270,20 +271,35 @@ def _compile_graph(parent: Session, graph: Graph, request: Request) -> Callable[
     return bind(artifacts.assemble(plan(session), session.builds), request, parent.module.sources).run
 
 
+def stamp_of(code: bytes) -> Stamp | None:
+    return None if observers else artifacts.stamp(code, host_target())
+
+
+def recall(
+    stamp: Stamp, code: Callable[[], bytes], serialized_product: Sequence[bytes] = ()
+) -> Callable[[], Executable] | None:
+    """What loads the program, if a module of these very bytes has been compiled. Nothing is parsed."""
+    if known := artifacts.recall(stamp):
+        if product := artifacts.find(known.key, serialized_product, host_target(), stamp):
+            return partial(load, product, Origin(code, known.name, known.request, source_table(code), known.key))
+    return None
+
+
 @collector.paused()
 @prompt_switches()
-def compile_module(code: bytes, serialized_product: Sequence[bytes] = ()) -> Executable:
-    """Runs the stages only if neither a serialised executable nor the disk cache has what they would make."""
+def compile_module(code: bytes, serialized_product: Sequence[bytes] = (), stamp: Stamp | None = None) -> Executable:
+    """Runs the stages only if neither a serialised executable nor the disk cache has what they would make.
+
+    `stamp` is that of an earlier form of the module, which `recall` did not know.
+    """
     target, sources = host_target(), source_table(code)
-    stamp = None if observers else artifacts.stamp(code, target)
-    if stamp and (known := artifacts.recall(stamp)):
-        if product := artifacts.find(known.key, serialized_product, target, stamp):
-            return load(product, Origin(code, known.name, known.request, sources, known.key))
+    if not stamp and (stamp := stamp_of(code)) and (loader := recall(stamp, lambda: code, serialized_product)):
+        return loader()
     with mlir.opened(code) as parsed:
         attributes = module_attributes(parsed)
         name, asked = attributes.get("sym_name", "main"), request(attributes)
         key = None if asked.needs_session or observers else artifacts.key(parsed, asked, target)
-        origin = Origin(code, name, asked, sources, key)
+        origin = Origin(lambda: code, name, asked, sources, key)
         if key and stamp:
             artifacts.note(stamp, key, attributes)
         if key and (product := artifacts.find(key, serialized_product, target, stamp)):

@@ -9,6 +9,8 @@ from typing import Any
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import sdy
 
+from jax_keel.ir.stablehlo import mlir
+
 
 def main_of(module: ir.Module) -> Any:
     return ir.SymbolTable(module.operation)["main"]
@@ -23,6 +25,25 @@ def bytecode(module: ir.Module) -> bytes:
     output = io.BytesIO()
     module.operation.write_bytecode(output)
     return output.getvalue()
+
+
+def hollow(module: ir.Module) -> ir.Module:
+    """A module with the same attributes and ports, whose `main` only calls a target that nobody knows."""
+    main = main_of(module)
+    with module.context, ir.Location.unknown():
+        shell = ir.Module.create()
+        for item in mlir.items(module.operation.attributes):
+            shell.operation.attributes[item.name] = item.attr
+        # The ports' shardings name them.
+        for mesh in [op for op in module.body if op.operation.name == "sdy.mesh"]:
+            mesh.operation.clone(ir.InsertionPoint(shell.body))
+        attributes = {item.name: item.attr for item in mlir.items(main.attributes)}
+        function = ir.Operation.create("func.func", attributes=attributes, regions=1, ip=ir.InsertionPoint(shell.body))
+        with ir.InsertionPoint(ir.Block.create_at_start(function.regions[0], main.type.inputs)):
+            target = {"call_target_name": ir.StringAttr.get("keel.hollow")}
+            call = ir.Operation.create("stablehlo.custom_call", main.type.results, attributes=target)
+            ir.Operation.create("func.return", operands=mlir.items(call.results))
+    return shell
 
 
 def walk(root: Any) -> list[Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -76,11 +76,11 @@ def module_attributes(module: ir.Module) -> dict[str, Any]:
     return {item.name: mlir.plain(item.attr) for item in mlir.items(module.operation.attributes)}
 
 
-def source_table(code: mlir.Code) -> SourceTable:
+def source_table(code: mlir.Code | Callable[[], bytes]) -> SourceTable:
     """Costs nothing until an entry is looked up."""
 
     def find() -> list[Source]:
-        with mlir.opened(code) as module:
+        with mlir.opened(code() if callable(code) else code) as module:
             reader = _Reader(module, table, module_attributes(module), locations=[])
             reader.function(reader.main)
             stacks: dict[Any, Any] = {}
