@@ -78,7 +78,7 @@ class Session:
     module: Module
     request: Request
     target: Target
-    is_small: bool = False
+    is_generic: bool = False
     # The functions whose calls have stayed, with how many. They go through the stages beside the program.
     blocks: dict[Graph, int] = field(default_factory=dict)
     # Of the stacks that a memory budget makes scans compute twice.
@@ -87,6 +87,10 @@ class Session:
 
     def __post_init__(self) -> None:
         self.builds = Builds(self.target)
+
+    def is_small(self, graph: Graph) -> bool:
+        """A program with blocks is not, and nor is any of its blocks."""
+        return not self.blocks and is_small(graph)
 
 
 @dataclass(frozen=True)
@@ -158,7 +162,11 @@ def _inline(graph: Graph, session: Session) -> Graph:
 def _schedule(graph: Graph, session: Session) -> Graph:
     calls, start, threads = session.blocks.get(graph, 1), session.builds.start, _native.thread_count()
     return schedule(
-        graph, session.target, threads=threads, generic=session.is_small, started=lambda x, runs: start(x, runs * calls)
+        graph,
+        session.target,
+        threads=threads,
+        generic=session.is_generic,
+        started=lambda x, runs: start(x, runs * calls),
     )
 
 
@@ -179,8 +187,10 @@ def _checkpoint(graph: Graph, session: Session) -> Graph:
 
 
 def _fuse_tiny(graph: Graph, session: Session) -> Graph:
-    session.is_small = not session.blocks and is_small(graph)
-    return graph if session.is_small else fuse_tiny(graph)
+    if not session.is_small(graph):
+        return fuse_tiny(graph)
+    session.is_generic = True
+    return graph
 
 
 def _instrument(graph: Graph, session: Session) -> Graph:
@@ -211,7 +221,7 @@ STAGES: list[ModuleStage | Stage] = [
     Stage("sunk_loops", NATIVE, NATIVE, lambda graph, s: mark_sunk_loops(graph)),
     Stage("narrow", NATIVE, NATIVE, lambda graph, s: narrow(graph)),
     Stage("loop_dots", NATIVE, NATIVE, lambda graph, s: defer_loop_dots(graph, s.target)),
-    Stage("attention", NATIVE, NATIVE, lambda graph, s: graph if is_small(graph) else fuse_attention(graph)),
+    Stage("attention", NATIVE, NATIVE, lambda graph, s: graph if s.is_small(graph) else fuse_attention(graph)),
     Stage("slabs", NATIVE, NATIVE, lambda graph, s: slabs(graph)),
     Stage("parallel", NATIVE, NATIVE, lambda graph, s: parallelise(graph)),
     Stage("multiply_adds", NATIVE, ROUNDED, lambda graph, s: join_multiply_adds(graph, s.target)),
@@ -222,7 +232,7 @@ STAGES: list[ModuleStage | Stage] = [
     Stage("one_pass", ENCODED, ENCODED, lambda graph, s: share_passes(graph)),
     # Kernels.
     Stage("select", ENCODED, SELECTED, lambda graph, s: select(graph, s.target)),
-    Stage("fuse", SELECTED, FUSED, lambda graph, s: fuse(graph, generic=s.is_small)),
+    Stage("fuse", SELECTED, FUSED, lambda graph, s: fuse(graph, generic=s.is_generic)),
     Stage("schedule", FUSED, SCHEDULED, _schedule),
     # Preparing the memory plan.
     Stage("hoist", SCHEDULED, SCHEDULED, lambda graph, s: hoist_kernels(graph)),
