@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jax_keel.codegen.builder import Builder, KernelBuilder
-from jax_keel.codegen.llvm import native
+from jax_keel.codegen.llvm import elf, native
 from jax_keel.codegen.types import F16, F32
 from jax_keel.driver import builds, libraries, optimiser
 from jax_keel.errors import KeelError
@@ -54,6 +54,14 @@ def test_object_code_can_be_made_for_another_architecture():
     kernel = elementwise(lambda b, x: b.evaluate(scaling(3, NEON), [x], F32), target=NEON)
     assert builds.object_code([kernel.code], NEON)[18] == 183
     assert "fmul\ts0" in builds.assembly([kernel.code], NEON)
+
+
+def test_llvms_linker_takes_the_objects_that_cannot_run_where_they_lie(generated, monkeypatch):
+    assert elf.Object(native.object_code([scaling(3, NEON)], NEON, 0)).place({}) is None
+    monkeypatch.setattr(elf, "_TO_DATA", -1)
+    x, kernel = np.arange(5, dtype=np.float32), elementwise(lambda b, x: b.evaluate(scaling(23), [x], F32) + 29)
+    np.testing.assert_array_equal(run_kernel(kernel, [x], [(np.float32, (5,))])[0], x * 23 + 29)
+    assert isinstance(builds.build([kernel], host_target()).homes[0]._linked, native.Linked)
 
 
 def forget():

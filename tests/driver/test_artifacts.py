@@ -252,7 +252,8 @@ def test_a_module_that_is_found_before_jaxlib_converts_it_keeps_its_ports_lines_
     stored = serialize_executable.serialize(compiled)
     monkeypatch.setenv("JAX_KEEL_CACHE_DIR", "/dev/null")
     work.clear()
-    assert serialize_executable.deserialize_and_load(*stored, "keel", [keel])(2.0, X)[1] == 2 * table[-1] and not work
+    _, largest = serialize_executable.deserialize_and_load(*stored, "keel", [keel])(2.0, X)
+    assert float(largest) == 2 * table[-1] and not work
 
 
 def test_a_module_on_a_mesh_of_one_device_is_found_again(work, keel):

@@ -9,7 +9,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 
-from jax_keel.codegen.llvm import native
+from jax_keel.codegen.llvm import elf, native
 from jax_keel.driver import disk_cache
 from jax_keel.machine.target import Target
 
@@ -28,12 +28,13 @@ class Library:
     """One batch of functions in executable memory. It keeps alive the libraries that it calls."""
 
     def __init__(self, image: bytes, target: Target, level: int, home_of: Callable[[str], Library]) -> None:
-        exports, needed = native.symbols(image)
+        code = elf.Object(image)
+        exports, needed = list(code.defined), code.needed
         self.image, self.target, self.level = image, target, level
         self.callees = {name: home_of(name) for name in needed if name.startswith("keel_")}
         imports = {x: self.callees[x].addresses[x] if x in self.callees else native.system_symbol(x) for x in needed}
         with _lock:
-            self._linked = native.Linked(image, exports, imports, target)
+            self._linked = code.place(imports) or native.Linked(image, exports, imports, target)
             self.addresses: dict[str, int] = self._linked.addresses
             for name in exports:
                 _live.setdefault((target.name, level, name), self)

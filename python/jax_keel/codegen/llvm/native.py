@@ -8,7 +8,6 @@ import functools
 import hashlib
 import itertools
 import platform
-import struct
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -25,10 +24,6 @@ from jax_keel.machine.target import Target
 _LIBRARIES_PER_LINKER = 64
 # Where LLVM finds no instruction it calls these: fmod, memset, conversions of 16-bit floats, 128-bit division.
 _SYSTEM_LIBRARIES = ("libm.so.6", "libgcc_s.so.1", None)
-
-_SECTION = struct.Struct("<IIQQQQIIQQ")
-_SYMBOL = struct.Struct("<IBBHQQ")
-_SYMBOL_TABLE = 2
 
 
 def _new_machine(target: Target, level: int) -> Any:
@@ -118,21 +113,6 @@ def assembly(codes: Sequence[Code], target: Target, level: int = 2) -> str:
     return _generate(codes, target, level, binary=False).decode()
 
 
-def symbols(image: bytes) -> tuple[list[str], list[str]]:
-    """The global names that an ELF object defines, and those that it needs."""
-    (start,), (count,) = struct.unpack_from("<Q", image, 0x28), struct.unpack_from("<H", image, 0x3C)
-    sections = list(_SECTION.iter_unpack(image[start : start + count * _SECTION.size]))
-    _, _, _, _, offset, size, link, first_global, _, _ = next(x for x in sections if x[1] == _SYMBOL_TABLE)
-    strings = sections[link][4]
-    defined: list[str] = []
-    needed: list[str] = []
-    for name, _, _, section, _, _ in _SYMBOL.iter_unpack(image[offset + first_global * _SYMBOL.size : offset + size]):
-        text = image[strings + name : image.index(0, strings + name)].decode()
-        if text != "_GLOBAL_OFFSET_TABLE_":
-            (defined if section else needed).append(text)
-    return defined, needed
-
-
 @functools.cache
 def system_symbol(name: str) -> int:
     for library in _SYSTEM_LIBRARIES:
@@ -150,7 +130,7 @@ _serial_numbers = itertools.count()
 
 
 class Linked:
-    """An object in executable memory, which is freed with this."""
+    """An object in executable memory, which is freed with this. It serves those that `elf.place` does not."""
 
     def __init__(self, image: bytes, exports: Sequence[str], imports: Mapping[str, int], target: Target) -> None:
         self._tracker = None
