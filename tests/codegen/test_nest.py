@@ -209,3 +209,18 @@ def test_generic_code_folds_every_element_of_a_long_row(dtype):
         x = np.random.default_rng(0).integers(-9, 10, shape).astype(dtype)
         x[..., -1] = 10
         assert_same_bits(lambda x: (x.sum(-1), x.argmax(-1), x - x.max(-1, keepdims=True)), x)
+
+
+@pytest.mark.parametrize("form", ["host", "wide", "generic"])
+@pytest.mark.parametrize("dtype", ["complex64", "complex128"])
+def test_complex_numbers_keep_their_places_through_vectors(dtype, form):
+    def function(z, w):
+        return z * w, z.imag, lax.complex(w.imag, w.real), jnp.pad(z, 3), jnp.full_like(z, 2 - 1j)
+
+    for length in (3, 8, 37, 20_011):
+        z, w = np.random.default_rng(0).integers(-9, 10, (2, length, 2)) @ [1, 1j]
+        with jax.enable_x64(True):
+            arguments = [z.astype(dtype), w.astype(dtype)]
+            actual = interpret(function, *arguments, generic=form == "generic", target=WIDE if form == "wide" else None)
+        expected = z * w, z.imag, w.imag + 1j * w.real, np.pad(z, 3), np.full_like(z, 2 - 1j)
+        assert all(np.array_equal(x, y) for x, y in zip(actual, expected, strict=True))

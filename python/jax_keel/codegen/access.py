@@ -11,6 +11,7 @@ from jax_keel.codegen.builder import KernelBuilder
 from jax_keel.codegen.elements import Element
 from jax_keel.codegen.index import Atom, Index, Quotient
 from jax_keel.codegen.llvm.instructions import Reg
+from jax_keel.codegen.pairs import load_pairs, store_pairs
 from jax_keel.codegen.types import BOOL, I32, I64, U32, U64, Type
 from jax_keel.ir.dtypes import DType
 
@@ -203,6 +204,10 @@ def load(
     """Never touches memory outside the `size` elements at `base`. Lanes that are masked off hold anything."""
     type_ = elements.storage_type(dtype)
     if dtype.is_complex:
+        # Never under a shuffled mask: if that is constant, LLVM 22.1 can read a vector whose lanes are all off.
+        if mask is None and (parts := spread(address)).pattern and _is_dense(parts):
+            first = _advance(b, base, type_, parts.uniform * 2)
+            return elements.assemble(dtype, load_pairs(b, type_, first, len(parts.pattern), fixed))
         halves = [_load(b, type_, base, 2 * size, address * 2 + half, mask, fixed) for half in (0, 1)]
         return elements.assemble(dtype, halves)
     return elements.decode(b, dtype, _load(b, type_, base, size, address, mask, fixed))
@@ -214,11 +219,7 @@ def store(b: KernelBuilder, dtype: DType, value: Element, base: Reg, address: In
         return
     parts = spread(address)
     if parts.pattern and _is_dense(parts):
-        lanes = len(parts.pattern)
-        real, imag = (b.splat(half, lanes) for half in value)
-        interleaved = b.shuffle(real, [lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)], imag)
-        doubled = None if mask is None else b.shuffle(mask, [lane // 2 for lane in range(2 * lanes)])
-        b.store(interleaved, _advance(b, base, interleaved.type, parts.uniform * 2), doubled)
+        store_pairs(b, value, _advance(b, base, value.real.type, parts.uniform * 2), len(parts.pattern), mask)
     else:
         for half, part in enumerate(value):
             _store(b, part, base, address * 2 + half, mask)
