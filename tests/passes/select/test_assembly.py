@@ -1,6 +1,7 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 
 import jax_keel
 from support.stock import assert_same_bits
@@ -52,3 +53,16 @@ def test_other_chains_are_rebuilt(function):
 def test_the_handler_copies_short_rows_of_every_length():
     pieces = [np.random.default_rng(n).integers(256, size=(70, n), dtype=np.uint8) for n in range(1, 70)]
     assert_same_bits(lambda pieces: jnp.concatenate(pieces, 1), pieces)
+
+
+@pytest.mark.parametrize(
+    ("shape", "start", "is_padded"),
+    [((301, 7), (1, 1), True), ((301, 7), (9, 9), True), ((700, 5), (1, 0), False), ((301, 7), None, False)],
+    ids=["inside", "moved back inside", "a small part", "at an unknown place"],
+)
+def test_an_update_of_most_of_a_fill_is_a_pad(shape, start, is_padded):
+    def function(x):
+        return lax.dynamic_update_slice(jnp.full(shape, 7), x, start or (x[0, 0], 1)) * 2
+
+    assert ("dynamic_update_slice" not in kernel_names(function, X)) == is_padded
+    assert_same_bits(function, X)

@@ -148,3 +148,12 @@ def dynamic_update(w, x):
 def look_up_position(w, x):
     extent, at = w.extent(100), indices(w, (), 5)
     return w.let(f"lax.dynamic_slice(lax.iota('int32', {extent}), [{at} % 3], [1])[0]", shape=(), dtype="int32")
+
+
+@step(0.3)
+def set_into_fill(w, x):
+    """The start may lie outside, and the update may or may not be most of the array."""
+    shape = tuple(n + w.choice(0, 0, 1, 2) for n in x.shape)
+    starts = [w.choice(0, 1, 1, 5) for _ in shape]
+    fill = f"jnp.full({shape}, {w.choice(0, 1)}, {x}.dtype)"
+    return w.let(f"lax.dynamic_update_slice({fill}, {x}, {starts})", x, shape=shape)

@@ -22,17 +22,35 @@ SHORT_ROW_BYTES, LEAST_SHORT_ROWS = 64, 64
 LEAST_GROWTHS = 6
 
 
+def _corner(op: ops.DynamicUpdateSlice) -> list[int] | None:
+    """Where the update lands, if that is known."""
+    array, update, *starts = op.operands
+    corner = [ops.splat_value(start) for start in starts]
+    if None in corner:
+        return None
+    return [min(max(int(at), 0), n - size) for at, n, size in zip(corner, array.shape, update.shape, strict=True)]
+
+
+@rule(ops.DynamicUpdateSlice)
+def pad_with_fill(op: ops.DynamicUpdateSlice) -> Value | None:
+    """update(full(c), u) = pad(u, c), which fuses with its readers. Round a small u, a plain fill is quicker."""
+    array, update = op.operands[:2]
+    fill = ops.splat_value(array)
+    if fill is None or 2 * update.size < array.size or (low := _corner(op)) is None:
+        return None
+    high = [n - at - size for at, n, size in zip(low, array.shape, update.shape, strict=True)]
+    return ops.pad(update, ops.constant(fill, array.dtype), low, high)
+
+
 @rule(ops.DynamicUpdateSlice)
 def rebuild_mostly_updated(op: ops.DynamicUpdateSlice) -> Value | None:
     """An update of nearly all of x, computed from x's neighbours, is the update inside what is left of x.
 
     In place it would take two passes: one to a temporary, and one back.
     """
-    array, update, *starts = op.operands
-    corner = [ops.splat_value(start) for start in starts]
-    if None in corner or 4 * update.size < 3 * array.size or not _reads(update, array):
+    array, update = op.operands[:2]
+    if 4 * update.size < 3 * array.size or (low := _corner(op)) is None or not _reads(update, array):
         return None
-    low = [min(max(int(at), 0), n - size) for at, n, size in zip(corner, array.shape, update.shape, strict=True)]
     high = [at + size for at, size in zip(low, update.shape, strict=True)]
     for axis in reversed(range(array.rank)):
         frame = ops.slice(array, [*low[:axis], *[0] * (array.rank - axis)], [*high[:axis], *array.shape[axis:]])
