@@ -1,6 +1,7 @@
 """The general schedule gives stock JAX's results, at awkward sizes, without touching a byte outside its buffers."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -77,6 +78,8 @@ CASES = {
     "a user's region": (in_order, (21, 50)),
     "softmax": (lambda x: jax.nn.softmax(x), (50, 103)),
     "short softmax": (lambda x: jax.nn.log_softmax(x), (131, 10)),
+    "many short rows": (lambda x: jax.nn.logsumexp(x, 1), (30_011, 7)),
+    "a long chain": (lambda x: functools.reduce(lambda y, _: jnp.tanh(y + x), range(16), x), (9001,)),
     "softmax down columns": (lambda x: jax.nn.softmax(x, 1), (3, 40, 27)),
     "layer norm's gradient": (jax.grad(lambda x: jnp.sin(normalize(x, -1)).sum()), (4, 9, 72)),
     "batch norm's gradient": (jax.grad(lambda x: jnp.sin(normalize(x, (0, 1))).sum()), (40, 50, 24)),

@@ -123,7 +123,11 @@ GROUPS = [
     {"passes.canonical.convolutions._LEAST_TRANSPOSED": [1]},
     {"passes.canonical.pooling._UNROLLED": [1, 3]},
     {"passes.canonical.fourier.FEWEST_NEIGHBOURS": [1, 2], "passes.canonical.fourier.LONGEST_STRIDED": [4, 64]},
-    {"codegen.families.nest.loops.HOT_CYCLES": [0], "codegen.families.nest.loops.LONG_CHAIN_CYCLES": [0, 200_000]},
+    {
+        "codegen.families.nest.loops.HOT_CYCLES": [0],
+        "codegen.families.nest.loops.LONG_CHAIN_CYCLES": [0, 200_000],
+        "codegen.families.nest.loops.UNROLLED_SIZE": [24, 320, 320],
+    },
     {"codegen.families.nest.loops.GENERIC_POINTS": [16], "codegen.families.nest.loops.GENERIC_LONG_ROW": [2, 20, 512]},
     {"codegen.families.nest.transposing.LEAST_ELEMENTS": [16]},
     {"machine.splitting.THREAD_CYCLES": [30]},

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections import Counter
@@ -30,6 +31,9 @@ MAX_BREAKS = 15
 HOT_CYCLES = 4000
 # From this many, maps as deep as a logarithm get four vectors side by side, which makes them up to twice as fast.
 LONG_CHAIN_CYCLES = 200_000
+# A body of up to this size is written twice if one chain is this share of it. It is then too long for the CPU to start
+# on the next vector while it waits for this one.
+SERIAL_SIZE, SERIAL_SHARE = 640, 0.7
 # A kernel that a launch runs many times counts as one that is larger by that number over this one.
 HOT_REPEATS = 50
 # Past this many points, generic code that moves its lanes one by one loses more than a call costs.
@@ -80,6 +84,7 @@ class _Survey:
     def __init__(self, body: Body) -> None:
         self.accesses: list[_Access] = []
         self.loads: list[Load] = []
+        self.stages = body.stages
         self.cycles = [0.0, 0.0]
         self.instructions = self.flops = 0
         self.widths: Counter[int] = Counter()
@@ -118,6 +123,15 @@ class _Survey:
         else:
             for index in node.indices():
                 self.accesses.append(_Access(index, 0, times, at_points, is_condition=type(node) is Guard))
+
+    def chain_cycles(self) -> float:
+        """Of the longest chain of maps in which each needs the one before."""
+
+        @functools.cache
+        def ending_in(node: Node) -> float:
+            return max(map(ending_in, node.children()), default=0) + (node.op.cycles if type(node) is Apply else 0)
+
+        return max([ending_in(node) for stage in self.stages for node in stage.values], default=0)
 
     def element_bytes(self) -> int:
         """The width whose vectors do most of the work. Masks and narrow storage go with whatever else there is."""
@@ -314,10 +328,13 @@ def _choose_lanes(survey: _Survey, loops: Loops, lanes: int, cycles: float, targ
     factor = 1
     loops.breaks = _breaks(survey, loops.vector, lanes, target)
     branches = any(access.is_condition and loops.vector in access.axes for access in survey.accesses)
-    if cycles > HOT_CYCLES and is_dense and not branches:
+    is_long_chain = cycles > LONG_CHAIN_CYCLES and survey.cycles[True] >= ops.Log.float_cycles
+    # The sweeps of short rows wait for each other, which costs more than moving their lanes one by one.
+    waits = is_long_chain and len(survey.folds) > 1 and loops.vector in loops.kept
+    is_regular = is_dense or (waits and not any(loops.vector in access.irregular for access in survey.accesses))
+    if cycles > HOT_CYCLES and is_regular and not branches:
         # Several registers side by side hide the latency of a fold's steps, or of a long chain of maps.
         rows = math.prod([axis.extent for axis in loops.unrolled if axis in loops.kept])
-        is_long_chain = cycles > LONG_CHAIN_CYCLES and survey.cycles[True] >= ops.Log.float_cycles
         most = (8 if loops.vector in loops.kept else 4) if loops.reduced else 4 if is_long_chain else 2
         while (
             factor < most
@@ -327,6 +344,9 @@ def _choose_lanes(survey: _Survey, loops: Loops, lanes: int, cycles: float, targ
             and (extent % (2 * factor * lanes) == 0 or extent >= 8 * factor * lanes)
         ):
             factor *= 2
+    is_costly = factor == 1 and not loops.reduced and not branches and cycles > LONG_CHAIN_CYCLES
+    if is_costly and extent >= 16 * lanes and size <= SERIAL_SIZE:
+        factor = 2 if survey.chain_cycles() > max(SERIAL_SHARE * survey.cycles[True], UNROLLED_SIZE / 4) else 1
     loops.lanes = min(lanes * factor, 1 << (extent - 1).bit_length())
     has_tail = extent > loops.lanes and extent % loops.lanes > 0 and not loops.breaks
     loops.is_masked = has_tail and size > TAIL_SIZE and is_dense and _has_masks(survey, target)
