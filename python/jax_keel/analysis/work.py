@@ -30,6 +30,8 @@ class Work:
         self.fixed = 0.0
         # For each number of vectors that a member fills in some op, the cycles that one such vector takes in all.
         self._scaling: defaultdict[float, float] = defaultdict(float)
+        # Likewise for lookups and updates at indices that all members share. One index serves a vector of members.
+        self._sharing: defaultdict[float, float] = defaultdict(float)
         self.kernels = 0.0
         # How often each op runs.
         self.runs: dict[Op, float] = {}
@@ -43,7 +45,8 @@ class Work:
                     self._add(op, runs, batched)
 
     def cycles(self, members: int = 1) -> float:
-        return self.fixed + sum([cycles * max(vectors * members, 1) for vectors, cycles in self._scaling.items()])
+        terms = (*self._scaling.items(), *self._sharing.items())
+        return self.fixed + sum([cycles * max(vectors * members, 1) for vectors, cycles in terms])
 
     @property
     def is_narrow(self) -> bool:
@@ -60,6 +63,9 @@ class Work:
         self.fixed += runs if is_narrow else kernels * _KERNEL_CYCLES
         if not is_batched:
             self.fixed += runs * cycles * max(vectors, 1)
+            return
+        if isinstance(op, (ops.Gather, ops.Scatter)) and op.operands[len(op.results)] not in batched:
+            self._sharing[max(op.operand.dtype.size, 4) / _VECTOR_BYTES] += runs * cycles * vectors / self.members
             return
         self._scaling[vectors / self.members] += runs * cycles
         if isinstance(op, ops.Product):

@@ -203,3 +203,14 @@ def test_bits_depend_on_neither_threads_nor_budget_and_ctrl_c_stops_all_blocks(t
     """
     one, many = (run_script(script, tmp_path, JAX_KEEL_THREADS=count).stdout for count in ("1", "64"))
     assert one == many and "True" in one
+
+
+@pytest.mark.parametrize(("is_shared", "count"), [(True, 2), (False, 4)])
+def test_members_that_share_their_indices_stay_together(is_shared, count, regions):
+    def descend(a, group):
+        gradient = jax.vmap(jax.grad(lambda a, group: (a[group] ** 2).sum()), (0, None if is_shared else 0))
+        return lax.fori_loop(0, 200, lambda _, a: a - 1e-4 * gradient(a, group), a)
+
+    groups = np.random.default_rng(0).integers(85, size=(4, 919), dtype=np.int32)
+    assert kinds(regions, descend, np.ones((4, 85), np.float32), groups[0] if is_shared else groups) == ["free"]
+    assert regions[0].count == count
