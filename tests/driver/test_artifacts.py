@@ -221,6 +221,7 @@ def test_the_same_module_again_is_not_even_parsed_and_gets_its_own_callbacks(wor
 @pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="jaxlib compiles on a thread of its own")
 def test_a_module_that_is_found_before_jaxlib_converts_it_keeps_its_ports_lines_and_text(work, keel, monkeypatch):
     table, hollow = np.arange(1 << 17, dtype=np.float32), pjrt.hollow
+    monkeypatch.setattr(pjrt, "_EAGER_OPS", 4)
     monkeypatch.setattr(
         pjrt, "hollow", lambda module: work.append(module.operation.attributes["sym_name"].value) or hollow(module)
     )

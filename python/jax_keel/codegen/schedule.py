@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import importlib
+import math
 from collections.abc import Callable, Hashable
+from types import ModuleType
 
 from jax_keel.analysis.hashing import operation
 from jax_keel.codegen.families import nest
@@ -32,7 +34,8 @@ def schedule(
     twins: dict[Hashable, list[ops.Fusion]] = {}
     for fusion in runs:
         twins.setdefault(operation(fusion) if len(runs) > 1 else None, []).append(fusion)
-    for first, *others in twins.values():
+    # Those that will want LLVM come first, so that it works while the others are written.
+    for first, *others in sorted(twins.values(), key=lambda same: -_work(same[0]) * least_runs[same[0]] * len(same)):
         repeats = max([runs[x] for x in (first, *others)])
         kernel = _kernel(first, target, generic, repeats, len(runs), max([sharing[x] for x in (first, *others)]))
         if started:
@@ -40,6 +43,24 @@ def schedule(
         for fusion in (first, *others):
             fusion.scheduled, fusion.repeats = kernel, repeats
     return graph
+
+
+def _work(fusion: ops.Fusion) -> float:
+    """A guess, by the largest array."""
+    if fusion.family == "registers" and any(isinstance(op, ops.While) for op in fusion.regions[0].ops):
+        return math.inf
+    return max([x.size for x in (*fusion.operands, *fusion.results)], default=0)
+
+
+def import_families() -> None:
+    """Those that most programs need."""
+    for name in ("contraction", "registers", "scatter"):
+        _family(name)
+
+
+def _family(name: str) -> ModuleType:
+    # Importing them all would add 30 ms to a process's first eager op.
+    return importlib.import_module(f"jax_keel.codegen.families.{name}")
 
 
 def reschedule(graph: Graph, target: Target, threads: int = 1) -> Graph:
@@ -62,11 +83,9 @@ def _kernel(fusion: ops.Fusion, target: Target, generic: bool, repeats: float, k
     # In a loop even a few per cent repay code of its own.
     if fusion.family == "contraction" and repeats <= 1 and (shared := small_dots.schedule(fusion, target)):
         return shared
-    # A family is the module of its name. Importing them all would add 30 ms to a process's first eager op.
-    family = importlib.import_module(f"jax_keel.codegen.families.{fusion.family}")
     options = {"threads": threads} if fusion.family in ("contraction", "scatter") else {}
     options |= {"generic": generic} if fusion.family == "cumulative" else {}
-    kernel: Kernel = family.schedule(fusion, target, **options)
+    kernel: Kernel = _family(fusion.family).schedule(fusion, target, **options)
     return kernel
 
 

@@ -29,8 +29,8 @@ from jax_keel.plan.emit import emit
 from jax_keel.plan.encode import encode
 from jax_keel.plan.layout import Layout
 
-# A smaller module is mostly an eager op, for which writing a note costs more than finding one would save.
-_STAMPED_BYTES = 1 << 10
+# A smaller module is parsed as quickly as a note on it is written.
+STAMPED_BYTES = 1 << 14
 # A constant of this size is not stored with a program, but taken from the module. It is looked for by its first bytes.
 _BORROWED_BYTES, _SOUGHT_BYTES = 1 << 18, 256
 
@@ -97,9 +97,7 @@ class Known(NamedTuple):
     request: Request
 
 
-def stamp(code: bytes, target: Target) -> Stamp | None:
-    if len(code) < _STAMPED_BYTES:
-        return None
+def stamp(code: bytes, target: Target) -> Stamp:
     tag, view = callbacks_tag(code), memoryview(code)
     at = code.find(tag.encode())
     return Stamp(_digest(target, view[:at], view[at + len(tag) :]), code, tag)

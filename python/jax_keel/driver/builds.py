@@ -37,8 +37,8 @@ _CHEAP_SHARE = 0.004
 _CHEAP_SECONDS = 0.2e-6
 _MOST_CHEAP_SECONDS = 10e-6
 # A kernel is optimised from the start if a launch spends this long in it for each character. Cheap code would lose
-# within a few launches what it had saved. A function costs LLVM as much as these many characters besides.
-_HOT_SECONDS = 150e-9
+# in one launch what it had saved. A function costs LLVM as much as these many characters besides.
+_HOT_SECONDS = 300e-9
 _FUNCTION_CHARACTERS = 2000
 # Below this a kernel is interpreted, some fifteen times slower than optimised code. One launch then loses less than
 # building cheap code would take.

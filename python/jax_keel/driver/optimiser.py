@@ -11,6 +11,7 @@ import threading
 import time
 
 from jax_keel import _native
+from jax_keel.codegen.schedule import import_families
 from jax_keel.driver import forks
 from jax_keel.driver.builds import Builds, Built
 from jax_keel.ir.kernel import Code
@@ -53,6 +54,9 @@ def _work() -> None:
         # The provisional code stays right. Whoever needs the optimised code builds it, and hears of the failure.
         with contextlib.suppress(Exception), forks.held_off():
             _replace(jobs)
+            # The next program then finds them there.
+            if threading.main_thread().is_alive():
+                import_families()
         with _lock:
             if not _waiting:
                 _thread = None

@@ -19,11 +19,13 @@ from jax_keel.driver import serialized, session
 from jax_keel.driver.artifacts import Stamp
 from jax_keel.errors import KeelError
 from jax_keel.ir.stablehlo import mlir
-from jax_keel.ir.stablehlo.modules import bytecode, hollow, main_of, port_attributes
+from jax_keel.ir.stablehlo.modules import bytecode, has_more_ops, hollow, main_of, port_attributes
 from jax_keel.passes.layout.ports import port_layouts
 from jax_keel.plan.executable import Executable
 
 _MEMORY_KIND = "mhlo.memory_kind"
+# jaxlib converts a module of up to this many ops about as quickly as a hollow one.
+_EAGER_OPS = 24
 
 
 @dataclass(frozen=True)
@@ -72,10 +74,11 @@ def preview(module: ir.Module) -> Iterator[ir.Module]:
 
     For one that is found, jaxlib gets a hollow module. The real one is converted if its text or its lines are wanted.
     """
-    code = bytecode(module)
+    stamp = None
     # The stages before `read` must have nothing to do.
-    stamp = None if transformations.registered or _has_port_attributes(code) else session.stamp_of(code)
-    loader = session.recall(stamp, partial(tracing.serialize, code)) if stamp else None
+    if has_more_ops(module, _EAGER_OPS) and not transformations.registered:
+        stamp = None if _has_port_attributes(code := bytecode(module)) else session.stamp_of(code)
+    loader = session.recall(stamp, partial(tracing.serialize, stamp.code)) if stamp else None
     _previews.coming = _Preview(stamp, loader)
     try:
         yield hollow(module) if loader else module

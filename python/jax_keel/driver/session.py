@@ -303,8 +303,9 @@ def compile_module(code: bytes, serialized_product: Sequence[bytes] = (), stamp:
     `stamp` is that of an earlier form of the module, which `recall` did not know.
     """
     target, sources = host_target(), source_table(code)
-    if not stamp and (stamp := stamp_of(code)) and (loader := recall(stamp, lambda: code, serialized_product)):
-        return loader()
+    if not stamp and len(code) >= artifacts.STAMPED_BYTES and (stamp := stamp_of(code)):
+        if loader := recall(stamp, lambda: code, serialized_product):
+            return loader()
     with mlir.opened(code) as parsed:
         attributes = module_attributes(parsed)
         name, asked = attributes.get("sym_name", "main"), request(attributes)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -56,6 +57,13 @@ def walk(root: Any) -> list[Any]:
 
     root.walk(visit)
     return found
+
+
+def has_more_ops(module: ir.Module, count: int) -> bool:
+    """Its time does not grow with the module."""
+    numbers = itertools.count(1)
+    module.operation.walk(lambda _: ir.WalkResult.INTERRUPT if next(numbers) > count else ir.WalkResult.ADVANCE)
+    return next(numbers) > count + 1
 
 
 def ops_in_shard_maps(module: ir.Module) -> set[Any]:
