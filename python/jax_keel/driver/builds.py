@@ -11,7 +11,7 @@ import contextlib
 import math
 import sys
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -43,6 +43,8 @@ _FUNCTION_CHARACTERS = 2000
 # Below this a kernel is interpreted, some fifteen times slower than optimised code. One launch then loses less than
 # building cheap code would take.
 _COOL_SECONDS = 30e-9
+# The interpreter is some seventy times slower on a product's tiles, so for it an operation counts as at least this.
+_FLOP_SECONDS = 0.05e-9
 # A program interprets no more text than `optimiser` can replace in about a second.
 _MOST_INTERPRETED_CHARACTERS = 700_000
 # How much more a launch gains from optimised code where it replaces the interpreter than where it replaces cheap code.
@@ -97,6 +99,8 @@ class Builds:
         self._may_defer = _cores() > 1
         # The least time that a launch spends in each function.
         self._seconds: dict[str, float] = {}
+        # The same, as it counts towards leaving the interpreter.
+        self._burdens: defaultdict[str, float] = defaultdict(float)
         # These will serve larger shapes too, so none of them is negligible.
         self._generic: set[str] = set()
         self._stand_ins: dict[str, str] = {}
@@ -125,14 +129,15 @@ class Builds:
         shares = [(callee, _PROCEDURES_SHARE / len(procedures)) for callee in procedures]
         for function, share in [*shares, (code, 1 - _PROCEDURES_SHARE if procedures else 1)]:
             self._seconds[function.name] = self._seconds.get(function.name, 0.0) + seconds * share
+            self._burdens[function.name] += max(seconds, runs * kernel.flops * _FLOP_SECONDS) * share
             if self._may_defer:
-                heat = self._heat(function)
-                level = OPTIMISED if heat >= _HOT_SECONDS else CHEAP if heat >= _COOL_SECONDS else INTERPRETED
-                self._request(function, level)
+                is_cool = self._burdens[function.name] < _COOL_SECONDS * _characters(function)
+                is_hot = self._heat(function) >= _HOT_SECONDS
+                self._request(function, OPTIMISED if is_hot else INTERPRETED if is_cool else CHEAP)
         self._start_workers(int(self._backlog / _LEAST_PART))
 
     def _heat(self, code: Code) -> float:
-        return self._seconds.get(code.name, math.inf) / (len(code.definition) + _FUNCTION_CHARACTERS)
+        return self._seconds.get(code.name, math.inf) / _characters(code)
 
     def finish(
         self, codes: Sequence[Code], seconds: Mapping[str, float] | None = None, negligible: Collection[str] = ()
@@ -257,6 +262,10 @@ def prompt_switches() -> Iterator[None]:
         if is_first:
             # Python rounds down to whole microseconds.
             sys.setswitchinterval(before + 1e-7)
+
+
+def _characters(code: Code) -> int:
+    return len(code.definition) + _FUNCTION_CHARACTERS
 
 
 def _cores() -> int:

@@ -178,7 +178,8 @@ def _splice(graph: Graph, session: Session) -> Graph:
 def _checkpoint(graph: Graph, session: Session) -> Graph:
     """All scans or none, so that a budget which a refusal names leads to the same graph or is met without."""
     budget, module = session.request.options.memory_budget, session.module
-    if budget is None or not has_scans_to_checkpoint(graph):
+    # A budget must see every array.
+    if budget is None or not has_scans_to_checkpoint(_splice(graph, session)):
         return graph
     if fits(order(double_buffer(graph.copy()), module.donors), module.donors, module.spare_donors, budget):
         return graph
@@ -236,10 +237,10 @@ STAGES: list[ModuleStage | Stage] = [
     Stage("schedule", FUSED, SCHEDULED, _schedule),
     # Preparing the memory plan.
     Stage("hoist", SCHEDULED, SCHEDULED, lambda graph, s: hoist_kernels(graph)),
-    Stage("splice", SCHEDULED, SCHEDULED, _splice),
     Stage("checkpoint", SCHEDULED, SCHEDULED, _checkpoint),
     Stage("double_buffer", SCHEDULED, SCHEDULED, lambda graph, s: double_buffer(graph)),
-    Stage("order", SCHEDULED, ORDERED, lambda graph, s: order(graph, s.module.donors)),
+    Stage("order", SCHEDULED, ORDERED, lambda graph, s: order(graph, {} if graph in s.blocks else s.module.donors)),
+    Stage("splice", ORDERED, ORDERED, _splice),
 ]
 
 # These see every compilation. The tests put the verifier here.

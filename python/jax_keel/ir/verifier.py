@@ -32,7 +32,7 @@ GLOBAL, LOCAL, READ, INLINED, CANONICAL, NATIVE, ROUNDED, ENCODED, SELECTED, FUS
 
 # The first and the last level at which an op may stand outside a kernel. The first row that names its class holds.
 _LIFETIMES: list[tuple[Any, Level, Level]] = [
-    (ops.Call, READ, SCHEDULED),
+    (ops.Call, READ, ORDERED),
     ((ops.If, ops.Collective), READ, INLINED),
     (ops.Foreign, READ, CANONICAL),
     (ops.Communication, INLINED, ENCODED),
