@@ -15,6 +15,8 @@ import residual_mlp
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jax_keel.driver import optimiser
+
 
 def manual_step(layers, x):
     return residual_mlp.step(layers, x, lambda gradients: jax.lax.pmean(gradients, "data"))
@@ -41,6 +43,7 @@ def main():
         stock, ours = (Trainer(platform, kind == "shard_map", width, batch) for platform in ("cpu", "keel"))
         for trainer in (stock, ours) * 3:
             trainer.time(10)
+            optimiser.wait()
         np.testing.assert_allclose(ours.layers[0][0], stock.layers[0][0], atol=1e-5)
         name, ratio = f"width {width}, batch {batch}, {kind}", stock.best / ours.best
         print(f"{name:32} stock {stock.best * 1e3:6.2f} ms, Keel {ours.best * 1e3:6.2f} ms: {ratio:.2f}x")
