@@ -6,8 +6,12 @@ import numpy as np
 import pytest
 from jax import lax
 
+from jax_keel.codegen.families import contraction
 from jax_keel.ir import ops
+from jax_keel.ir.graph import types_of
+from jax_keel.machine.target import host_target
 from support.interpreter import WIDE, fused, interpret
+from support.kernels import run_kernel
 
 
 def integers(*shape, dtype=np.float32):
@@ -150,3 +154,15 @@ def test_every_code_narrower_than_a_byte_keeps_its_value(rows, along, dtype):
     stored = codes.T.copy() if along else codes
     (found,) = interpret(lambda x, w: x @ (w.T if along else w).astype(np.float32), x, stored)
     np.testing.assert_array_equal(found, x @ codes.astype(np.float32))
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_threads_beyond_the_parts_share_out_the_columns_with_the_same_bits(rows):
+    x, w = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in ((rows, 701), (701, 939)))
+    (fusion,) = [op for op in fused(jnp.matmul, x, w).ops if getattr(op, "family", None) == "contraction"]
+    arrays = [x if operand.shape == x.shape else w for operand in fusion.operands]
+    few, many = (contraction.schedule(fusion, host_target(), threads=threads) for threads in (2, 12))
+    assert (few.chunks, many.chunks) == (2, 12)
+    first, second = (run_kernel(kernel, arrays, types_of(fusion.results))[0] for kernel in (few, many))
+    np.testing.assert_array_equal(first, second)
+    np.testing.assert_allclose(first.sum(0), x.astype(np.float64) @ w, atol=1e-4)

@@ -29,9 +29,9 @@ RESULTS_PER_STEP = 32
 # Where neither operand runs along the depth, as in a weight's gradient, each block of results packs both. Parts let
 # the blocks be larger, which repays the round trip of more results.
 RESULTS_PER_PACKED_STEP = 256
-# A part of a streamed matrix has about this many bytes, and this many times as many as its sums. It has at least and at
-# most so many steps, which bounds the rounding error.
-STREAM_PART_BYTES, STREAM_PART_SHARE, STREAM_PART_STEPS = 48 << 10, 32, (16, 2048)
+# A part of a streamed matrix has about this many bytes, and this many times as many as its sums, which pass from core
+# to core at a far higher price. It has at least and at most so many steps, which bounds the rounding error.
+STREAM_PART_BYTES, STREAM_PART_SHARE, STREAM_PART_STEPS = 48 << 10, 256, (16, 2048)
 # float32 holds every integer up to this. A sum that could pass it is cut into at most so many dots.
 EXACT_FLOAT, MOST_EXACT_PARTS = 1 << 24, 16
 

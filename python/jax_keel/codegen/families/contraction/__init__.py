@@ -23,8 +23,10 @@ def schedule(fusion: ops.Fusion, target: Target, *, threads: int = 1) -> Kernel:
     region = fusion.regions[0]
     dot = fusion.lead
     assert isinstance(dot, ops.Contraction)
+    if dot.stream and dot.stream.is_along:
+        return streams.Along(region, dot, target).kernel()
     if dot.stream:
-        return (streams.Along if dot.stream.is_along else streams.Across)(region, dot, target).kernel()
+        return streams.Across(region, dot, target, threads).kernel()
     lowering = Lowering(region)
     plain = tiling.choose(problem.pose(dot, lowering, target), target)
     if plain.cycles > _LEAST_WINOGRAD_CYCLES and (filtering := filters.recognise(dot, lowering, target)):

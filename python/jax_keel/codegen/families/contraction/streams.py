@@ -35,6 +35,10 @@ STREAMS = 4
 AHEAD_BYTES = 1024
 # Across: the most bytes of one row's sums in a chunk, which is also a run that is long enough to fetch well.
 RUN_BYTES = 16 << 10
+# For threads that the parts of the sum leave idle, the lines are cut into runs of at least this much of the matrix.
+LEAST_RUN_BYTES = 512
+# After so many rounds the sums are set aside and begin again, so that their rounding errors grow slowly.
+RUN_ROUNDS = 24
 # Along: the bytes of the matrix in a chunk, the most columns, and how many chunks there should be.
 CHUNK_BYTES, CHUNK_COLUMNS, LEAST_CHUNKS = 128 << 10, 384, 4
 # A vector that costs more than this is widened once for all strips of rows, and not by each.
@@ -71,16 +75,18 @@ class Across(_Streaming):
     Stream s has the lines from s * rounds on, and each block of the sum takes some rounds of every stream.
     """
 
-    def __init__(self, region: Graph, dot: ops.Contraction, target: Target) -> None:
+    def __init__(self, region: Graph, dot: ops.Contraction, target: Target, threads: int) -> None:
         super().__init__(region, dot, target)
         # One or two rows keep their factors in registers. More load them, and need more lines to repay their sums.
         self.is_thin = self.rows.extent <= 2
         self.streams = STREAMS if self.is_thin else 6
         self.step = self.lanes * target.vector_registers // (4 if self.rows.extent == 1 else 8)
         blocks = -(-self.columns.extent * self.type.size // RUN_BYTES)
+        wanted = -(-threads // (self.problem.batch.extent * self.parts.extent))
+        blocks = max(blocks, min(wanted, self.columns.extent * self.stored_size // LEAST_RUN_BYTES))
         self.width = round_up(-(-self.columns.extent // blocks), self.step)
         # As [step of the columns][row][column], and [row][stream].
-        self.sums = self.b.scratch(self.rows.extent * self.width * self.type.size)
+        self.sums, self.totals = (self.b.scratch(self.rows.extent * self.width * self.type.size) for _ in range(2))
         self.factors = self.b.scratch(self.rows.extent * self.streams * self.type.size)
 
     def kernel(self) -> Kernel:
@@ -91,16 +97,35 @@ class Across(_Streaming):
             batch, column_block, part = indexing.unflatten(counter(loop.index, math.prod(grid)), grid)
             point = Point(b).at({self.problem.batch: batch, self.parts: part})
             columns, number = Span.block(point, self.columns, self.width, column_block), point.index(part)
-            with b.loop(0, self.rows.extent * self.width, self.lanes) as clear:
-                b.store(b.splat(b.constant(self.type, 0), self.lanes), b.offset(self.sums, self.type, clear.index))
+            first, stop = number * rounds // parts, (number + 1) * rounds // parts
+            self._clear(self.sums, self.totals)
             if rounds:
-                with b.loop(number * rounds // parts, (number + 1) * rounds // parts, may_be_empty=True) as turn:
-                    self._add(point, columns, [counter(turn.index, rounds) + s * rounds for s in range(self.streams)])
+                with b.loop(first, stop, RUN_ROUNDS, may_be_empty=True) as run:
+                    with b.when(run.index > first):
+                        self._move(self.sums, self.totals)
+                    with b.loop(run.index, b.minimum(run.index + RUN_ROUNDS, stop)) as turn:
+                        lines = [counter(turn.index, rounds) + s * rounds for s in range(self.streams)]
+                        self._add(point, columns, lines)
             if depth % self.streams:
                 with b.when(number.eq(parts - 1)), b.loop(rounds * self.streams, depth) as rest:
                     self._add(point, columns, [counter(rest.index, depth)])
+            self._move(self.totals, self.sums)
             columns.pieces(b, self.step, functools.partial(self._finish, point))
         return self._finished(math.prod(grid))
+
+    def _clear(self, *arrays: Reg) -> None:
+        b = self.b
+        with b.loop(0, self.rows.extent * self.width, self.lanes) as loop:
+            for array in arrays:
+                b.store(b.splat(b.constant(self.type, 0), self.lanes), b.offset(array, self.type, loop.index))
+
+    def _move(self, source: Reg, destination: Reg) -> None:
+        """Adds one array of sums to the other, and clears it."""
+        b = self.b
+        with b.loop(0, self.rows.extent * self.width, self.lanes) as loop:
+            here, there = (b.offset(array, self.type, loop.index) for array in (source, destination))
+            b.store(b.load(self.type, there, self.lanes) + b.load(self.type, here, self.lanes), there)
+            b.store(b.splat(b.constant(self.type, 0), self.lanes), here)
 
     def _sums(self, position: Reg, row: Reg | int) -> Reg:
         return self.b.offset(
