@@ -11,6 +11,7 @@ from jax_keel.codegen import isa
 from jax_keel.codegen.families import contraction
 from jax_keel.codegen.families.contraction import problem, tiling
 from jax_keel.codegen.families.contraction.blocks import Blocks
+from jax_keel.codegen.families.contraction.micro import Tile
 from jax_keel.codegen.isa import x86
 from jax_keel.codegen.lowering import Lowering
 from jax_keel.codegen.types import F32, I32, U32
@@ -324,6 +325,18 @@ def test_no_copy_is_kept_that_gains_little_or_is_wider(rows, dtype, columns):
 @pytest.mark.parametrize(("depth", "columns"), [(384, 1536), (1536, 384)])
 def test_weights_are_the_right_operand_though_the_rows_fill_a_tile(depth, columns):
     assert contraction.schedule(fusion_of(matmul, [integers(16, depth), integers(depth, columns)]), HOST).packed
+
+
+@pytest.mark.parametrize(("threads", "depth", "chunks"), [(1, 40, 150), (2, 40, 150), (3, 40, 153), (3, 16, 153)])
+def test_a_tall_product_is_cut_into_groups_of_rows(threads, depth, chunks):
+    x, y = integers(1195, 37), integers(37, 85)
+    fusion = fusion_of(lambda x, y: ops.Negate.of(matmul(x, y)), [x, y])
+    posed = next(problem.pose(fusion.lead, Lowering(fusion.regions[0]), HOST))
+    chosen = tiling.choose([posed], HOST)
+    cut = dataclasses.replace(chosen, tile=Tile(6, 32), rows=24, columns=32, depth=depth, right=tiling.Reading.ACROSS)
+    kernel = Blocks(cut, fusion.regions[0], fusion.lead, HOST, threads).kernel()
+    assert kernel.chunks == chunks
+    np.testing.assert_array_equal(run_kernel(kernel, [x, y], types_of(fusion.results))[0], -(x @ y))
 
 
 def test_gathered_narrow_floats_are_packed():

@@ -33,4 +33,4 @@ def schedule(fusion: ops.Fusion, target: Target, *, threads: int = 1) -> Kernel:
         fewer = winograd.choose(filtering, target)
         if fewer and fewer.score < _WINOGRAD_SHARE * plain.score:
             return winograd.Patches(filtering, fewer, region, dot, target).kernel()
-    return blocks.Blocks(tiling.cut_finer(plain, target, threads), region, dot, target).kernel()
+    return blocks.Blocks(tiling.cut_finer(plain, target, threads), region, dot, target, threads).kernel()

@@ -27,10 +27,13 @@ from jax_keel.machine.target import Target
 
 # The last strip repeats its last row to fill the tile, unless that wastes more than this part of all the work.
 _REPEATED_ROWS = 0.02
+# Of a tall product, each thread takes a group of rows with all their columns. It then reads what it wrote in the kernel
+# before, and not what other cores hold. Each group packs the right operand, which so many rows repay.
+GROUP_ROWS = 384
 
 
 class Blocks:
-    def __init__(self, tiling: Tiling, region: Graph, dot: ops.Contraction, target: Target) -> None:
+    def __init__(self, tiling: Tiling, region: Graph, dot: ops.Contraction, target: Target, threads: int = 1) -> None:
         self.b = b = KernelBuilder(target)
         self.tiling, self.problem = tiling, tiling.problem
         # Which block of the right operand scratch holds. It is negative until a worker has begun.
@@ -40,11 +43,13 @@ class Blocks:
         self.results = Results(b, tiling, Epilogue(b, tiling.problem, region, dot))
         self.row_table = b.scratch(micro.row_table_bytes(tiling.rows, tiling.tile))
         problem = tiling.problem
-        self.grid = (
-            problem.batch.extent,
-            -(-problem.columns.extent // tiling.columns),
-            -(-problem.rows.extent // tiling.rows),
-        )
+        column_blocks = -(-problem.columns.extent // tiling.columns)
+        self.row_blocks, self.groups = -(-problem.rows.extent // tiling.rows), 1
+        is_tall = problem.rows.extent > problem.columns.extent
+        if column_blocks > 1 and problem.batch.extent == 1 and not tiling.fetches and is_tall:
+            self.groups = max(min(threads, problem.rows.extent // GROUP_ROWS, self.row_blocks // 2), 1)
+        # A group of rows stands where an element of the batch would. Some groups' last chunks are empty.
+        self.grid = problem.batch.extent * self.groups, column_blocks, -(-self.row_blocks // self.groups)
         self.depth_blocks = -(-problem.depth.extent // tiling.depth)
 
     def kernel(self) -> Kernel:
@@ -53,7 +58,7 @@ class Blocks:
             self.left.start()
             self.results.start()
         kept = self.weights.kept if self.weights else None
-        with b.loop(b.begin, b.end) as loop:
+        with b.loop(b.begin, b.end) as loop, self._unless_empty(loop.index):
             number = loop.index // self.grid[2]
             point, rows, columns = self._chunk(loop.index)
             self._fill_rows(point, rows, columns)
@@ -76,9 +81,23 @@ class Blocks:
             b.store(b.select(self.weights.is_filling, -1, number) if self.weights and kept else number, self.held)
         return dataclasses.replace(self.results.epilogue.kernel(math.prod(self.grid), tiling.cycles), packed=kept)
 
+    def _group(self, number: Reg) -> tuple[Reg, Reg]:
+        """A chunk's block of rows, and the first block of the next group."""
+        group = number // (self.grid[1] * self.grid[2])
+        first, stop = (x * self.row_blocks // self.groups for x in (group, group + 1))
+        return first + number % self.grid[2], stop
+
+    def _unless_empty(self, number: Reg) -> contextlib.AbstractContextManager[None]:
+        if self.row_blocks % self.groups == 0:
+            return contextlib.nullcontext()
+        row_block, stop = self._group(number)
+        return self.b.when(row_block < stop)
+
     def _chunk(self, number: Reg) -> tuple[Point, Span, Span]:
         """Its element of the batch, its rows and its columns."""
         batch, column_block, row_block = indexing.unflatten(counter(number, math.prod(self.grid)), self.grid)
+        if self.groups > 1:
+            batch, row_block = indexing.ZERO, counter(self._group(number)[0], self.row_blocks)
         point = Point(self.b).at({self.problem.batch: batch})
         rows = Span.block(point, self.problem.rows, self.tiling.rows, row_block)
         return point, rows, Span.block(point, self.problem.columns, self.tiling.columns, column_block)
