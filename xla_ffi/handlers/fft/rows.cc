@@ -5,8 +5,18 @@
 namespace keel::fft {
 namespace {
 
-// Rows of an array that lie far apart are asked for this many ahead, since no CPU foresees them.
-constexpr int64_t kRowsAhead = 4;
+// Rows of an array that lie far apart are asked for this many ahead, since no CPU foresees them. They often come from
+// another core's cache, which may take as long as memory.
+constexpr int64_t kRowsAhead = 12;
+
+// A line that is fetched to be read must be asked for again when it is written.
+void prefetch_to_write(const void* address) {
+#if defined(__x86_64__)
+  asm("prefetchw %a0" : : "r"(address));
+#else
+  __builtin_prefetch(address, 1);
+#endif
+}
 
 // Of complex numbers.
 template <typename T>
@@ -41,6 +51,12 @@ std::array<T*, kNumbers<T>> starts_from(const Lines<T>& lines, int first) {
 #pragma GCC unroll 4
   for (int lane = 0; lane < kNumbers<T>; ++lane) starts[lane] = lines.starts[std::min(first + lane, lines.count - 1)];
   return starts;
+}
+
+// How far on the next vector's lines most likely start.
+template <typename T>
+int64_t to_next(const std::array<T*, kNumbers<T>>& starts) {
+  return kNumbers<T> * (starts[1] - starts[0]);
 }
 
 template <typename T, bool real>
@@ -78,11 +94,15 @@ void read(const Lines<T>& lines, Order order, Panel<T> panel) {
         continue;
       }
       const auto starts = starts_from(lines, first);
+      const int64_t ahead = to_next<T>(starts);
       int64_t j = 0;
       for (; !real && step == 2 && j + kNumbers<T> <= length; j += kNumbers<T>) {
         Vector<T> block[kNumbers<T>];
 #pragma GCC unroll 4
-        for (int lane = 0; lane < kNumbers<T>; ++lane) block[lane] = load_vector(starts[lane] + 2 * j);
+        for (int lane = 0; lane < kNumbers<T>; ++lane) {
+          __builtin_prefetch(starts[lane] + 2 * j + ahead);
+          block[lane] = load_vector(starts[lane] + 2 * j);
+        }
         transpose<T>(block);
 #pragma GCC unroll 4
         for (int i = 0; i < kNumbers<T>; ++i) store_vector(part.row(order[j + i]), block[i]);
@@ -104,7 +124,7 @@ void write(Panel<T> panel, Order order, T scale, const Lines<T>& lines) {
         for (int64_t j = 0; j < length; ++j) {
           const T* from = part.row(order[j]);
           for (int i = 0; i < 2 * run; i += kLanes<T>) {
-            __builtin_prefetch(to + (j + kRowsAhead) * step + i, 1);
+            prefetch_to_write(to + (j + kRowsAhead) * step + i);
             store_vector(to + j * step + i, load_vector(from + i) * scale);
           }
         }
@@ -112,6 +132,7 @@ void write(Panel<T> panel, Order order, T scale, const Lines<T>& lines) {
         continue;
       }
       const auto starts = starts_from(lines, first);
+      const int64_t ahead = to_next<T>(starts);
       const int count = lines.count - first;
       int64_t j = 0;
       for (; !real && step == 2 && count >= kNumbers<T> && j + kNumbers<T> <= length; j += kNumbers<T>) {
@@ -120,7 +141,10 @@ void write(Panel<T> panel, Order order, T scale, const Lines<T>& lines) {
         for (int i = 0; i < kNumbers<T>; ++i) block[i] = load_vector(part.row(order[j + i])) * scale;
         transpose<T>(block);
 #pragma GCC unroll 4
-        for (int lane = 0; lane < kNumbers<T>; ++lane) store_vector(starts[lane] + 2 * j, block[lane]);
+        for (int lane = 0; lane < kNumbers<T>; ++lane) {
+          prefetch_to_write(starts[lane] + 2 * j + ahead);
+          store_vector(starts[lane] + 2 * j, block[lane]);
+        }
       }
       for (; j < length; ++j) {
         const T* from = part.row(order[j]);
