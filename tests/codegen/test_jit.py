@@ -141,6 +141,17 @@ def test_a_first_launch_waits_for_optimised_code_only_where_its_time_goes(genera
     assert built.provisional == ([codes[name] for name in waiting] if cores > 1 else [])
 
 
+def test_a_light_kernel_is_built_if_a_loop_is_likely_to_repeat_it_or_another_thread_has_time(generated, monkeypatch):
+    monkeypatch.setattr(builds, "_cores", lambda: 2)
+    batches, codes = builds.Builds(host_target()), []
+    for n, (seconds, likely_runs, to_come) in enumerate([(2e-5, 1, 99), (2e-5, 10, 0), (2e-5, 1, 0), (1e-8, 1, 99)]):
+        kernel = elementwise(lambda b, x, n=n: x * (70 + n), seconds=seconds)
+        batches.start(kernel, 1, likely_runs, to_come)
+        codes.append(kernel.code)
+    built = batches.finish(codes, {code.name: 1.0 for code in codes})
+    assert [home.level for home in built.homes] == [libraries.CHEAP] * 2 + [LOWEST_LEVEL] * 2
+
+
 def test_batches_on_several_threads_link_with_each_other(generated, monkeypatch):
     monkeypatch.setattr(builds, "_cores", lambda: 4)
     monkeypatch.setitem(builds._BATCH_CHARACTERS, libraries.OPTIMISED, 2000)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import math
 from collections.abc import Callable, Hashable
 from types import ModuleType
 
@@ -18,6 +17,8 @@ from jax_keel.machine.target import Target
 
 # A program of so few kernels, with so few ops in each, is likely to come again with other shapes, as an eager op does.
 STAND_IN_KERNELS, STAND_IN_OPS = 2, 12
+# A loop in registers is taken to work as long as a kernel on this many elements.
+_LOOP_WORK = 1e9
 
 
 def schedule(
@@ -26,21 +27,27 @@ def schedule(
     *,
     threads: int = 1,
     generic: bool = False,
-    started: Callable[[Kernel, float], None] | None = None,
+    started: Callable[[Kernel, float, float, int], None] | None = None,
 ) -> Graph:
-    """Equal fusions share one kernel. `started` is told of each new one and its least runs, so building can begin."""
+    """Equal fusions share one kernel.
+
+    So that building can begin, `started` is told of each new one, how often it runs at least and how often it is likely
+    to, and how many are still to come.
+    """
     runs, least_runs = _runs(graph, UNKNOWN_TRIPS), _runs(graph, 1)
     sharing = _sharing(graph, threads)
     twins: dict[Hashable, list[ops.Fusion]] = {}
     for fusion in runs:
         twins.setdefault(operation(fusion) if len(runs) > 1 else None, []).append(fusion)
     # Those that will want LLVM come first, so that it works while the others are written.
-    for first, *others in sorted(twins.values(), key=lambda same: -_work(same[0]) * least_runs[same[0]] * len(same)):
-        repeats = max([runs[x] for x in (first, *others)])
-        kernel = _kernel(first, target, generic, repeats, len(runs), max([sharing[x] for x in (first, *others)]))
+    pending = sorted(twins.values(), key=lambda same: _work(same[0]) * sum([runs[x] for x in same]))
+    while pending:
+        same = pending.pop()
+        repeats = max([runs[x] for x in same])
+        kernel = _kernel(same[0], target, generic, repeats, len(runs), max([sharing[x] for x in same]))
         if started:
-            started(kernel, sum([least_runs[x] for x in (first, *others)]))
-        for fusion in (first, *others):
+            started(kernel, sum([least_runs[x] for x in same]), sum([runs[x] for x in same]), len(pending))
+        for fusion in same:
             fusion.scheduled, fusion.repeats = kernel, repeats
     return graph
 
@@ -48,7 +55,7 @@ def schedule(
 def _work(fusion: ops.Fusion) -> float:
     """A guess, by the largest array."""
     if fusion.family == "registers" and any(isinstance(op, ops.While) for op in fusion.regions[0].ops):
-        return math.inf
+        return _LOOP_WORK
     return max([x.size for x in (*fusion.operands, *fusion.results)], default=0)
 
 

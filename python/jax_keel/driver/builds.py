@@ -40,13 +40,18 @@ _MOST_CHEAP_SECONDS = 10e-6
 # in one launch what it had saved. A function costs LLVM as much as these many characters besides.
 _HOT_SECONDS = 300e-9
 _FUNCTION_CHARACTERS = 2000
-# Below this a kernel is interpreted, some fifteen times slower than optimised code. One launch then loses less than
+# A loop of unknown length counts as this many trips. A guess that is too high would cost dearly.
+_LOOP_HEAT = 2
+# Below this a kernel is interpreted, 10 to 40 times slower than optimised code. One launch then loses less than
 # building cheap code would take.
-_COOL_SECONDS = 30e-9
+_COOL_SECONDS = 12e-9
+# A build is free if another thread can do it while the remaining kernels are written, of which this many take as long
+# as one batch. The limit is then only this part of the usual one.
+_KERNELS_PER_BATCH, _FREE_COOL_SHARE = 24, 0.05
 # The interpreter is some seventy times slower on a product's tiles, so for it an operation counts as at least this.
-_FLOP_SECONDS = 0.05e-9
-# A program interprets no more text than `optimiser` can replace in about a second.
-_MOST_INTERPRETED_CHARACTERS = 700_000
+_FLOP_SECONDS = 0.02e-9
+# A program interprets no more text than `optimiser` can replace in about 0.3 s.
+_MOST_INTERPRETED_CHARACTERS = 200_000
 # How much more a launch gains from optimised code where it replaces the interpreter than where it replaces cheap code.
 _INTERPRETED_URGENCY = 4
 # The part of a kernel's time that is taken to be spent in the procedures that it calls, such as a product's tiles.
@@ -115,8 +120,8 @@ class Builds:
         # The batches' worth of text that waits, and the most that a thread takes of it.
         self._backlog, self._portion = 0.0, 1.0
 
-    def start(self, kernel: Kernel, runs: float = 1) -> None:
-        """A launch runs it at least `runs` times."""
+    def start(self, kernel: Kernel, runs: float = 1, likely_runs: float = 0, to_come: int = 0) -> None:
+        """A launch runs it at least `runs` times. `to_come` more kernels will be written meanwhile."""
         code, seconds = kernel.code, kernel.seconds * runs
         if kernel.extents:
             self._generic.add(code.name)
@@ -125,14 +130,18 @@ class Builds:
             if kernel.stand_in and self._may_defer and not self._is_found(code, OPTIMISED):
                 self._seconds[code.name] = seconds
                 self._stand_ins[code.name], code = kernel.stand_in.name, kernel.stand_in
+        burden = max(kernel.seconds, kernel.flops * _FLOP_SECONDS) * max(runs, likely_runs)
         procedures = [callee for callee in code.callees if callee.is_procedure]
         shares = [(callee, _PROCEDURES_SHARE / len(procedures)) for callee in procedures]
         for function, share in [*shares, (code, 1 - _PROCEDURES_SHARE if procedures else 1)]:
             self._seconds[function.name] = self._seconds.get(function.name, 0.0) + seconds * share
-            self._burdens[function.name] += max(seconds, runs * kernel.flops * _FLOP_SECONDS) * share
+            self._burdens[function.name] += burden * share
             if self._may_defer:
-                is_cool = self._burdens[function.name] < _COOL_SECONDS * _characters(function)
-                is_hot = self._heat(function) >= _HOT_SECONDS
+                backlog = self._backlog + _characters(function) / _BATCH_CHARACTERS[CHEAP]
+                is_free = backlog * _KERNELS_PER_BATCH < to_come * (_cores() - 1)
+                cool = _COOL_SECONDS * (_FREE_COOL_SHARE if is_free else 1)
+                is_cool = self._burdens[function.name] < cool * _characters(function)
+                is_hot = self._heat(function) * (_LOOP_HEAT if likely_runs > runs else 1) >= _HOT_SECONDS
                 self._request(function, OPTIMISED if is_hot else INTERPRETED if is_cool else CHEAP)
         self._start_workers(int(self._backlog / _LEAST_PART))
 

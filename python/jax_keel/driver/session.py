@@ -17,6 +17,7 @@ from jax_keel.driver.artifacts import Stamp
 from jax_keel.driver.builds import Builds, prompt_switches
 from jax_keel.driver.loading import Origin, bind, load
 from jax_keel.ir.graph import Graph
+from jax_keel.ir.kernel import Kernel
 from jax_keel.ir.stablehlo import mlir
 from jax_keel.ir.stablehlo.printing import through_hlo
 from jax_keel.ir.stablehlo.reader import Module, module_attributes, read, source_table
@@ -160,14 +161,12 @@ def _inline(graph: Graph, session: Session) -> Graph:
 
 
 def _schedule(graph: Graph, session: Session) -> Graph:
-    calls, start, threads = session.blocks.get(graph, 1), session.builds.start, _native.thread_count()
-    return schedule(
-        graph,
-        session.target,
-        threads=threads,
-        generic=session.is_generic,
-        started=lambda x, runs: start(x, runs * calls),
-    )
+    calls = session.blocks.get(graph, 1)
+
+    def start(kernel: Kernel, least_runs: float, likely_runs: float, to_come: int) -> None:
+        session.builds.start(kernel, least_runs * calls, likely_runs * calls, to_come)
+
+    return schedule(graph, session.target, threads=_native.thread_count(), generic=session.is_generic, started=start)
 
 
 def _splice(graph: Graph, session: Session) -> Graph:
