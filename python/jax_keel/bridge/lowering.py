@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -50,6 +51,8 @@ def lower_module(stock: Callable[..., Any], keywords: dict[str, Any]) -> Any:
         keywords["backend"] = backends.client("cpu")
     if parameters.for_export:
         return stock(**keywords)
+    if not getattr(jax.config, "jax_cpu_flush_subnormals", True):
+        warnings.warn("Keel flushes subnormal floats to zero, though jax_cpu_flush_subnormals is off.", stacklevel=1)
     with ffi_targets.without_loading_lapack():
         result = stock(**keywords)
     _attach_request(result)
