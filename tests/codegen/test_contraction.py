@@ -9,7 +9,7 @@ import pytest
 
 from jax_keel.codegen import isa
 from jax_keel.codegen.families import contraction
-from jax_keel.codegen.families.contraction import problem, tiling
+from jax_keel.codegen.families.contraction import blocks, problem, tiling
 from jax_keel.codegen.families.contraction.blocks import Blocks
 from jax_keel.codegen.families.contraction.micro import Tile
 from jax_keel.codegen.isa import x86
@@ -102,6 +102,15 @@ def test_transposed_operands_in_every_way(axes, target):
     check(lambda x, y: ops.dot_general(x, y, ([axes[0]], [axes[1]])), arrays, x @ y, target=target, exhaustive=True)
 
 
+@pytest.mark.parametrize("target", [CRAMPED, WIDE], ids=["cramped", "wide"])
+@pytest.mark.parametrize(("axes", "depth"), [((1, 0), 276), ((0, 1), 276), ((1, 1), 274)])
+def test_runs_of_steps_where_the_depth_is_whole_runs(axes, depth, target, monkeypatch):
+    monkeypatch.setattr(blocks, "RUN_CYCLES", 0)
+    x, y = integers(52, depth), integers(depth, 75)
+    arrays = [x if axes[0] else x.T.copy(), y.T.copy() if axes[1] else y]
+    check(lambda x, y: ops.dot_general(x, y, ([axes[0]], [axes[1]])), arrays, x @ y, target=target, exhaustive=True)
+
+
 @pytest.mark.parametrize("permutation", [(0, 1, 2, 3), (0, 2, 1, 3), (3, 0, 1, 2), (2, 3, 1, 0)])
 def test_batches_with_a_permuted_result(permutation):
     x, y = integers(2, 19, 3, 24), integers(2, 24, 3, 21)
@@ -113,8 +122,9 @@ def test_batches_with_a_permuted_result(permutation):
     check(function, [x, y], expected, exhaustive=True)
 
 
-@pytest.mark.parametrize(("channels", "stride"), [(3, 1), (32, 2)])
-def test_windows_are_operands(channels, stride):
+@pytest.mark.parametrize(("channels", "stride"), [(3, 1), (32, 2), (4, 1)])
+def test_windows_are_operands(channels, stride, monkeypatch):
+    monkeypatch.setattr(blocks, "RUN_CYCLES", 0)
     x, kernel = integers(2, 11, 12, channels), integers(3, 3, channels, 20)
     patches = np.lib.stride_tricks.sliding_window_view(x, (3, 3), (1, 2))[:, ::stride, ::stride]
     y = np.einsum("nhwcij,ijco->nhwo", patches, kernel[::-1])
@@ -337,6 +347,17 @@ def test_a_tall_product_is_cut_into_groups_of_rows(threads, depth, chunks):
     kernel = Blocks(cut, fusion.regions[0], fusion.lead, HOST, threads).kernel()
     assert kernel.chunks == chunks
     np.testing.assert_array_equal(run_kernel(kernel, [x, y], types_of(fusion.results))[0], -(x @ y))
+
+
+def test_a_run_of_steps_never_crosses_a_windows_edge(monkeypatch):
+    monkeypatch.setattr(blocks, "RUN_CYCLES", 0)
+    x, kernel = integers(9, 12, 3), integers(2, 2, 3, 40)
+    expected = np.einsum("hwcij,ijco->hwo", np.lib.stride_tricks.sliding_window_view(x, (2, 2), (0, 1)), kernel)
+
+    def convolve(x, kernel):
+        return ops.dot_general(ops.windows(x, (0, 1), (2, 2), (1, 1), (1, 1)), kernel, ([3, 4, 2], [0, 1, 2]))
+
+    check(convolve, [x, kernel], expected, exhaustive=True)
 
 
 def test_gathered_narrow_floats_are_packed():

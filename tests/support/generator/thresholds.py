@@ -64,6 +64,7 @@ GROUPS = [
         "passes.layout.encodings.LEAST_PANELLED_BYTES": [1],
         "codegen.families.contraction.tiling.WEIGHT_BYTES": [1],
         "codegen.families.contraction.blocks.GROUP_ROWS": [1],
+        "codegen.families.contraction.blocks.RUN_CYCLES": [0],
         "analysis.tiles._LEAST_PRODUCTS": [1],
         "analysis.tiles._LEAST_PRODUCTS_EACH": [1],
     },

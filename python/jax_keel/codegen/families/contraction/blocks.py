@@ -30,6 +30,8 @@ _REPEATED_ROWS = 0.02
 # Of a tall product, each thread takes a group of rows with all their columns. It then reads what it wrote in the kernel
 # before, and not what other cores hold. Each group packs the right operand, which so many rows repay.
 GROUP_ROWS = 384
+# Tiles that take runs of steps are more code to compile, which weights and products of so many cycles repay.
+RUN_CYCLES = 2_000_000
 
 
 class Blocks:
@@ -40,6 +42,7 @@ class Blocks:
         self.held = b.scratch(8)
         self.weights = Weights(b, tiling, region) if tiling.fetches else None
         self.left, self.right = Left(b, tiling), self.weights or Right(b, tiling)
+        self.tile = self._whole_tile()
         self.results = Results(b, tiling, Epilogue(b, tiling.problem, region, dot))
         self.row_table = b.scratch(micro.row_table_bytes(tiling.rows, tiling.tile))
         problem = tiling.problem
@@ -51,6 +54,18 @@ class Blocks:
         # A group of rows stands where an element of the batch would. Some groups' last chunks are empty.
         self.grid = problem.batch.extent * self.groups, column_blocks, -(-self.row_blocks // self.groups)
         self.depth_blocks = -(-problem.depth.extent // tiling.depth)
+
+    def _whole_tile(self) -> Tile:
+        tiling, row, run = self.tiling, self.problem.micro_kernel, micro.RUN_STEPS
+        tile = dataclasses.replace(
+            tiling.tile, fetches=tiling.fetches, widens=self.right.dtype if tiling.narrow else None
+        )
+        is_packed = tiling.right is not Reading.IN_PLACE or self.right.stride == tile.columns
+        if not is_packed or tiling.depth % run or self.problem.depth.extent % run or not row.accumulator.is_float:
+            return tile
+        if not tiling.fetches and tiling.cycles < RUN_CYCLES:
+            return tile
+        return dataclasses.replace(tile, left_step=self.left.step_in_runs(run))
 
     def kernel(self) -> Kernel:
         b, tiling, problem = self.b, self.tiling, self.problem
@@ -108,7 +123,7 @@ class Blocks:
             chunks = math.prod(self.grid)
             point, _, columns = self._chunk(self.b.minimum(chunk, chunks - 1))
             steps = Span.block(point, self.problem.depth, self.tiling.depth, counter(depth_block, self.depth_blocks))
-            self.weights.fetch(point, columns, steps, chunk < chunks, rows)
+            self.weights.fetch(point, columns, steps, chunk < chunks, rows, self.tile)
 
     def _fill_rows(self, point: Point, rows: Span, columns: Span) -> None:
         b, axis, height = self.b, rows.axis, self.tiling.tile.rows
@@ -165,15 +180,13 @@ class Blocks:
     def _call_tiles(self, product: Product, height: int, columns: Span) -> None:
         b, type_, width, row = self.b, self.results.type, self.tiling.tile.columns, self.problem.micro_kernel
         whole, rest = divmod(columns.axis.extent, width)
-        is_short, widens = height < self.tiling.tile.rows, self.right.dtype if self.tiling.narrow else None
+        is_short, widens = height < self.tile.rows, self.tile.widens
         if whole:
             with b.when(product.panels > 0) if rest else contextlib.nullcontext():
-                b.call(
-                    micro.multiply(
-                        b.target, row, Tile(height, width, is_short, self.tiling.fetches and not is_short, widens)
-                    ),
-                    product,
+                tile = (
+                    dataclasses.replace(self.tile, rows=height, is_edge=True, fetches=False) if is_short else self.tile
                 )
+                b.call(micro.multiply(b.target, row, tile), product)
         if rest:
             if not self.results.is_direct and self.right.reading is not Reading.IN_PLACE:
                 # Scratch has room for whole vectors.

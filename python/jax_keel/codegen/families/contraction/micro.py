@@ -19,6 +19,8 @@ from jax_keel.machine.target import Target
 
 # Where a row starts in the left operand, in the sums, and in the streams.
 ROW_OFFSETS = 3
+# A run has a sixth fewer instructions than its steps one by one. A core that serves two threads is as much faster.
+RUN_STEPS = 4
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,13 @@ class Tile:
     fetches: bool = False
     # The right operand has this narrow type, and room for whole vectors. Elements of four bits lie two to a byte.
     widens: DType | None = None
+    # Unless it is zero, the depth is whole runs of steps. Within a run the left operand moves by so many elements at a
+    # step, and the right operand by the tile's columns.
+    left_step: int = 0
+
+    @property
+    def steps_per_fetch(self) -> int:
+        return RUN_STEPS // 2 if self.left_step else 1
 
 
 def row_table_bytes(rows: int, tile: Tile) -> int:
@@ -87,7 +96,8 @@ def multiply(target: Target, micro_kernel: MicroKernel, tile: Tile) -> Code:
     product, type_ = Product(*b.parameters), elements.register_type(micro_kernel.accumulator)
     lanes = target.lanes(type_.size)
     stored = elements.storage_type(tile.widens or micro_kernel.accumulator)
-    starts = range(0, tile.columns, lanes)
+    starts, run = range(0, tile.columns, lanes), RUN_STEPS if tile.left_step else 1
+    pitch = tile.columns // 2 if tile.widens and tile.widens.bits == 4 else tile.columns
 
     def load(pointer: Reg, start: int) -> Reg:
         return b.load(type_, b.offset(pointer, type_, start), lanes, b.first_lanes(tile.columns - start, lanes))
@@ -120,19 +130,21 @@ def multiply(target: Target, micro_kernel: MicroKernel, tile: Tile) -> Code:
 
     def add(first: Reg, stop: Reg, carried: list[Reg]) -> list[Reg]:
         """Steps count from the end of the depth. A tile that fetches carries its trail last."""
-        with b.loop(first, stop, carried=carried) as step:
-            right, *totals = step.carried
-            offset = b.load(I64, b.offset(end, I64, step.index))
-            vectors = [load_right(right, start) for start in starts]
-            step.next = [b.offset(right, stored, product.right_stride)]
-            for row in lefts:
-                factor = b.load(type_, b.offset(row, type_, offset))
-                step.next += [micro_kernel.emit(b, factor, vector, totals.pop(0)) for vector in vectors]
-            if micro_kernel.flips_left:
-                step.next += [micro_kernel.emit(b, b.constant(type_, SIGN_BITS), x, totals.pop(0)) for x in vectors]
+        with b.loop(first, stop, run, carried=carried) as step:
+            (right, *totals), offset = step.carried[: 1 + len(zeros)], b.load(I64, b.offset(end, I64, step.index))
+            for k in range(run):
+                vectors = [load_right(b.offset(right, stored, k * pitch), start) for start in starts]
+                before, totals = iter(totals), []
+                for row in lefts:
+                    factor = b.load(type_, b.offset(b.offset(row, type_, offset), type_, k * tile.left_step))
+                    totals += [micro_kernel.emit(b, factor, vector, next(before)) for vector in vectors]
+                if micro_kernel.flips_left:
+                    totals += [micro_kernel.emit(b, b.constant(type_, SIGN_BITS), x, next(before)) for x in vectors]
+                if tile.fetches and k % tile.steps_per_fetch == 0:
+                    b.prefetch(b.offset(step.carried[-1], I8, trail_step * k) if k else step.carried[-1])
+            step.next = [b.offset(right, stored, run * pitch if run > 1 else product.right_stride), *totals]
             if tile.fetches:
-                b.prefetch(totals[0])
-                step.next.append(b.offset(totals[0], I8, trail_step))
+                step.next.append(b.offset(step.carried[-1], I8, trail_step * run))
         return step.results
 
     def sum_tile() -> list[Reg]:

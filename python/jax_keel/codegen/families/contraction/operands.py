@@ -8,7 +8,7 @@ from jax_keel.codegen import elements
 from jax_keel.codegen import index as indexing
 from jax_keel.codegen.builder import KernelBuilder
 from jax_keel.codegen.expression import Load, Node
-from jax_keel.codegen.families.contraction.problem import panels, part, stride, vector_cycles
+from jax_keel.codegen.families.contraction.problem import is_contiguous, panels, part, stride, vector_cycles
 from jax_keel.codegen.families.contraction.tiling import Reading, Tiling
 from jax_keel.codegen.index import Index
 from jax_keel.codegen.llvm.instructions import Reg
@@ -91,6 +91,13 @@ class Left(Operand):
         else:
             self._start = b.scratch(round_up(tiling.rows, self._width) * self._line_length * self.type.size)
             self._step = self._width if self.reading is Reading.ACROSS else 1
+
+    def step_in_runs(self, run: int) -> int:
+        """How far an element is from the one before it in each aligned run of steps, or 0 if no tile knows that."""
+        if self.reading is not Reading.IN_PLACE:
+            return self._step or 0
+        depth = self.problem.depth
+        return int(self._depth_part.stride(depth) == 1 and is_contiguous(self._depth_part, depth, run))
 
     def start(self) -> None:
         """Fills the table of depths, if it is the same for all blocks."""

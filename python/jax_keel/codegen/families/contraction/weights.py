@@ -13,6 +13,7 @@ from jax_keel.codegen.builder import KernelBuilder
 from jax_keel.codegen.expression import Load, Lookup
 from jax_keel.codegen.families.contraction import fetching
 from jax_keel.codegen.families.contraction.fetching import Runs
+from jax_keel.codegen.families.contraction.micro import Tile
 from jax_keel.codegen.families.contraction.operands import Panels, Right
 from jax_keel.codegen.families.contraction.problem import Problem, largest_load
 from jax_keel.codegen.families.contraction.tiling import Reading, Tiling
@@ -81,9 +82,9 @@ class Weights(Right):
         with self.b.when(~self._is_filled):
             super().pack(point, columns, steps, panels)
 
-    def fetch(self, point: Point, columns: Span, steps: Span, is_wanted: Reg, rows: int) -> None:
+    def fetch(self, point: Point, columns: Span, steps: Span, is_wanted: Reg, rows: int, tile: Tile) -> None:
         """Has the tiles of so many rows of the current block fetch this one."""
-        b, tiling, tile = self.b, self.tiling, self.tiling.tile
+        b, tiling = self.b, self.tiling
         runs, is_panelled = self._stored_runs(point, columns, steps), b.constant(BOOL, self._is_stored_in_panels)
         if self.kept:
             kept = self._panel_runs(self._in_copy(point, columns, steps), self._kept_stride, columns, steps)
@@ -93,7 +94,7 @@ class Weights(Right):
         tiles = strips * (tiling.columns // tile.columns)
         groups = max(tiles * -(-min(tiling.depth, self.problem.depth.extent) // fetching.GROUP_STEPS), 1)
         step = -(-self.stride * self.type.size // strips)
-        has_trail = is_wanted & is_panelled & (step <= LINE_BYTES)
+        has_trail = is_wanted & is_panelled & (step * tile.steps_per_fetch <= LINE_BYTES)
         trail = b.select(has_trail, runs.first, self.cursor), b.select(has_trail, b.extent(step), 0)
         runs = runs._replace(number=b.select(is_wanted & ~has_trail, runs.number, 0))
         fetching.aim(b, self.cursor, runs, groups, *trail)
