@@ -360,6 +360,15 @@ def test_a_run_of_steps_never_crosses_a_windows_edge(monkeypatch):
     check(convolve, [x, kernel], expected, exhaustive=True)
 
 
+@pytest.mark.parametrize(("rows", "depth", "height"), [(49, 300, 5), (49, 100, 6), (48, 300, 6)])
+def test_weights_take_a_lower_tile_to_spare_a_thin_last_strip(rows, depth, height):
+    x, y = integers(rows, depth), integers(depth, 256)
+    fusion = fusion_of(matmul, [x, y])
+    posed = next(problem.pose(fusion.lead, Lowering(fusion.regions[0]), targets.AVX2))
+    assert tiling.choose([posed], targets.AVX2).tile.rows == height
+    check(matmul, [x, y], x @ y)
+
+
 def test_gathered_narrow_floats_are_packed():
     x, y = integers(24, 40, 3), integers(40, 9, 3)
 

@@ -44,6 +44,9 @@ BLOCK_DEPTHS, STRIDED_BLOCK_DEPTHS = (256, 512), (64, 128, 256, 512)
 WEIGHT_BYTES = 256 << 10
 # For each byte of a left operand as large, if each step of the depth is in another cache line. It is not fetched ahead.
 UNFETCHED_CYCLES = 0.15
+# Weights take a tile of one row less, which is one more function to compile, if that leaves so much of the cycles. A
+# last strip of one or two rows takes almost as long as a whole one.
+LOWER_TILE_SHARE = 0.96
 # With more rows, widening a block of weights once costs less than widening it for each strip.
 WIDENED_ROWS = 128
 # A way of posing the problem whose cycles come this close to the arithmetic's ends the search.
@@ -204,6 +207,11 @@ class _Model:
         self.tile, self.step = choose_tile(
             row._replace(widths=(stored,)) if stored else row, self.rows, self.columns, target
         )
+        if _is_weights(problem) and self.tile.rows > 2:
+            lower = row._replace(widths=(self.tile.columns // lanes,), most_rows=self.tile.rows - 1)
+            tile, step = choose_tile(lower, self.rows, self.columns, target)
+            if step < LOWER_TILE_SHARE * self.step:
+                self.tile, self.step = tile, step
         # The elements of a block that the second cache holds with ease. Groups of integers take all of it, since the
         # left operand is packed again for each block, beside less arithmetic.
         self.budget = target.l2_bytes // (1 if row.depth_group > 1 and row.accumulator.is_integer else 2) // self.size
