@@ -27,7 +27,7 @@ from jax_keel.machine.target import Target
 # A batch has at most about this many characters of text: some 40 ms of LLVM's time, against 1 ms for each batch.
 # A thread is started for a part of one.
 _BATCH_CHARACTERS = {OPTIMISED: 24_000, CHEAP: 64_000}
-_LEAST_PART = 1 / 8
+_LEAST_PART = 1 / 16
 _MOST_THREADS = 8
 # A worker needs the GIL four times a batch. By default it would wait 5 ms each time, beside the passes.
 _SWITCH_SECONDS = 0.0003
@@ -143,7 +143,12 @@ class Builds:
                 is_cool = self._burdens[function.name] < cool * _characters(function)
                 is_hot = self._heat(function) * (_LOOP_HEAT if likely_runs > runs else 1) >= _HOT_SECONDS
                 self._request(function, OPTIMISED if is_hot else INTERPRETED if is_cool else CHEAP)
+        self._portion = 1 if to_come else self._even_portion()
         self._start_workers(int(self._backlog / _LEAST_PART))
+
+    def _even_portion(self) -> float:
+        """Where a first call waits, small portions let all threads end together. Each costs every later load a link."""
+        return min(max(self._backlog / (2 * _cores()), _LEAST_PART), 1)
 
     def _heat(self, code: Code) -> float:
         return self._seconds.get(code.name, math.inf) / _characters(code)
@@ -159,9 +164,7 @@ class Builds:
         for code in sorted(codes, key=lambda code: code.name in negligible):
             if not (seconds and self._stand_ins.get(code.name, code.name) in self._levels):
                 self._request(code, CHEAP if code.name in negligible else OPTIMISED)
-        # Where a first call waits, small portions let all threads end together. Each costs every later load a link.
-        if seconds:
-            self._portion = min(max(self._backlog / (2 * _cores()), _LEAST_PART), 1)
+        self._portion = self._even_portion() if seconds else 1
         self._start_workers(int(self._backlog / self._portion) - 1)
         self._work()
         for worker in self._workers:
