@@ -135,6 +135,9 @@ def _scatter(region, targets, places, updates):
     if not places.size:
         return targets
     size, name, counts = targets[0].shape[0], _single_op(region), np.bincount(places)
+    if name == "subtract" and region.ops[0].operands == region.parameters and counts.max() > 1:
+        # Taking several terms away is a sum too.
+        name, updates = "add", [Bounded(-x.value, x.error) for x in updates]
     if name == "add" and counts.max() > 1:
         everywhere = np.concatenate([np.arange(size), places])
 
