@@ -12,6 +12,7 @@ import jax
 import pytest
 
 import jax_keel
+from jax_keel.driver import optimiser
 from support.verifying import verify_compilations
 
 ROOT = Path(__file__).parent.parent
@@ -22,6 +23,13 @@ def pytest_configure(config):
     folder = os.environ["JAX_KEEL_CACHE_DIR"] = tempfile.mkdtemp(prefix="keel-tests-")
     config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
     verify_compilations()
+
+
+@pytest.fixture(autouse=True)
+def earlier_builds_have_ended(request):
+    """They go on in the background, and would see what a test patches, such as the cache's folder."""
+    if "monkeypatch" in request.fixturenames:
+        optimiser.wait()
 
 
 @pytest.fixture
