@@ -116,7 +116,10 @@ def test_other_vectors_and_a_kernel_that_looks_for_ctrl_c(monkeypatch, changes):
 
 
 def test_long_rows_are_fetched_ahead():
-    check(with_gradient(by_hand(lambda s: s)), *normal((1, 50, 40), (1, 6007, 40), (1, 6007, 20)), count=2)
+    """In float64, since in float32 the keys' gradient cancels so far that stock's own is no reference."""
+    arguments = normal((1, 50, 40), (1, 6007, 40), (1, 6007, 20), dtype=np.float64)
+    with jax.enable_x64(True):
+        check(with_gradient(by_hand()), *arguments, count=2, tolerance=1e-12)
 
 
 @pytest.mark.parametrize("count", [1, 10])
