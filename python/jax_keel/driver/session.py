@@ -174,11 +174,15 @@ def _splice(graph: Graph, session: Session) -> Graph:
     return splice(graph)
 
 
+def _splice_for_budget(graph: Graph, session: Session) -> Graph:
+    """A budget must see every array."""
+    return graph if session.request.options.memory_budget is None else _splice(graph, session)
+
+
 def _checkpoint(graph: Graph, session: Session) -> Graph:
     """All scans or none, so that a budget which a refusal names leads to the same graph or is met without."""
     budget, module = session.request.options.memory_budget, session.module
-    # A budget must see every array.
-    if budget is None or not has_scans_to_checkpoint(_splice(graph, session)):
+    if budget is None or not has_scans_to_checkpoint(graph):
         return graph
     if fits(order(double_buffer(graph.copy()), module.donors), module.donors, module.spare_donors, budget):
         return graph
@@ -236,6 +240,7 @@ STAGES: list[ModuleStage | Stage] = [
     Stage("schedule", FUSED, SCHEDULED, _schedule),
     # Preparing the memory plan.
     Stage("hoist", SCHEDULED, SCHEDULED, lambda graph, s: hoist_kernels(graph)),
+    Stage("budget_splice", SCHEDULED, SCHEDULED, _splice_for_budget),
     Stage("checkpoint", SCHEDULED, SCHEDULED, _checkpoint),
     Stage("double_buffer", SCHEDULED, SCHEDULED, lambda graph, s: double_buffer(graph)),
     Stage("order", SCHEDULED, ORDERED, lambda graph, s: order(graph, {} if graph in s.blocks else s.module.donors)),
