@@ -26,6 +26,8 @@ MOST_PRODUCTS = 1 << 22
 LEAST_STRIPS = 4
 
 _TILE_ROWS = 6
+# Where the CPU has room for wider tiles, a result that would not fill them has a second kernel with these.
+_LEAST_TILE_VECTORS = 2
 
 
 def schedule(fusion: ops.Fusion, target: Target) -> Kernel | None:
@@ -43,7 +45,9 @@ def schedule(fusion: ops.Fusion, target: Target) -> Kernel | None:
         or size.products > MOST_PRODUCTS
     ):
         return None
-    lanes, width = target.lanes(dtype.size), _tile_vectors(target) * target.lanes(dtype.size)
+    lanes = target.lanes(dtype.size)
+    vectors = _tile_vectors(target) if size.rhs >= _tile_vectors(target) * lanes else _LEAST_TILE_VECTORS
+    width = vectors * lanes
     if size.lhs < LEAST_STRIPS * _TILE_ROWS or size.rhs < width:
         return None
     (lhs, rhs), free = dot.operands, [side.free(x) for side, x in zip(dot.sides, dot.operands, strict=True)]
@@ -56,7 +60,7 @@ def schedule(fusion: ops.Fusion, target: Target) -> Kernel | None:
     strips = -(-size.lhs // _TILE_ROWS)
     buffers = [region.parameters.index(x.behind(ops.Reshape)) for x in dot.operands]
     return Kernel(
-        _code(target, dtype, *buffers, len(region.parameters)),
+        _code(target, dtype, vectors, *buffers, len(region.parameters)),
         extents=(size.lhs, size.rhs, size.depth, strips, wide, narrow),
         chunks=size.batch * strips,
         seconds=costs.seconds(size.products / lanes / 2),
@@ -69,7 +73,7 @@ def _tile_vectors(target: Target) -> int:
 
 
 @functools.cache
-def _code(target: Target, dtype: DType, *buffers: int) -> Code:
+def _code(target: Target, dtype: DType, tile_vectors: int, *buffers: int) -> Code:
     b, type_, lanes = KernelBuilder(target), elements.register_type(dtype), target.lanes(dtype.size)
     rows, columns, depth, strips, wide, narrow = map(b.given_extent, range(6))
     left, right, result = map(b.buffer, buffers)
@@ -95,9 +99,9 @@ def _code(target: Target, dtype: DType, *buffers: int) -> Code:
         matrix, lefts = b.offset(right, type_, member * (depth * columns)), [b.offset(left, type_, first * depth)]
         for _ in range(1, _TILE_ROWS):
             lefts.append(b.offset(lefts[-1], type_, depth))
-        width = _tile_vectors(target) * lanes
+        width = tile_vectors * lanes
         with b.loop(0, wide) as panel:
-            tile(panel.index * width, _tile_vectors(target))
+            tile(panel.index * width, tile_vectors)
         with b.loop(0, narrow, may_be_empty=True) as panel:
             tile(wide * width + panel.index * lanes, 1)
     return b.function()
