@@ -136,20 +136,31 @@ def test_a_first_launch_waits_for_optimised_code_only_where_its_time_goes(genera
         batches.start(kernel, runs)
         codes[name] = kernel.code
     built = batches.finish([*codes.values()], {codes[name].name: a * b for name, (a, b) in loads.items()})
-    assert [home.level for home in built.homes] == ([LOWEST_LEVEL] * 2 + [0, 2] if cores > 1 else [0, 2, 2, 2])
+    assert [home.level for home in built.homes] == ([LOWEST_LEVEL] * 3 + [2] if cores > 1 else [0, 2, 2, 2])
     waiting = ["warm", "light", "negligible"][: 2 + (LOWEST_LEVEL < 0)]
     assert built.provisional == ([codes[name] for name in waiting] if cores > 1 else [])
 
 
-def test_a_light_kernel_is_built_if_a_loop_is_likely_to_repeat_it_or_another_thread_has_time(generated, monkeypatch):
+def first_levels(monkeypatch, factor, launches):
+    """Each is a kernel's seconds and chunks, and the other arguments of `Builds.start`."""
     monkeypatch.setattr(builds, "_cores", lambda: 2)
     batches, codes = builds.Builds(host_target()), []
-    for n, (seconds, likely_runs, to_come) in enumerate([(2e-5, 1, 99), (2e-5, 10, 0), (2e-5, 1, 0), (1e-8, 1, 99)]):
-        kernel = elementwise(lambda b, x, n=n: x * (70 + n), seconds=seconds)
-        batches.start(kernel, 1, likely_runs, to_come)
+    for n, (seconds, chunks, *more) in enumerate(launches):
+        kernel = elementwise(lambda b, x, n=n: x * (factor + n), size=chunks, seconds=seconds)
+        batches.start(kernel, *more)
         codes.append(kernel.code)
-    built = batches.finish(codes, {code.name: 1.0 for code in codes})
-    assert [home.level for home in built.homes] == [libraries.CHEAP] * 2 + [LOWEST_LEVEL] * 2
+    return [home.level for home in batches.finish(codes, {code.name: 1.0 for code in codes}).homes]
+
+
+def test_a_kernel_that_a_loop_is_likely_to_make_hot_is_built_if_another_thread_has_time(generated, monkeypatch):
+    launches = [(2e-5, 5, 1, 100, 99), (2e-5, 5, 1, 100, 0), (2e-5, 5, 1, 2, 99)]
+    assert first_levels(monkeypatch, 70, launches) == [libraries.OPTIMISED, LOWEST_LEVEL, LOWEST_LEVEL]
+
+
+def test_a_hot_kernel_is_not_waited_for_if_its_code_can_be_replaced_as_it_runs(generated, monkeypatch):
+    one_grain, in_a_loop, before_others = (0.01, 1, 1, 1, 0), (0.01, 1000, 2, 2, 0), (0.01, 1000, 1, 1, 9)
+    levels = first_levels(monkeypatch, 80, [(0.01, 1000, 1, 1, 0), one_grain, in_a_loop, before_others])
+    assert levels == [LOWEST_LEVEL] + [libraries.OPTIMISED] * 3
 
 
 def test_batches_on_several_threads_link_with_each_other(generated, monkeypatch):

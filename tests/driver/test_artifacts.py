@@ -85,31 +85,50 @@ def test_a_new_shape_of_an_eager_op_needs_no_llvm(work):
     assert work == ["passes"] * 3
 
 
-def test_a_new_shape_of_a_large_map_starts_on_shared_code_and_keeps_its_bits(work, monkeypatch):
+NEW_SHAPES = {
+    "map": (lambda x, row: jnp.tanh(x) * row, lambda n: [(3 * n, 2 * n + 1), (2 * n + 1,)], np.float32),
+    "dot": (jnp.dot, lambda n: [(n, 2 * n + 3), (2 * n + 3, n + 70)], np.float32),
+    "transposed": (lambda x, y: jnp.tanh(x.T @ y.T), lambda n: [(n, n + 9), (n + 70, n)], np.float32),
+    "batched": (jnp.matmul, lambda n: [(6, n // 2, n), (6, n, n // 3)], np.float32),
+    "complex": (jnp.dot, lambda n: [(2 * n, n), (n, n // 70)], np.complex64),
+    "vector": (jnp.dot, lambda n: [(3 * n,), (3 * n, 2 * n)], np.float32),
+    "scatter": (lambda x, y: x.at[(y * 99).astype(int)].add(y), lambda n: [(n,), (40 * n,)], np.float32),
+}
+
+
+@pytest.mark.skipif(LOWEST_LEVEL >= libraries.CHEAP, reason="this CPU target has no interpreter")
+@pytest.mark.parametrize("kind", NEW_SHAPES)
+def test_a_large_op_on_a_new_shape_needs_no_llvm_before_its_first_result_and_keeps_its_bits(work, monkeypatch, kind):
     monkeypatch.setattr(builds, "_cores", lambda: 2)
-    improve, waiting = optimiser.improve, []
+    improve, waiting, (function, shapes, dtype) = optimiser.improve, [], NEW_SHAPES[kind]
     monkeypatch.setattr(optimiser, "improve", lambda *job: waiting.append(job))
-    for rows, columns in ((700, 257), (90, 1003), (1203, 64)):
-        x = np.linspace(-3, 3, rows * columns, dtype=np.float32).reshape(rows, columns)
+    for size in (300, 373):
+        rng = np.random.default_rng(size)
+        arguments = [(rng.standard_normal(shape) / 8).astype(dtype) for shape in shapes(size)]
         work.clear()
-        program = session.compile_module(tracing.lower(lambda x, row: jnp.tanh(x) * row, x, x[0])[0]).program
-        assert rows == 700 or work == ["passes"]
-        first, (built, key) = program.run([x, x[0]])[0], waiting.pop()
-        np.testing.assert_allclose(first, np.tanh(x) * x[0], rtol=1e-6)
-        before = built.addresses
+        program = session.compile_module(tracing.lower(function, *arguments)[0]).program
+        first, (built, key) = program.run(arguments)[0], waiting.pop()
+        assert work == ["passes"]
+        np.testing.assert_allclose(first, jax.jit(function)(*arguments), atol=1e-4)
         improve(built, key)
         optimiser.wait()
-        assert built.addresses != before and program.run([x, x[0]])[0].tobytes() == first.tobytes()
+        assert "llvm" in work and not built.provisional and program.run(arguments)[0].tobytes() == first.tobytes()
 
 
-def test_launches_that_share_tuned_code_do_not_share_a_stand_in(work, monkeypatch):
+@pytest.mark.skipif(LOWEST_LEVEL >= libraries.CHEAP, reason="this CPU target has no interpreter")
+def test_a_failure_of_llvm_in_the_background_is_reported_once(work, monkeypatch):
+    def fail(*_):
+        raise KeelError("no instruction for this")
+
     monkeypatch.setattr(builds, "_cores", lambda: 2)
-    monkeypatch.setattr(optimiser, "improve", lambda *job: None)
-    # Generic code for a square has one extent less.
-    arrays = [np.arange(rows * 300, dtype=np.float32).reshape(rows, 300) for rows in (300, 400)]
-    found = jax.jit(lambda *pairs: [x * 7 - row for x, row in pairs])(*[(x, x[1]) for x in arrays])
-    for result, x in zip(found, arrays, strict=True):
-        np.testing.assert_array_equal(result, x * 7 - x[1])
+    monkeypatch.setattr(optimiser, "_has_warned", False)
+    monkeypatch.setattr(native, "object_code", fail)
+    with pytest.warns(RuntimeWarning, match="could not optimise.*no instruction for this") as caught:
+        for function in (lambda x: x * x * x - x, lambda x: x - x * x * x):
+            program = session.compile_module(tracing.lower(function, X)[0]).program
+            optimiser.wait()
+            np.testing.assert_allclose(program.run([X])[0], function(X), atol=1e-5)
+    assert len(caught) == 1
 
 
 @pytest.mark.parametrize("columns", [(), (3,), (32,)])
@@ -126,12 +145,10 @@ def test_a_new_shape_of_a_small_scatter_needs_no_llvm(work, columns):
 
 
 @pytest.mark.parametrize(
-    ("cores", "cool_seconds", "first_level"),
-    [(1, 1, libraries.OPTIMISED), (2, 0, libraries.CHEAP), (2, 1e-7, libraries.OPTIMISED if LOWEST_LEVEL else 0)],
+    ("cores", "first_level"), [(1, libraries.OPTIMISED), (2, libraries.OPTIMISED if LOWEST_LEVEL else libraries.CHEAP)]
 )
-def test_a_small_programs_first_code_is_replaced_while_it_runs(work, monkeypatch, cores, cool_seconds, first_level):
+def test_a_small_programs_first_code_is_replaced_while_it_runs(work, monkeypatch, cores, first_level):
     forget()
-    monkeypatch.setattr(builds, "_COOL_SECONDS", cool_seconds)
     monkeypatch.setattr(builds, "_cores", lambda: cores)
     add, added, replace, replaced = libraries.add, [], _native.replace_kernels, []
     monkeypatch.setattr(libraries, "add", lambda *a, **k: added.append(add(*a, **k)) or added[-1])

@@ -1,6 +1,7 @@
 """The interpreter gives the bits of machine code, and refuses what it does not know."""
 
 import dataclasses
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +12,12 @@ from jax import lax
 from jax_keel import _native
 from jax_keel.bridge import tracing
 from jax_keel.codegen.builder import Builder, KernelBuilder
-from jax_keel.codegen.types import F16, F32
+from jax_keel.codegen.types import BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, integer
 from jax_keel.driver import builds, libraries, optimiser, session
 from jax_keel.driver.interpretation import INTERPRETED, Interpretation
 from jax_keel.machine.target import SSE2, host_target
 from support.compare import assert_agrees
-from support.kernels import LOWEST_LEVEL
+from support.kernels import LOWEST_LEVEL, SIGNATURE, Guarded
 
 pytestmark = pytest.mark.skipif(LOWEST_LEVEL != INTERPRETED, reason="this CPU target has no interpreter")
 
@@ -73,7 +74,6 @@ def interpreting(tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_KEEL_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(libraries, "_live", type(libraries._live)())
     monkeypatch.setattr(builds, "_cores", lambda: 2)
-    monkeypatch.setattr(builds, "_COOL_SECONDS", 1)
     monkeypatch.setattr(builds, "_HOT_SECONDS", 1)
     monkeypatch.setattr(optimiser, "improve", lambda *job: waiting.append(job))
     return waiting
@@ -113,9 +113,84 @@ def test_an_interpreted_kernel_calls_the_machine_code_of_a_hot_procedure(interpr
     assert {callee.level for callee in callees} == {libraries.OPTIMISED}
 
 
-def test_a_program_interprets_only_so_much_text(interpreting, monkeypatch):
-    monkeypatch.setattr(builds, "_MOST_INTERPRETED_CHARACTERS", 100)
-    assert {home.level for home in assert_swap_keeps_bits(interpreting, jnp.exp, X)} == {libraries.CHEAP}
+NUMBERS = {F32: "f4", F64: "f8", I8: "i1", U8: "u1", I16: "i2", U16: "u2", I32: "i4", U32: "u4", I64: "i8", U64: "u8"}
+
+
+def every_instruction(b, x, y, z, third):
+    """`third` points to the elements of `z`."""
+    type_, lanes, less = x.type, x.lanes, x < y
+    yield from (x + y, x - y, x * y, -x, b.minimum(x, y), b.maximum(x, y), b.select(less, y, z))
+    yield from (
+        less,
+        x <= y,
+        x > y,
+        x >= y,
+        x.eq(y),
+        x.ne(y),
+        less ^ (y < z),
+        b.select(less, y < z, x < z),
+        b.any(less),
+    )
+    yield b.select(b.any(x.eq(z)), x, y)
+    if type_.is_float:
+        yield from (x / y, b.is_nan(x, y), b.multiply_add(x, y, z), b.intrinsic("copysign", y, z))
+        yield from (b.intrinsic(name, x) for name in ("fabs", "sqrt", "floor", "ceil", "trunc", "rint"))
+        small = b.select(b.intrinsic("fabs", x) < 100, x, 3)
+        yield from (x.to(F32), x.to(F64), small.to(I8), small.to(I32), small.to(I64))
+    else:
+        count, divisor = z & (type_.bits - 1), (y & 63) + 1
+        yield from (
+            x & y,
+            x | y,
+            x ^ y,
+            x << count,
+            x >> count,
+            x // divisor,
+            x % divisor,
+            b.intrinsic("fshl", x, y, z),
+        )
+        yield from (x.to(other) for other in (*NUMBERS, BOOL))
+    yield from (less.to(type_), x.bitcast(integer(type_.bits, signed=True)), b.splat(b.extract(y, lanes - 1), 11))
+    if lanes > 1:
+        picks = np.random.default_rng(lanes).integers(2 * lanes, size=19).tolist()
+        yield from (b.shuffle(x + z, picks[:count], y) for count in (2, 4, 19))
+        yield from (b.shuffle(x, range(1, lanes)), b.shuffle(less, picks, y < z), b.insert(x, b.extract(y, 0), 1))
+        yield b.load(type_, third, lanes, less)
+
+
+@pytest.mark.parametrize(("type_", "lanes"), [*itertools.product(NUMBERS, [1, 3, 4, 8, 14])], ids=str)
+def test_each_instruction_gives_the_bits_of_llvms_code(type_, lanes):
+    b, rng, dtype = KernelBuilder(host_target()), np.random.default_rng(lanes), np.dtype(NUMBERS[type_])
+    pointers = [b.offset(b.buffer(n), type_, b.begin * lanes) for n in range(3)]
+    x, y, z = (b.load(type_, pointer, lanes) for pointer in pointers)
+    # All stay live until the end, so that the registers run out.
+    values = [each.to(I8) if each.type is BOOL else each for each in every_instruction(b, x, y, z, pointers[2])]
+    for n, value in enumerate(values):
+        b.store(value, b.buffer(3 + n))
+    for n, mask in enumerate([x < y, x.eq(x) | x.ne(x)] if lanes > 1 else []):
+        b.store(z, b.buffer(3 + len(values) + n), mask)
+    code, trials = b.function(), 40
+    least = -1 << type_.bits - 1
+    edges = [x for x in EDGES if not 0 < abs(x) < 1e-30] if type_.is_float else [0, 1, -1, 7, least, ~least]
+    pool = np.concatenate([np.array(edges).astype(dtype), rng.integers(-99, 99, 8).astype(dtype)])
+    inputs = [Guarded(dtype, (trials * lanes,)) for _ in range(3)]
+    for each in inputs:
+        each.array[:] = rng.choice(pool, trials * lanes)
+    types = [*[(NUMBERS[x.type], (x.lanes,)) for x in values], *[(dtype, (lanes,))] * 2]
+    outputs = [Guarded(*each) for each in types]
+    table = np.array([each.address for each in inputs + outputs], np.uint64)
+
+    def results(launch):
+        found = []
+        for trial in range(trials):
+            for each in outputs:
+                each.array[:] = 5
+            launch(table.ctypes.data, 0, trial, trial + 1, 0, 0)
+            found.append([each.array.copy() for each in outputs])
+        return [np.stack(column) for column in zip(*found, strict=True)]
+
+    built = builds.Builds(host_target()).finish([code])
+    assert_agrees(results(_native.Interpreted.read(code.definition).launch), results(SIGNATURE(built.addresses[0])))
 
 
 def through(function, target=None):

@@ -15,7 +15,7 @@ from jax_keel.machine.target import host_target
 LOWEST_LEVEL = INTERPRETED if "avx2" in host_target().features else CHEAP
 
 _FILL = 0xA5
-_SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 2, *[ctypes.c_void_p] * 2)
+SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 2, *[ctypes.c_void_p] * 2)
 _mprotect = ctypes.CDLL(None).mprotect
 _mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
@@ -58,7 +58,7 @@ def run_kernel(kernel, inputs, output_types, target=None, filled=None, to_fill=N
     table = np.array([buffer.address for buffer in operands + results] + packed, np.uint64)
     cancel = np.zeros(1, np.int32)
 
-    function = _SIGNATURE(built.addresses[0])
+    function = SIGNATURE(built.addresses[0])
     bounds = sorted({0, min(1, kernel.chunks), kernel.chunks // 2, kernel.chunks})
     for begin, end in reversed(list(zip(bounds, bounds[1:], strict=False))):
         scratch.array[:] = _FILL

@@ -1,4 +1,5 @@
 // The two handlers behind most tasks: launching a generated kernel, and copying.
+#include <algorithm>
 #include <atomic>
 #include <cstring>
 #include <utility>
@@ -56,11 +57,17 @@ size_t bytes_of(const Call& call) {
   const auto copy = fields[kPackedArgument] < 0 ? nullptr : packed_copy(*Frame::of(&frame).next.instance, fields);
   buffers[inputs + outputs] = buffers[inputs + outputs + 1] = nullptr;
   if (copy) buffers[inputs + outputs + !copy->is_filled] = copy->block.data();
-  const std::atomic_ref address(*reinterpret_cast<uintptr_t*>(fields[kAddressSlot]));
-  const auto kernel = [code = address.load(std::memory_order_acquire)](auto... arguments) {
-    if (const auto* interpreted = interpreter::Function::at(code)) [[unlikely]]
-      return interpreted->launch(arguments...);
-    reinterpret_cast<Kernel>(code)(arguments...);
+  const auto kernel = [=](int64_t begin, int64_t end, void* scratch) {
+    const std::atomic_ref address(*reinterpret_cast<uintptr_t*>(fields[kAddressSlot]));
+    while (begin < end) {
+      const uintptr_t code = address.load(std::memory_order_acquire);
+      const auto* interpreted = interpreter::Function::at(code);
+      if (!interpreted) [[likely]]
+        return reinterpret_cast<Kernel>(code)(buffers, fields + kExtents, begin, end, scratch, cancel);
+      // Better code takes over at the next grain.
+      const int64_t stop = begin + std::clamp<int64_t>(fields[kGrain], 1, end - begin);
+      interpreted->launch(buffers, fields + kExtents, std::exchange(begin, stop), stop, scratch, cancel);
+    }
   };
   const uint64_t serial = fields[kScratchBytes] ? new_serial() : 0;
   const Pacer* pacer = Frame::of(&frame).pacer;
@@ -68,7 +75,7 @@ size_t bytes_of(const Call& call) {
   if (trace && grain < fields[kChunks]) [[unlikely]]
     mark(Mark::kBytes, bytes_of(Call(&frame)));
   parallel_for(fields[kChunks], grain, [=](int64_t begin, int64_t end) {
-    if (fields[kScratchBytes] == 0) return kernel(buffers, fields + kExtents, begin, end, nullptr, cancel);
+    if (fields[kScratchBytes] == 0) return kernel(begin, end, nullptr);
     const uint64_t last = Scratch::serial;
     const Scratch scratch(fields[kScratchBytes]);
     Scratch::serial = serial;
@@ -76,7 +83,7 @@ size_t bytes_of(const Call& call) {
     if (last != serial || size_t(fields[kScratchBytes]) > tuning::kKeptScratchBytes) {
       std::memset(scratch.data(), 0xFF, sizeof(int64_t));
     }
-    kernel(buffers, fields + kExtents, begin, end, scratch.data(), cancel);
+    kernel(begin, end, scratch.data());
   });
   if (copy) copy->is_filled = true;
 }

@@ -256,11 +256,6 @@ class KernelBuilder(Builder):
         """An entry of `Kernel.extents`, for code that is written before any shape is known."""
         return self._argument(self._extent_table, I64, position)
 
-    def pass_on(self, code: Code, begin: Reg, end: Reg, skipped: int) -> None:
-        """Calls another kernel on these chunks, with the extents that follow the first `skipped`."""
-        extents = self.offset(self._extent_table, I64, skipped)
-        self.call(code, [self._buffers, extents, begin, end, self._scratch, self._cancel])
-
     def scratch(self, size: int) -> Reg:
         """Reserves bytes that only this worker uses, aligned for any vector."""
         pointer = self.offset(self._scratch, I8, self.extent(self._scratch_bytes))

@@ -15,8 +15,6 @@ from jax_keel.ir.kernel import Kernel
 from jax_keel.machine.costs import UNKNOWN_TRIPS
 from jax_keel.machine.target import Target
 
-# A program of so few kernels, with so few ops in each, is likely to come again with other shapes, as an eager op does.
-STAND_IN_KERNELS, STAND_IN_OPS = 2, 12
 # A loop in registers is taken to work as long as a kernel on this many elements.
 _LOOP_WORK = 1e9
 
@@ -44,7 +42,7 @@ def schedule(
     while pending:
         same = pending.pop()
         repeats = max([runs[x] for x in same])
-        kernel = _kernel(same[0], target, generic, repeats, len(runs), max([sharing[x] for x in same]))
+        kernel = _kernel(same[0], target, generic, repeats, max([sharing[x] for x in same]))
         if started:
             started(kernel, sum([least_runs[x] for x in same]), sum([runs[x] for x in same]), len(pending))
         for fusion in same:
@@ -76,15 +74,14 @@ def reschedule(graph: Graph, target: Target, threads: int = 1) -> Graph:
     for fusion in (sharing := _sharing(graph, threads)):
         if fusion.scheduled is None:
             if (key := operation(fusion)) not in kernels:
-                kernels[key] = _kernel(fusion, target, False, fusion.repeats, len(sharing), sharing[fusion])
+                kernels[key] = _kernel(fusion, target, False, fusion.repeats, sharing[fusion])
             fusion.scheduled = kernels[key]
     return graph
 
 
-def _kernel(fusion: ops.Fusion, target: Target, generic: bool, repeats: float, kernels: int, threads: int) -> Kernel:
+def _kernel(fusion: ops.Fusion, target: Target, generic: bool, repeats: float, threads: int) -> Kernel:
     if fusion.family == "nest":
-        stand_in = not generic and kernels <= STAND_IN_KERNELS and len(fusion.regions[0].ops) <= STAND_IN_OPS
-        return nest.schedule(fusion, target, generic=generic, repeats=repeats, stand_in=stand_in and repeats <= 1)
+        return nest.schedule(fusion, target, generic=generic, repeats=repeats)
     if fusion.family == "scatter" and generic and (shared := small_scatters.schedule(fusion, target)):
         return shared
     # In a loop even a few per cent repay code of its own.

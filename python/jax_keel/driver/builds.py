@@ -1,8 +1,8 @@
 """Kernels to addresses. What no cache holds is built in batches, on other threads while the session goes on.
 
 Most of a program's code takes little of its time. A first launch waits for optimised code only where that time is
-spent. The rest starts on cheap code, or is interpreted if even that would take longer to build than to do without.
-`optimiser` replaces both, but for cheap code that is negligible.
+spent. The rest is interpreted, or starts on cheap code if the interpreter refuses it. `optimiser` replaces both, but
+for cheap code that is negligible.
 """
 
 from __future__ import annotations
@@ -36,22 +36,17 @@ _SWITCH_SECONDS = 0.0003
 _CHEAP_SHARE = 0.004
 _CHEAP_SECONDS = 0.2e-6
 _MOST_CHEAP_SECONDS = 10e-6
-# A kernel is optimised from the start if a launch spends this long in it for each character. Cheap code would lose
-# in one launch what it had saved. A function costs LLVM as much as these many characters besides.
+# A kernel is optimised from the start if a launch spends this long in it for each character. The interpreter would
+# lose in one launch what it had saved. A function costs LLVM as much as these many characters besides.
 _HOT_SECONDS = 300e-9
 _FUNCTION_CHARACTERS = 2000
 # A loop of unknown length counts as this many trips. A guess that is too high would cost dearly.
 _LOOP_HEAT = 2
-# Below this a kernel is interpreted, 10 to 40 times slower than optimised code. One launch then loses less than
-# building cheap code would take.
-_COOL_SECONDS = 12e-9
 # A build is free if another thread can do it while the remaining kernels are written, of which this many take as long
-# as one batch. The limit is then only this part of the usual one.
-_KERNELS_PER_BATCH, _FREE_COOL_SHARE = 24, 0.05
-# The interpreter is some seventy times slower on a product's tiles, so for it an operation counts as at least this.
-_FLOP_SECONDS = 0.02e-9
-# A program interprets no more text than `optimiser` can replace in about 0.3 s.
-_MOST_INTERPRETED_CHARACTERS = 200_000
+# as one batch. It is enough then that a kernel is likely to be hot.
+_KERNELS_PER_BATCH = 24
+# With fewer kernels still to be written, as in an eager op, a launch would stand idle for most of a build.
+_FEW_KERNELS = 4
 # How much more a launch gains from optimised code where it replaces the interpreter than where it replaces cheap code.
 _INTERPRETED_URGENCY = 4
 # The part of a kernel's time that is taken to be spent in the procedures that it calls, such as a product's tiles.
@@ -71,13 +66,12 @@ class Built:
     negligible: Collection[str] = ()
     # A launch may still be inside these.
     replaced: list[Library] = field(default_factory=list)
-    # For a provisional function that has not been built at all: the one that its home holds in its place.
-    stand_ins: dict[str, str] = field(default_factory=dict)
+    # The first launch is likely to spend long in provisional code.
+    is_urgent: bool = False
 
     @property
     def addresses(self) -> list[int]:
-        pairs = zip(self.names, self.homes, strict=True)
-        return [home.addresses.get(name) or home.addresses[self.stand_ins[name]] for name, home in pairs]
+        return [home.addresses[name] for name, home in zip(self.names, self.homes, strict=True)]
 
     @property
     def libraries(self) -> list[Library]:
@@ -104,15 +98,13 @@ class Builds:
         self._may_defer = _cores() > 1
         # The least time that a launch spends in each function.
         self._seconds: dict[str, float] = {}
-        # The same, as it counts towards leaving the interpreter.
-        self._burdens: defaultdict[str, float] = defaultdict(float)
+        # The time that it is likely to spend there.
+        self._likely_seconds: defaultdict[str, float] = defaultdict(float)
         # These will serve larger shapes too, so none of them is negligible.
         self._generic: set[str] = set()
-        self._stand_ins: dict[str, str] = {}
         self._levels: dict[str, int] = {}
         self._homes: dict[str, Library] = {}
         self._interpretations: dict[str, Interpretation] = {}
-        self._interpreted_characters = 0
         self._workers: list[threading.Thread] = []
         self._lock = threading.Lock()
         self._waiting: dict[int, deque[Code]] = {OPTIMISED: deque(), CHEAP: deque()}
@@ -122,27 +114,21 @@ class Builds:
 
     def start(self, kernel: Kernel, runs: float = 1, likely_runs: float = 0, to_come: int = 0) -> None:
         """A launch runs it at least `runs` times. `to_come` more kernels will be written meanwhile."""
-        code, seconds = kernel.code, kernel.seconds * runs
+        code = kernel.code
         if kernel.extents:
             self._generic.add(code.name)
-        # Launches of one function share its address. Another launch's extents may be for another stand-in, or none.
-        if self._stand_ins.pop(code.name, None) is None and code.name not in self._seconds:
-            if kernel.stand_in and self._may_defer and not self._is_found(code, OPTIMISED):
-                self._seconds[code.name] = seconds
-                self._stand_ins[code.name], code = kernel.stand_in.name, kernel.stand_in
-        burden = max(kernel.seconds, kernel.flops * _FLOP_SECONDS) * max(runs, likely_runs)
         procedures = [callee for callee in code.callees if callee.is_procedure]
         shares = [(callee, _PROCEDURES_SHARE / len(procedures)) for callee in procedures]
+        # Optimised code takes over between two grains. Until then a launch that cannot be put to better use runs.
+        can_begin = max(runs, likely_runs) <= 1 and to_come < _FEW_KERNELS
+        stretch = kernel.grain / max(kernel.chunks, 1) if can_begin else _LOOP_HEAT if likely_runs > runs else 1
         for function, share in [*shares, (code, 1 - _PROCEDURES_SHARE if procedures else 1)]:
-            self._seconds[function.name] = self._seconds.get(function.name, 0.0) + seconds * share
-            self._burdens[function.name] += burden * share
+            self._seconds[function.name] = self._seconds.get(function.name, 0.0) + kernel.seconds * runs * share
+            self._likely_seconds[function.name] += kernel.seconds * max(runs, likely_runs) * share
             if self._may_defer:
-                backlog = self._backlog + _characters(function) / _BATCH_CHARACTERS[CHEAP]
-                is_free = backlog * _KERNELS_PER_BATCH < to_come * (_cores() - 1)
-                cool = _COOL_SECONDS * (_FREE_COOL_SHARE if is_free else 1)
-                is_cool = self._burdens[function.name] < cool * _characters(function)
-                is_hot = self._heat(function) * (_LOOP_HEAT if likely_runs > runs else 1) >= _HOT_SECONDS
-                self._request(function, OPTIMISED if is_hot else INTERPRETED if is_cool else CHEAP)
+                is_hot = self._heat(function) * stretch >= _HOT_SECONDS
+                is_wanted = self._is_likely_hot(function) and self._is_free(function, to_come)
+                self._request(function, OPTIMISED if is_hot or is_wanted else INTERPRETED)
         self._portion = 1 if to_come else self._even_portion()
         self._start_workers(int(self._backlog / _LEAST_PART))
 
@@ -153,6 +139,13 @@ class Builds:
     def _heat(self, code: Code) -> float:
         return self._seconds.get(code.name, math.inf) / _characters(code)
 
+    def _is_likely_hot(self, code: Code) -> bool:
+        return self._likely_seconds[code.name] >= _HOT_SECONDS * _characters(code)
+
+    def _is_free(self, code: Code, to_come: int) -> bool:
+        backlog = self._backlog + _characters(code) / _BATCH_CHARACTERS[OPTIMISED]
+        return to_come >= _FEW_KERNELS and backlog * _KERNELS_PER_BATCH < to_come * (_cores() - 1)
+
     def finish(
         self, codes: Sequence[Code], seconds: Mapping[str, float] | None = None, negligible: Collection[str] = ()
     ) -> Built:
@@ -162,7 +155,7 @@ class Builds:
         """
         negligible = _negligible_names(codes, seconds) - self._generic if seconds else negligible
         for code in sorted(codes, key=lambda code: code.name in negligible):
-            if not (seconds and self._stand_ins.get(code.name, code.name) in self._levels):
+            if not (seconds and code.name in self._levels):
                 self._request(code, CHEAP if code.name in negligible else OPTIMISED)
         self._portion = self._even_portion() if seconds else 1
         self._start_workers(int(self._backlog / self._portion) - 1)
@@ -170,10 +163,9 @@ class Builds:
         for worker in self._workers:
             worker.join()
         self._link({code.name for code in with_callees([code for code in codes if code.name in negligible])})
-        stand_ins = self._stand_ins if seconds else {}
-        homes = {code.name: self._homes[stand_ins.get(code.name, code.name)] for code in codes}
+        homes = {code.name: self._homes[code.name] for code in codes}
         final = {code.name: CHEAP if code.name in negligible else OPTIMISED for code in codes}
-        provisional = [x for x in codes if x.name in stand_ins or homes[x.name].level < final[x.name]]
+        provisional = [x for x in codes if homes[x.name].level < final[x.name]]
 
         def urgency(code: Code) -> float:
             trips = UNKNOWN_TRIPS if seconds and seconds[code.name] == math.inf else 1
@@ -181,7 +173,8 @@ class Builds:
 
         provisional.sort(key=urgency, reverse=True)
         names = [code.name for code in codes]
-        return Built(names, [homes[name] for name in names], provisional, negligible, stand_ins=stand_ins)
+        is_urgent = any(map(self._is_likely_hot, with_callees(provisional)))
+        return Built(names, [homes[name] for name in names], provisional, negligible, is_urgent=is_urgent)
 
     def _link(self, lasting: set[str]) -> None:
         """`lasting` are the functions whose cheap code a later process may want."""
@@ -213,12 +206,10 @@ class Builds:
             self._backlog += len(code.definition) / _BATCH_CHARACTERS[level]
 
     def _interpret(self, code: Code) -> None:
-        if self._interpreted_characters + len(code.definition) <= _MOST_INTERPRETED_CHARACTERS:
-            with contextlib.suppress(LookupError):
-                self._interpretations[code.name] = Interpretation(code, self.target)
-        if code.name not in self._interpretations:
+        try:
+            self._interpretations[code.name] = Interpretation(code, self.target)
+        except LookupError:
             return self._request(code, CHEAP)
-        self._interpreted_characters += len(code.definition)
         for callee in with_callees(code.callees):
             if callee.is_procedure:
                 self._request(callee, INTERPRETED)

@@ -9,6 +9,7 @@ import contextlib
 import os
 import threading
 import time
+import warnings
 
 from jax_keel import _native
 from jax_keel.codegen.schedule import import_families
@@ -16,7 +17,8 @@ from jax_keel.driver import forks
 from jax_keel.driver.builds import Builds, Built
 from jax_keel.ir.kernel import Code
 
-# It waits this long, so that the caller gets its result first and a run of eager ops makes one batch.
+# Unless a launch needs it urgently it waits this long, so that the caller gets its result first and a run of eager ops
+# makes one batch.
 _GATHER_SECONDS = 0.02
 # It swaps in what it has after about this much text, or 0.1 s, so that the hottest kernels do not wait for the others.
 _ROUND_CHARACTERS = 48_000
@@ -24,6 +26,7 @@ _ROUND_CHARACTERS = 48_000
 _lock = threading.Lock()
 _waiting: list[tuple[Built, int]] = []
 _thread: threading.Thread | None = None
+_has_warned = False
 
 
 def improve(built: Built, program_key: int) -> None:
@@ -48,19 +51,36 @@ def wait() -> None:
 def _work() -> None:
     global _thread
     while True:
-        time.sleep(_GATHER_SECONDS)
+        if not any(built.is_urgent for built, _ in _waiting):
+            time.sleep(_GATHER_SECONDS)
         with _lock:
             jobs, _waiting[:] = _waiting[:], []
-        # The provisional code stays right. Whoever needs the optimised code builds it, and hears of the failure.
-        with contextlib.suppress(Exception), forks.held_off():
-            _replace(jobs)
-            # The next program then finds them there.
-            if threading.main_thread().is_alive():
-                import_families()
+        try:
+            with forks.held_off():
+                _replace(jobs)
+                # The next program then finds them there.
+                if threading.main_thread().is_alive():
+                    import_families()
+        except Exception as error:
+            _warn_once(error)
         with _lock:
             if not _waiting:
                 _thread = None
                 return
+
+
+def _warn_once(error: Exception) -> None:
+    global _has_warned
+    if not _has_warned:
+        _has_warned = True
+        # A filter may turn it into an error, which must not end this thread.
+        with contextlib.suppress(Warning):
+            warnings.warn(
+                "Keel could not optimise some kernels. Results stay right, but may take several times as long. "
+                f"The cause: {type(error).__name__}: {error}",
+                RuntimeWarning,
+                stacklevel=1,
+            )
 
 
 def _replace(jobs: list[tuple[Built, int]]) -> None:

@@ -56,8 +56,6 @@ class Kernel:
     # Two more buffers follow the results: this copy if the runtime has one, or else room that the chunks must fill with
     # it, if the runtime wants one. Each may be null.
     packed: Packed | None = None
-    # Code for many shapes, which takes the same launch and gives the same bits. It may run until `code` is built.
-    stand_in: Code | None = None
 
     @property
     def grain(self) -> int:

@@ -1,7 +1,7 @@
-// Runs a generated function from its LLVM text, with the results of its machine code.
+// Runs a generated function from its LLVM text, with the results of LLVM's code.
 //
-// Reading the text takes a fiftieth of the time of LLVM's quickest build. So a kernel in which a launch spends little
-// time runs here until its machine code is there. The text is the builder's, and nothing else is understood.
+// One pass over the text writes machine code that works on a frame, in a small part of the time of LLVM's quickest
+// build. A kernel runs so until its optimised code is there. The text is the builder's, and nothing else is understood.
 #pragma once
 
 #include <cstddef>
@@ -14,20 +14,14 @@
 
 namespace keel::interpreter {
 
-struct Step;
-// Gives the step that follows, or null at the function's end.
-using Run = const Step* (*)(const Step*, std::byte* frame);
-
-// Operands are offsets in the frame. Constants lie below its start, and values above.
-struct Step {
-  Run run;
-  int32_t to = 0, a = 0, b = 0, c = 0, count = 0;
-};
-
 class Function {
  public:
   // Null if the text has an instruction or a type that the interpreter lacks, or needs too large a frame.
   static std::unique_ptr<Function> read(std::string_view text);
+
+  Function() = default;
+  Function(const Function&) = delete;
+  ~Function();
 
   // The functions and tables that it refers to. All must be linked before it runs.
   const std::vector<std::string>& imports() const { return imports_; }
@@ -53,7 +47,11 @@ class Function {
     int32_t at = 0, bytes = 0;
   };
 
-  std::vector<Step> steps_;
+  // False if the system gives no memory that can be executed.
+  bool place(std::span<const uint8_t> code);
+
+  void* code_ = nullptr;
+  size_t code_bytes_ = 0;
   std::vector<std::byte> constants_;
   int32_t value_bytes_ = 0;
   std::vector<Slot> parameters_;

@@ -1,13 +1,15 @@
-// Turns LLVM text into steps. Each value gets a slot in the frame, which it gives up after its last use if it never
-// leaves its block.
+// Hands the instructions of LLVM text to the writer. Each value gets a slot in the frame, which it gives up after its
+// last use if it never leaves its block.
 #include <algorithm>
 #include <cstring>
 #include <map>
 #include <unordered_map>
+#include <utility>
 
 #include "xla_ffi/runtime/allocator.h"
 #include "xla_ffi/runtime/interpreter/steps.h"
 #include "xla_ffi/runtime/interpreter/text.h"
+#include "xla_ffi/runtime/interpreter/writer.h"
 
 namespace keel::interpreter {
 namespace {
@@ -17,9 +19,7 @@ constexpr int32_t kMostFrameBytes = 48 << 10;
 
 int32_t round_up(int32_t size, int32_t unit) { return (size + unit - 1) / unit * unit; }
 
-struct Operand {
-  Type type;
-  int32_t at = 0;
+struct Operand : Typed {
   // The value's number, or else the offset, which is negative.
   int32_t identity = 0;
 };
@@ -29,26 +29,24 @@ struct Move {
 };
 
 struct Jump {
-  size_t step;
-  int32_t Step::* distance;
-  int32_t from, to;
+  int32_t end, from, to;
 };
 
 }  // namespace
 
 class Reader : Text {
  public:
-  Reader(std::string_view text, Function& function) : Text(text), function_(function), steps_(function.steps_) {
+  Reader(std::string_view text, Function& function) : Text(text), function_(function) {
     read_signature();
     for (line_ = 1; line_ < std::ssize(lines_); ++line_) {
       read_line(lines_[line_]);
-      for (const auto& [at, bytes] : dying_) free_slots_[bytes].push_back(at);
+      for (const auto& [at, bytes] : dying_) free_slots_[bytes].push_back(at), writer_.forget(at, bytes);
       dying_.clear();
     }
     connect_blocks();
     function.constants_.resize(round_up(constant_bytes_, kAlignment));
     for (const auto& [bytes, at] : constants_) std::memcpy(&function.constants_.end()[at], bytes.data(), bytes.size());
-    require(constant_bytes_ + function.value_bytes_ <= kMostFrameBytes);
+    require(constant_bytes_ + function.value_bytes_ <= kMostFrameBytes && function.place(writer_.finish()));
   }
 
  private:
@@ -113,14 +111,14 @@ class Reader : Text {
   Operand operand(Type type) {
     if (!words_.take('%')) {
       const int32_t at = words_.take('@') ? import(words_.next()) : constant(type, literals(type));
-      return {type, at, at};
+      return {{type, at}, at};
     }
     const int32_t id = number(words_.next().substr(1)), at = slot_of(id, type);
     if (Value& used = value(id); !used.is_lasting && used.last_use == line_) {
       dying_.emplace_back(at, used.bytes);
       used.last_use = -1;
     }
-    return {type, at, id};
+    return {{type, at}, id};
   }
 
   Operand operand() { return operand(words_.type()); }
@@ -136,36 +134,44 @@ class Reader : Text {
 
   void add(Step step) {
     require(step.run);
-    steps_.push_back(step);
+    writer_.call(step);
   }
-
-  void add_move(const Move& move) { add({interpreter::move(move.bytes), move.to, move.from, 0, 0, move.bytes}); }
 
   void add_map(std::string_view name, Type type, int32_t to, int32_t a, int32_t b, int32_t c) {
-    add({lanewise(name, type), to, a, b, c, type.lanes});
+    if (!writer_.lanewise(name, type, to, a, b, c)) add({lanewise(name, type), to, a, b, c, type.lanes});
   }
 
-  // The result's lanes are at these offsets.
-  void add_permutation(Type type, std::vector<int64_t>& places) {
-    if (type.lanes == 1) return add_move({result(type), static_cast<int32_t>(places[0]), type.lane_bytes()});
-    const int32_t first = places[0];
-    if (std::ranges::count(places, first) == type.lanes)
-      return add({splat(type), result(type), first, 0, 0, type.lanes});
-    add({permutation(type), result(type), constant({Element::kI32, type.lanes}, places), 0, 0, type.lanes});
+  int32_t add_splat(Typed to, int32_t scalar) {
+    if (!writer_.splat(to, scalar)) add({splat(to.type), to.at, scalar, 0, 0, to.type.lanes});
+    return to.at;
   }
 
-  int32_t with_lanes(const Operand& scalar, int32_t lanes) {
-    if (scalar.type.lanes == lanes) return scalar.at;
+  int32_t add_conversion(std::string_view name, Typed from, Typed to) {
+    if (!writer_.conversion(name, from, to)) {
+      add({conversion(name, from.type, to.type), to.at, from.at, from.at, from.at, to.type.lanes});
+    }
+    return to.at;
+  }
+
+  // The result's lanes are at these offsets, which lie in the two operands.
+  void add_permutation(Type type, std::vector<int64_t>& places, Typed a, Typed b) {
+    const Typed to = {type, result(type)};
+    if (type.lanes == 1) return writer_.move(to.at, places[0], type.lane_bytes());
+    if (std::ranges::count(places, places[0]) == type.lanes) {
+      add_splat(to, places[0]);
+    } else if (!writer_.permutation(to, places, a, b)) {
+      add({permutation(type), to.at, constant({Element::kI32, type.lanes}, places), 0, 0, type.lanes});
+    }
+  }
+
+  int32_t with_lanes(Typed scalar, int32_t lanes) {
     const Type wide = {scalar.type.element, lanes};
-    add({splat(wide), temporary(wide), scalar.at, 0, 0, lanes});
-    return steps_.back().to;
+    return scalar.type.lanes == lanes ? scalar.at : add_splat({wide, temporary(wide)}, scalar.at);
   }
 
-  int32_t as_index(const Operand& index) {
-    if (index.type.element == Element::kI64) return index.at;
+  int32_t as_index(Typed index) {
     const Type wide = {Element::kI64, index.type.lanes};
-    add({conversion("sext", index.type, wide), temporary(wide), index.at, index.at, index.at, wide.lanes});
-    return steps_.back().to;
+    return index.type.element == Element::kI64 ? index.at : add_conversion("sext", index, {wide, temporary(wide)});
   }
 
   void read_signature() {
@@ -180,7 +186,7 @@ class Reader : Text {
 
   void read_line(std::string_view line) {
     if (line.ends_with(':')) {
-      starts_[block_ = block_number(line.substr(0, line.size() - 1))] = steps_.size();
+      starts_[block_ = block_number(line.substr(0, line.size() - 1))] = writer_.position();
       return;
     }
     if (is_dead(defined_ = defined_by(line))) return;
@@ -223,9 +229,11 @@ class Reader : Text {
       return add({mask_bits, result(bits), a.at, 0, 0, a.type.lanes});
     }
     const Type to = words_.type();
-    if (name != "bitcast") return add({conversion(name, a.type, to), result(to), a.at, a.at, a.at, to.lanes});
-    require(to.element != Element::kMask);
-    add_move({result(to), a.at, std::min(a.type.padded_bytes(), to.padded_bytes())});
+    if (name == "bitcast") {
+      require(to.element != Element::kMask);
+      return writer_.move(result(to), a.at, std::min(a.type.padded_bytes(), to.padded_bytes()));
+    }
+    add_conversion(name, a, {to, result(to)});
   }
 
   void read_select() {
@@ -235,6 +243,7 @@ class Reader : Text {
         condition.identity > 0 && std::ranges::is_permutation(value(condition.identity).compared, identities);
     const int32_t mask = with_lanes(condition, a.type.lanes), to = is_extreme ? temporary(a.type) : result(a.type);
     add_map("select", a.type, to, mask, a.at, b.at);
+    // It does to a subnormal number what arithmetic does.
     if (is_extreme) add_map("flush", a.type, result(a.type), to, to, to);
   }
 
@@ -243,28 +252,25 @@ class Reader : Text {
     const Operand base = operand(), index = operand();
     const Type pointers = {Element::kI64, std::max(base.type.lanes, index.type.lanes)};
     require(element.element != Element::kMask && element.lanes == 1);
+    if (pointers.lanes == 1) return writer_.offset(result(pointers), base.at, index, element.lane_bytes());
     const int32_t a = with_lanes(base, pointers.lanes);
     const int32_t b = with_lanes({{Element::kI64, index.type.lanes}, as_index(index)}, pointers.lanes);
     literals_.assign(pointers.lanes, element.lane_bytes());
     add_map("index", pointers, result(pointers), a, b, constant(pointers, literals_));
   }
 
-  static int32_t bytes_in_memory(Type type) {
-    require(type.element != Element::kMask);
-    return type.lanes * type.lane_bytes();
-  }
-
   void read_load() {
     const bool is_atomic = words_.take("atomic");
     const Type loaded = words_.type();
-    const int32_t bytes = bytes_in_memory(loaded);
-    require(!is_atomic || bytes == 1);
-    add({is_atomic ? poll : load(bytes), result(loaded), operand().at, 0, 0, bytes});
+    require(is_atomic ? loaded.padded_bytes() == 1 : loaded.element != Element::kMask);
+    const int32_t to = result(loaded), pointer = operand().at;
+    is_atomic ? add({poll, to, pointer}) : writer_.load({loaded, to}, pointer);
   }
 
   void read_store() {
     const Operand stored = operand();
-    add({store(bytes_in_memory(stored.type)), 0, operand().at, stored.at, 0, bytes_in_memory(stored.type)});
+    require(stored.type.element != Element::kMask);
+    writer_.store(stored, operand().at);
   }
 
   void read_shuffle() {
@@ -273,7 +279,7 @@ class Reader : Text {
     const int32_t lanes = a.type.lanes, size = a.type.lane_bytes();
     std::vector<int64_t>& places = literals(picks);
     for (int64_t& at : places) at = at < lanes ? a.at + std::max<int64_t>(at, 0) * size : b.at + (at - lanes) * size;
-    add_permutation({a.type.element, picks.lanes}, places);
+    add_permutation({a.type.element, picks.lanes}, places, a, b);
   }
 
   void read_insertion() {
@@ -283,12 +289,16 @@ class Reader : Text {
     for (int32_t lane = 0; lane < vector.type.lanes; ++lane) {
       literals_.push_back(lane == position ? scalar.at : vector.at + lane * vector.type.lane_bytes());
     }
-    add_permutation(vector.type, literals_);
+    add_permutation(vector.type, literals_, vector, scalar);
   }
 
   void read_extraction() {
     const Operand vector = operand(), position = operand();
     const Type scalar = {vector.type.element};
+    if (position.at < 0) {
+      const int32_t lane = std::min<uint64_t>(literals_[0], vector.type.lanes - 1);
+      return writer_.move(result(scalar), vector.at + lane * scalar.lane_bytes(), scalar.lane_bytes());
+    }
     add({extraction(scalar), result(scalar), vector.at, as_index(position), 0, vector.type.lanes});
   }
 
@@ -316,12 +326,15 @@ class Reader : Text {
     name.remove_prefix(5);
     if (name.starts_with("prefetch.")) return;
     if (name.starts_with("vector.reduce.or.") && returned.element == Element::kMask) {
-      return add({any, to, at(0), 0, 0, given[0].type.lanes});
+      return writer_.any(to, given[0]);
     }
     if (const bool is_dense = name.starts_with("masked.load."); is_dense || name.starts_with("masked.gather.")) {
+      // The builder asks for zeros in the other lanes.
+      if (is_dense && writer_.masked_load({returned, to}, at(0), at(2))) return;
       return add({masked_load(returned, is_dense), to, at(0), at(3), at(2), returned.lanes});
     }
     if (const bool is_dense = name.starts_with("masked.store."); is_dense || name.starts_with("masked.scatter.")) {
+      if (is_dense && writer_.masked_store(given[0], at(1), at(3))) return;
       return add({masked_store(given[0].type, is_dense), 0, at(1), at(0), at(3), given[0].type.lanes});
     }
     // An intrinsic's flag changes nothing here.
@@ -339,10 +352,8 @@ class Reader : Text {
   }
 
   void read_branch() {
-    const bool is_conditional = words_.peek() != 'l';
-    add(is_conditional ? Step{branch, 0, operand().at} : Step{jump});
-    jumps_.push_back({steps_.size() - 1, &Step::b, block_, label()});
-    if (is_conditional) jumps_.push_back({steps_.size() - 1, &Step::c, block_, label()});
+    if (words_.peek() != 'l') jumps_.push_back({writer_.branch(operand().at), block_, label()});
+    jumps_.push_back({writer_.jump(), block_, label()});
   }
 
   void read_phi() {
@@ -358,7 +369,7 @@ class Reader : Text {
       require(!function_.result_.bytes);
       function_.result_ = {operand(returned).at, returned.padded_bytes()};
     }
-    add({leave});
+    writer_.leave();
   }
 
   // A jump to a block with phis goes by way of their moves, which happen all at once.
@@ -367,25 +378,25 @@ class Reader : Text {
       require(starts_.contains(edge.to));
       int32_t target = starts_[edge.to];
       if (const auto found = arrivals_.find({edge.from, edge.to}); found != arrivals_.end()) {
-        const int32_t first = steps_.size();
+        const int32_t first = writer_.position();
         std::vector<Move> moves = found->second;
         for (auto move = moves.begin(); move != moves.end(); ++move) {
           if (std::ranges::find(moves.begin(), move, move->from, &Move::to) == move) continue;
-          add_move({allocate(move->bytes, true), move->from, move->bytes});
-          move->from = steps_.back().to;
+          const int32_t saved = allocate(move->bytes, true);
+          writer_.move_in_frame(saved, std::exchange(move->from, saved), move->bytes);
         }
         for (const Move& move : moves) {
-          if (move.to != move.from) add_move(move);
+          if (move.to != move.from) writer_.move_in_frame(move.to, move.from, move.bytes);
         }
-        add({jump, 0, 0, target - static_cast<int32_t>(steps_.size())});
+        writer_.aim(writer_.jump(), target);
         target = first;
       }
-      steps_[edge.step].*edge.distance = target - static_cast<int32_t>(edge.step);
+      writer_.aim(edge.end, target);
     }
   }
 
   Function& function_;
-  std::vector<Step>& steps_;
+  Writer writer_;
   // Where the reader stands.
   int32_t line_ = 0, block_ = 0, defined_ = 0;
   Words words_;

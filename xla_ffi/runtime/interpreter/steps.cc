@@ -4,7 +4,6 @@
 #include <array>
 #include <atomic>
 #include <bit>
-#include <cmath>
 #include <cstring>
 #include <tuple>
 #include <type_traits>
@@ -33,9 +32,6 @@ template <typename T>
 }
 
 template <typename T>
-using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
-
-template <typename T>
 constexpr unsigned kWidth = 8 * sizeof(T);
 
 template <int kBlock, typename R, typename A, typename B, typename F>
@@ -46,7 +42,7 @@ template <int kBlock, typename R, typename A, typename B, typename F>
 }
 
 template <int kBlock, typename R, typename A, typename B, typename F>
-KEEL_STEP const Step* map(const Step* step, std::byte* frame) {
+KEEL_STEP void map(const Step* step, std::byte* frame) {
   constexpr bool kIsOnce = kBlock < 8 && std::min({sizeof(R), sizeof(A), sizeof(B)}) >= 4;
   const Step own = *step;
   int64_t lane = 0;
@@ -54,7 +50,6 @@ KEEL_STEP const Step* map(const Step* step, std::byte* frame) {
     map_block<kBlock, R, A, B, F>(frame + own.to + lane * sizeof(R), frame + own.a + lane * sizeof(A),
                                   frame + own.b + lane * sizeof(B), frame + own.c + lane * sizeof(B));
   } while (!kIsOnce && (lane += kBlock) < own.count);
-  return step + 1;
 }
 
 // Narrow types are rare, and go lane by lane.
@@ -88,35 +83,6 @@ template <typename F>
 auto test(Type type, F) {
   return
       [=]<typename T>(T) { return map_of<Mask, T, T>(type, [](T a, T b, T) -> Mask { return F{}(a, b) ? -1 : 0; }); };
-}
-
-Run float_map(std::string_view name, Type type) {
-  const auto map = [&](auto function) { return with_float(type, same(type, function)); };
-  const auto compare = [&](auto function) { return with_float(type, test(type, function)); };
-  if (name == "fadd") return map([](auto a, auto b, auto) { return a + b; });
-  if (name == "fmul") return map([](auto a, auto b, auto) { return a * b; });
-  if (name == "fma") return map([](auto a, auto b, auto c) { return std::fma(a, b, c); });
-  if (name == "fsub") return map([](auto a, auto b, auto) { return a - b; });
-  if (name == "fdiv") return map([](auto a, auto b, auto) { return a / b; });
-  if (name == "fneg") return map([](auto a, auto, auto) { return -a; });
-  if (name == "fabs") return map([](auto a, auto, auto) { return std::fabs(a); });
-  if (name == "copysign") return map([](auto a, auto b, auto) { return std::copysign(a, b); });
-  if (name == "sqrt") return map([](auto a, auto, auto) { return std::sqrt(a); });
-  if (name == "floor") return map([](auto a, auto, auto) { return std::floor(a); });
-  if (name == "ceil") return map([](auto a, auto, auto) { return std::ceil(a); });
-  if (name == "trunc") return map([](auto a, auto, auto) { return std::trunc(a); });
-  if (name == "rint") return map([](auto a, auto, auto) { return std::nearbyint(a); });
-  if (name == "oeq") return compare([](auto a, auto b) { return a == b; });
-  if (name == "une") return compare([](auto a, auto b) { return a != b; });
-  if (name == "olt") return compare([](auto a, auto b) { return a < b; });
-  if (name == "ole") return compare([](auto a, auto b) { return a <= b; });
-  if (name == "ogt") return compare([](auto a, auto b) { return a > b; });
-  if (name == "oge") return compare([](auto a, auto b) { return a >= b; });
-  if (name == "uno") return compare([](auto a, auto b) { return std::isunordered(a, b); });
-  if (name != "flush") return nullptr;
-  return map([]<typename T>(T a, T, T) {
-    return std::bit_cast<T>(std::bit_cast<Bits<T>>(a) & (a == 0 ? Bits<T>{1} << (kWidth<T> - 1) : ~Bits<T>{0}));
-  });
 }
 
 // Where LLVM's result is poison, as in a spare lane, any will do that neither traps nor is undefined in C++.
@@ -170,7 +136,7 @@ Run integer_map(std::string_view name, Type type) {
 }
 
 template <int kBlock, typename T>
-KEEL_STEP const Step* permute(const Step* step, std::byte* frame) {
+KEEL_STEP void permute(const Step* step, std::byte* frame) {
   const Step own = *step;
   int lane = 0;
   do {
@@ -180,11 +146,10 @@ KEEL_STEP const Step* permute(const Step* step, std::byte* frame) {
 #pragma GCC unroll 8
     for (int i = 0; i < kBlock; ++i) put(frame + own.to + lane * sizeof(T), block[i], i);
   } while (kBlock == 8 && (lane += kBlock) < own.count);
-  return step + 1;
 }
 
 template <int kBlock, typename T>
-KEEL_STEP const Step* repeat(const Step* step, std::byte* frame) {
+KEEL_STEP void repeat(const Step* step, std::byte* frame) {
   const Step own = *step;
   const T value = get<T>(frame + own.a);
   int lane = 0;
@@ -192,17 +157,15 @@ KEEL_STEP const Step* repeat(const Step* step, std::byte* frame) {
 #pragma GCC unroll 8
     for (int i = 0; i < kBlock; ++i) put(frame + own.to + lane * sizeof(T), value, i);
   } while (kBlock == 8 && (lane += kBlock) < own.count);
-  return step + 1;
 }
 
 template <typename T>
-const Step* extract(const Step* step, std::byte* frame) {
+void extract(const Step* step, std::byte* frame) {
   put(frame + step->to, get<T>(frame + step->a, std::min<uint64_t>(get<uint64_t>(frame + step->b), step->count - 1)));
-  return step + 1;
 }
 
 template <typename T, bool kIsDense, bool kStores>
-const Step* masked(const Step* step, std::byte* frame) {
+void masked(const Step* step, std::byte* frame) {
   const Step own = *step;
   for (int lane = 0; lane < own.count; ++lane) {
     T value = get<T>(frame + own.b, lane);
@@ -213,40 +176,12 @@ const Step* masked(const Step* step, std::byte* frame) {
     }
     if (!kStores) put(frame + own.to, value, lane);
   }
-  return step + 1;
 }
 
 // A function of one argument ignores the register of a second.
 template <typename T>
-const Step* call_library(const Step* step, std::byte* frame) {
+void call_library(const Step* step, std::byte* frame) {
   put(frame + step->to, get<T (*)(T, T)>(frame + step->a)(get<T>(frame + step->b), get<T>(frame + step->c)));
-  return step + 1;
-}
-
-enum class Way { kMove, kLoad, kStore };
-
-// A load is quick only if one store made all its bytes, so they go in whole vectors. No size means `count`.
-template <Way kWay, int kBytes>
-KEEL_STEP const Step* copy(const Step* step, std::byte* frame) {
-  std::byte* to = kWay == Way::kStore ? get<std::byte*>(frame + step->a) : frame + step->to;
-  const std::byte* from =
-      kWay == Way::kLoad ? get<std::byte*>(frame + step->a) : frame + (kWay == Way::kStore ? step->b : step->a);
-  if constexpr (kBytes >= 32) {
-    typedef char Vector __attribute__((vector_size(32), aligned(1), may_alias));
-    for (int i = 0; i < kBytes / 32; ++i) reinterpret_cast<Vector*>(to)[i] = reinterpret_cast<const Vector*>(from)[i];
-  } else {
-    std::memcpy(to, from, kBytes ? kBytes : step->count);
-  }
-  return step + 1;
-}
-
-template <Way kWay, int kBytes = 128>
-Run copy_of(int32_t bytes) {
-  if constexpr (kBytes == 0) {
-    return copy<kWay, 0>;
-  } else {
-    return bytes == kBytes ? copy<kWay, kBytes> : copy_of<kWay, kBytes / 2>(bytes);
-  }
 }
 
 }  // namespace
@@ -255,12 +190,12 @@ bool has_steps() {
 #ifdef __x86_64__
   return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 #else
-  return true;
+  return false;
 #endif
 }
 
 Run lanewise(std::string_view name, Type type) {
-  if (name != "select") return type.is_float() ? float_map(name, type) : integer_map(name, type);
+  if (name != "select") return type.is_float() ? nullptr : integer_map(name, type);
   return with_unsigned(type, [&]<typename T>(T) {
     return map_of<T, Mask, T>(type, [](Mask a, T b, T c) { return (b & a) | (c & ~T(a)); });
   });
@@ -315,59 +250,27 @@ Run library_call(Type type) {
   return with_float(type, []<typename T>(T) -> Run { return call_library<T>; });
 }
 
-Run move(int32_t bytes) { return copy_of<Way::kMove>(bytes); }
-Run load(int32_t bytes) { return copy_of<Way::kLoad>(bytes); }
-Run store(int32_t bytes) { return copy_of<Way::kStore>(bytes); }
-
-const Step* poll(const Step* step, std::byte* frame) {
+void poll(const Step* step, std::byte* frame) {
   put(frame + step->to, std::atomic_ref(*get<uint8_t*>(frame + step->a)).load(std::memory_order_relaxed));
-  return step + 1;
 }
 
-const Step* any(const Step* step, std::byte* frame) {
-  Mask found = 0;
-  for (int lane = 0; lane < step->count; ++lane) found |= get<Mask>(frame + step->a, lane);
-  put(frame + step->to, found);
-  return step + 1;
-}
-
-const Step* mask_bits(const Step* step, std::byte* frame) {
+void mask_bits(const Step* step, std::byte* frame) {
   uint64_t bits = 0;
   for (int lane = 0; lane < step->count; ++lane) bits |= uint64_t{get<Mask>(frame + step->a, lane) != 0} << lane;
   put(frame + step->to, bits);
-  return step + 1;
 }
 
-const Step* address_of(const Step* step, std::byte* frame) {
-  put(frame + step->to, frame + step->a);
-  return step + 1;
-}
+void address_of(const Step* step, std::byte* frame) { put(frame + step->to, frame + step->a); }
 
-const Step* call(const Step* step, std::byte* frame) {
+void call(const Step* step, std::byte* frame) {
   const auto address = get<uintptr_t>(frame + step->a);
   std::array<int32_t, kMostWords> arguments;
   std::memcpy(arguments.data(), frame + step->b, step->count * sizeof(int32_t));
-  if (const Function* callee = Function::at(address)) {
-    callee->call(frame, arguments.data(), frame + step->to);
-    return step + 1;
-  }
+  if (const Function* callee = Function::at(address)) return callee->call(frame, arguments.data(), frame + step->to);
   // The caller removes what it has pushed, so a procedure may be given more words than it takes.
   std::array<uint64_t, kMostWords> words = {};
   for (int i = 0; i < step->count; ++i) words[i] = get<uint64_t>(frame + arguments[i]);
   std::apply([&](auto... word) { reinterpret_cast<void (*)(decltype(word)...)>(address)(word...); }, words);
-  return step + 1;
 }
-
-const Step* branch(const Step* step, std::byte* frame) {
-  // As a conditional move, it would make the next step's address wait for the condition.
-  if (get<Mask>(frame + step->a)) [[likely]]
-    return step + step->b;
-  std::atomic_signal_fence(std::memory_order_seq_cst);
-  return step + step->c;
-}
-
-const Step* jump(const Step* step, std::byte*) { return step + step->b; }
-
-const Step* leave(const Step*, std::byte*) { return nullptr; }
 
 }  // namespace keel::interpreter

@@ -1,4 +1,4 @@
-// What each instruction does to a frame.
+// What the instructions that the writer does not write out do to a frame.
 #pragma once
 
 #include <string_view>
@@ -22,16 +22,25 @@ struct Type {
   int32_t padded_bytes() const { return padded_lanes() * lane_bytes(); }
 };
 
+struct Step;
+using Run = void (*)(const Step*, std::byte* frame);
+
+// Operands are offsets in the frame. Constants lie below its start, and values above.
+struct Step {
+  Run run;
+  int32_t to = 0, a = 0, b = 0, c = 0, count = 0;
+};
+
 // The most arguments of a procedure in machine code.
 inline constexpr int kMostWords = 16;
 
-// Whether this CPU has the instructions that the steps were compiled for.
+// Whether this CPU has the instructions that the writer and the steps use.
 bool has_steps();
 
 // These give null for what they lack. `count` is the number of lanes.
 
 // to = f(a, b, c), by LLVM's name for an instruction, a comparison or an intrinsic. The type is that of `b`, or else of
-// `a`. Besides those, "index" is a + b * c, and "flush" does to a subnormal number what arithmetic does.
+// `a`. Besides those, "index" is a + b * c. Of floats, only a select is a step.
 Run lanewise(std::string_view name, Type type);
 Run conversion(std::string_view name, Type from, Type to);
 // Lane i of `to` is at the frame's offset a[i].
@@ -46,29 +55,13 @@ Run masked_store(Type type, bool is_dense);
 // to = a(b, c), a function of the C library on one lane.
 Run library_call(Type type);
 
-// `count` is the number of bytes.
-
-// to = a
-Run move(int32_t bytes);
-// to = *a
-Run load(int32_t bytes);
-// *a = b
-Run store(int32_t bytes);
-
 // to = *a, a byte that another thread sets.
-const Step* poll(const Step* step, std::byte* frame);
-// to = whether any of a's `count` lanes is set.
-const Step* any(const Step* step, std::byte* frame);
+void poll(const Step* step, std::byte* frame);
 // to = a word with a bit for each of a's `count` lanes.
-const Step* mask_bits(const Step* step, std::byte* frame);
+void mask_bits(const Step* step, std::byte* frame);
 // to = &a
-const Step* address_of(const Step* step, std::byte* frame);
+void address_of(const Step* step, std::byte* frame);
 // to = a(...), whose `count` arguments are at the offsets that b lists.
-const Step* call(const Step* step, std::byte* frame);
-// Goes b steps on if the mask a is set, and else c steps.
-const Step* branch(const Step* step, std::byte* frame);
-// Goes b steps on.
-const Step* jump(const Step* step, std::byte* frame);
-const Step* leave(const Step* step, std::byte* frame);
+void call(const Step* step, std::byte* frame);
 
 }  // namespace keel::interpreter

@@ -12,22 +12,19 @@
 from jax_keel.codegen.families.nest.body import Body
 from jax_keel.codegen.families.nest.emit import emit
 from jax_keel.codegen.families.nest.loops import choose_loops
-from jax_keel.codegen.families.nest.templates import emit_generic, with_stand_in
+from jax_keel.codegen.families.nest.templates import emit_generic
 from jax_keel.codegen.families.nest.transposing import emit_transposing, find_crossing
 from jax_keel.ir import ops
 from jax_keel.ir.kernel import Kernel
 from jax_keel.machine.target import Target
 
 
-def schedule(
-    fusion: ops.Fusion, target: Target, *, generic: bool = False, repeats: float = 1, stand_in: bool = False
-) -> Kernel:
-    """`repeats` is how often one launch runs it. With `stand_in`, tuned code may come with generic code to start on."""
+def schedule(fusion: ops.Fusion, target: Target, *, generic: bool = False, repeats: float = 1) -> Kernel:
+    """`repeats` is how often one launch runs it."""
     body = Body(fusion)
     loops = choose_loops(body, target, generic, repeats)
     if loops.is_generic:
         return emit_generic(body, loops, target)
     if crossing := find_crossing(body, loops, target):
         return emit_transposing(body, loops, crossing, target)
-    tuned = emit(body, loops, target, generic=False)
-    return with_stand_in(tuned, body, target) if stand_in else tuned
+    return emit(body, loops, target, generic=False)

@@ -6,17 +6,14 @@ or 1. So its outline, with every other number replaced by a slot, names the code
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
 
 from jax_keel.analysis.hashing import frozen, operation, structure
 from jax_keel.codegen import index as indexing
-from jax_keel.codegen.builder import KernelBuilder
 from jax_keel.codegen.expression import Apply, Constant, Fold, Given, Load, Node, Pick, Position
 from jax_keel.codegen.families.nest.body import Body, Store
 from jax_keel.codegen.families.nest.emit import emit
-from jax_keel.codegen.families.nest.loops import Loops, choose_loops
+from jax_keel.codegen.families.nest.loops import Loops
 from jax_keel.codegen.index import Axis, Index
 from jax_keel.ir.dtypes import DType
 from jax_keel.ir.kernel import Code, Kernel
@@ -106,27 +103,6 @@ class _Outline:
         if type(node) is Given:
             return None
         raise _Irregular
-
-
-def with_stand_in(tuned: Kernel, body: Body, target: Target) -> Kernel:
-    """Only for maps, whose bits do not depend on the loops. The stand-in takes the tuned kernel's chunks."""
-    if any(stage.folds for stage in body.stages) or not (loops := choose_loops(body, target, True)).is_generic:
-        return tuned
-    generic = emit_generic(body, loops, target)
-    if generic.chunks * tuned.chunks >> 62 or not set(tuned.reuses) <= set(generic.reuses):
-        return tuned
-    extents = (tuned.chunks, generic.chunks, *generic.extents)
-    return replace(tuned, extents=extents, stand_in=_rescaled(generic.code, target))
-
-
-@functools.lru_cache(maxsize=_MOST_TEMPLATES)
-def _rescaled(code: Code, target: Target) -> Code:
-    """Its first extents are how many chunks the launch has, and how many `code` has."""
-    b = KernelBuilder(target)
-    begin, end = (chunk * b.given_extent(1) // b.given_extent(0) for chunk in (b.begin, b.end))
-    with b.when(begin < end):
-        b.pass_on(code, begin, end, 2)
-    return b.function()
 
 
 def emit_generic(body: Body, loops: Loops, target: Target) -> Kernel:
