@@ -9,7 +9,7 @@ import pytest
 
 from jax_keel.codegen import isa
 from jax_keel.codegen.families import contraction
-from jax_keel.codegen.families.contraction import blocks, problem, tiling
+from jax_keel.codegen.families.contraction import blocks, problem, tiling, weights
 from jax_keel.codegen.families.contraction.blocks import Blocks
 from jax_keel.codegen.families.contraction.micro import Tile
 from jax_keel.codegen.isa import x86
@@ -27,6 +27,7 @@ from support.kernels import Guarded, run_kernel
 HOST = targets.host_target()
 WIDE = dataclasses.replace(HOST, vector_bytes=64, vector_registers=32, cheap_masks=True)
 NARROW = dataclasses.replace(HOST, vector_bytes=16, vector_registers=32)
+MEDIUM = dataclasses.replace(HOST, vector_bytes=32, vector_registers=16)
 # Blocks are so small that modest arrays have many.
 CRAMPED = dataclasses.replace(HOST, l1_bytes=1 << 10, l2_bytes=8 << 10)
 
@@ -300,10 +301,10 @@ def test_a_kept_copy_of_the_weights_stands_in_for_them(rows, depth, columns, tra
     y = (rng.integers(-8, 8, y.shape) if dtype.endswith("int4") else 3 * y).astype(dtype)
     arrays = [x, y.T.copy() if transposed else y]
     fusion = fusion_of(lambda x, y: ops.dot_general(x, ops.convert(y, x.dtype), ([1], [int(transposed)])), arrays)
-    posed = next(problem.pose(fusion.lead, Lowering(fusion.regions[0]), HOST))
+    posed = next(problem.pose(fusion.lead, Lowering(fusion.regions[0]), MEDIUM))
     # Several chunks share each block.
-    cut = dataclasses.replace(tiling.choose([posed], HOST), rows=24)
-    kernel, types = Blocks(cut, fusion.regions[0], fusion.lead, HOST).kernel(), types_of(fusion.results)
+    cut = dataclasses.replace(tiling.choose([posed], MEDIUM), rows=24)
+    kernel, types = Blocks(cut, fusion.regions[0], fusion.lead, MEDIUM).kernel(), types_of(fusion.results)
     copy, (plain,) = Guarded(np.uint8, (kernel.packed.nbytes,)), run_kernel(kernel, arrays, types)
     np.testing.assert_allclose(plain, x @ y.astype(np.float64), atol=1e-3)
     assert kernel.packed.nbytes < (0.55 if dtype.endswith("int4") else 1.25) * y.nbytes
@@ -311,14 +312,42 @@ def test_a_kept_copy_of_the_weights_stands_in_for_them(rows, depth, columns, tra
     np.testing.assert_array_equal(run_kernel(kernel, [x, np.zeros_like(arrays[1])], types, filled=copy)[0], plain)
 
 
+@pytest.mark.parametrize("target", [MEDIUM, WIDE], ids=["medium", "wide"])
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns", "is_added"), [(13, 448, 640, False), (26, 1088, 269, False), (50, 256, 1030, True)]
+)
+def test_the_first_strip_of_rows_widens_scaled_weights(rows, depth, columns, is_added, target, monkeypatch):
+    """In chunks of 24 rows, so that the last may have less than a strip, and be the first that a worker takes."""
+
+    def layer(x, codes, scales, addend):
+        repeated = ops.reshape(ops.broadcast_in_dim(scales, (depth // 32, 32, columns), (0, 2)), codes.shape)
+        product = matmul(x, ops.Multiply.of(ops.convert(codes, x.dtype), repeated))
+        return ops.Add.of(product, addend) if is_added else product
+
+    def run(most_rows):
+        monkeypatch.setattr(weights, "FIRST_STRIP_ROWS", most_rows)
+        kernel = Blocks(cut, fusion.regions[0], fusion.lead, target)
+        assert kernel.weights.is_packed_by_tiles == (most_rows >= rows)
+        return run_kernel(kernel.kernel(), arrays, types_of(fusion.results))[0]
+
+    x, codes = integers(rows, depth), integers(depth, columns, dtype=np.int8)
+    arrays = [x, codes, integers(depth // 32, columns), integers(rows, columns)]
+    fusion = fusion_of(layer, arrays)
+    posed = next(problem.pose(fusion.lead, Lowering(fusion.regions[0]), target))
+    cut = dataclasses.replace(chosen := tiling.choose([posed], target), rows=splitting.round_up(24, chosen.tile.rows))
+    expected = x @ (codes * np.repeat(arrays[2], 32, 0)) + is_added * arrays[3]
+    np.testing.assert_array_equal(run(rows), expected)
+    np.testing.assert_array_equal(run(rows - 1), expected)
+
+
 @pytest.mark.parametrize("dtype", ["int4", "uint4"])
-@pytest.mark.parametrize("vector_bytes", [16, 64])
-def test_four_bit_weights_are_paired_for_vectors_of_any_length(vector_bytes, dtype):
+@pytest.mark.parametrize("vector_bytes", [16, 32, 64])
+def test_four_bit_weights_are_paired_unless_vectors_are_long(vector_bytes, dtype):
     target = dataclasses.replace(HOST, vector_bytes=vector_bytes, vector_registers=32)
     x, y = integers(20, 700), np.random.default_rng(0).integers(-8, 8, (700, 395)).astype(dtype)
     fusion = fusion_of(lambda x, y: matmul(x, ops.convert(y, x.dtype)), [x, y])
     kernel = contraction.schedule(fusion, target)
-    assert kernel.packed.nbytes < 0.6 * y.nbytes
+    assert not kernel.packed if vector_bytes == 64 else kernel.packed.nbytes < 0.6 * y.nbytes
     np.testing.assert_array_equal(run_kernel(kernel, [x, y], types_of(fusion.results))[0], x @ y.astype(np.float32))
 
 

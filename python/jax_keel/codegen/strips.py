@@ -97,7 +97,7 @@ class Span:
         b, (whole, rest) = point.b, divmod(self.axis.extent, lanes)
         if whole == 1 and self.longest == self.axis.extent:
             body(vector_at(point, self.axis, ZERO, lanes), self.first)
-        elif whole:
+        elif whole and self.longest >= lanes:
             may_be_empty = rest > 0 and self.stop.constant is None
             with b.loop(self.first // lanes, self.stop // lanes, may_be_empty=may_be_empty) as loop:
                 start = counter(loop.index, whole) * lanes

@@ -62,8 +62,8 @@ def layer(w, x):
 @step()
 def narrow_weights(w, x):
     """Rows times a matrix that is stored in a narrow type, and scaled by group."""
-    groups, length, columns, axis = w.choice(1, 2, 3), w.choice(4, 8, 11, 32), w.choice(7, 16, 33), w.choice(0, 1)
-    x = w.fit(x, (w.choice(1, 1, 2, 3, 9, 40), groups * length), "float32")
+    groups, length, columns, axis = w.choice(1, 2, 3), w.choice(4, 8, 11, 32), w.choice(7, 16, 33, 70), w.choice(0, 1)
+    x = w.fit(x, (w.choice(1, 1, 2, 3, 9, 13, 40), groups * length), "float32")
     shape, small = ((columns, n) if axis else (n, columns) for n in (groups * length, groups))
     matrix = f"{w.input(shape, w.choice('int8', 'uint8', 'bfloat16', 'float16'))}.astype('float32')"
     if w.chance(0.6):

@@ -63,6 +63,7 @@ GROUPS = [
         "passes.loops.products.MEMORY_SHARE": [0.5, 1000],
         "passes.layout.encodings.LEAST_PANELLED_BYTES": [1],
         "codegen.families.contraction.tiling.WEIGHT_BYTES": [1],
+        "codegen.families.contraction.weights.FIRST_STRIP_ROWS": [4, 192, 192],
         "codegen.families.contraction.blocks.GROUP_ROWS": [1],
         "codegen.families.contraction.blocks.RUN_CYCLES": [0],
         "analysis.tiles._LEAST_PRODUCTS": [1],

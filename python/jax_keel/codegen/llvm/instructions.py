@@ -457,8 +457,9 @@ class Instructions:
     def _mask(self, mask: Reg | None, lanes: int) -> Reg:
         return self.splat(self.constant(BOOL, 1) if mask is None else mask, lanes)
 
-    def prefetch(self, pointer: Reg) -> None:
-        hints = [self.constant(I32, hint) for hint in (0, 3, 1)]  # To be read, in every cache, as data.
+    def prefetch(self, pointer: Reg, level: int = 1) -> None:
+        """Into the cache of that level, and those beyond it."""
+        hints = [self.constant(I32, hint) for hint in (0, 4 - level, 1)]  # To be read, its locality, as data.
         self.block.lines.append(self.call_text("llvm.prefetch.p0", [pointer, *hints], "void"))
 
     def stack(self, size: int) -> Reg:

@@ -18,7 +18,7 @@ from jax_keel.codegen.families.contraction.weights import Weights
 from jax_keel.codegen.llvm.instructions import Reg
 from jax_keel.codegen.point import Point, counter
 from jax_keel.codegen.strips import Span
-from jax_keel.codegen.types import I64
+from jax_keel.codegen.types import BOOL, I64
 from jax_keel.ir import ops
 from jax_keel.ir.graph import Graph
 from jax_keel.ir.kernel import Kernel
@@ -43,6 +43,8 @@ class Blocks:
         self.weights = Weights(b, tiling, region) if tiling.fetches else None
         self.left, self.right = Left(b, tiling), self.weights or Right(b, tiling)
         self.tile = self._whole_tile()
+        if self.weights:
+            self.tile = dataclasses.replace(self.tile, trail_lines=self.weights.trail_lines(self.tile))
         self.results = Results(b, tiling, Epilogue(b, tiling.problem, region, dot))
         self.row_table = b.scratch(micro.row_table_bytes(tiling.rows, tiling.tile))
         problem = tiling.problem
@@ -57,9 +59,7 @@ class Blocks:
 
     def _whole_tile(self) -> Tile:
         tiling, row, run = self.tiling, self.problem.micro_kernel, micro.RUN_STEPS
-        tile = dataclasses.replace(
-            tiling.tile, fetches=tiling.fetches, widens=self.right.dtype if tiling.narrow else None
-        )
+        tile = dataclasses.replace(tiling.tile, widens=self.right.dtype if tiling.narrow else None)
         is_packed = tiling.right is not Reading.IN_PLACE or self.right.stride == tile.columns
         if not is_packed or tiling.depth % run or self.problem.depth.extent % run or not row.accumulator.is_float:
             return tile
@@ -80,17 +80,17 @@ class Blocks:
             if self.depth_blocks == 1:
                 steps = Span.whole(point, problem.depth)
                 # Chunks that differ only in their rows follow each other, and share what this prepares.
-                with b.when(b.load(I64, self.held).ne(number)):
+                with b.when(is_new := b.load(I64, self.held).ne(number)):
                     self._prepare(point, rows, columns, steps)
-                    self._fetch((number + 1) * self.grid[2], b.extent(0), problem.rows.extent)
-                self._multiply(point, rows, columns, steps)
+                    self._fetch((number + 1) * self.grid[2], b.extent(0))
+                self._multiply(point, rows, columns, steps, is_new)
             else:
                 with b.loop(0, self.depth_blocks) as depth:
                     steps = Span.block(point, problem.depth, tiling.depth, counter(depth.index, self.depth_blocks))
                     self._prepare(point, rows, columns, steps)
                     following, count = depth.index + 1, self.depth_blocks
-                    self._fetch(loop.index + following // count, following % count, tiling.rows)
-                    self._multiply(point, rows, columns, steps)
+                    self._fetch(loop.index + following // count, following % count)
+                    self._multiply(point, rows, columns, steps, b.constant(BOOL, 1))
             self.results.finish_block(point, rows, columns)
             # While a copy is filled, a block may have gone there and not to scratch.
             b.store(b.select(self.weights.is_filling, -1, number) if self.weights and kept else number, self.held)
@@ -117,13 +117,13 @@ class Blocks:
         rows = Span.block(point, self.problem.rows, self.tiling.rows, row_block)
         return point, rows, Span.block(point, self.problem.columns, self.tiling.columns, column_block)
 
-    def _fetch(self, chunk: Reg, depth_block: Reg, rows: int) -> None:
-        """The block that a worker most likely needs next, if there is one, while it multiplies so many rows."""
+    def _fetch(self, chunk: Reg, depth_block: Reg) -> None:
+        """The block that a worker most likely needs next, if there is one."""
         if self.weights:
             chunks = math.prod(self.grid)
             point, _, columns = self._chunk(self.b.minimum(chunk, chunks - 1))
             steps = Span.block(point, self.problem.depth, self.tiling.depth, counter(depth_block, self.depth_blocks))
-            self.weights.fetch(point, columns, steps, chunk < chunks, rows, self.tile)
+            self.weights.fetch(point, columns, steps, chunk < chunks)
 
     def _fill_rows(self, point: Point, rows: Span, columns: Span) -> None:
         b, axis, height = self.b, rows.axis, self.tiling.tile.rows
@@ -141,7 +141,8 @@ class Blocks:
         self.left.fill_depths(point, steps)
         self.right.pack(point, columns, steps, self.right.panels(point, rows, columns, steps))
 
-    def _multiply(self, point: Point, rows: Span, columns: Span, steps: Span) -> None:
+    def _multiply(self, point: Point, rows: Span, columns: Span, steps: Span, is_new: Reg) -> None:
+        """A block of the right operand `is_new` to the first chunk that uses it."""
         b, tile, results = self.b, self.tiling.tile, self.results
         left, right = self.left.base(point, rows, steps), self.right.panels(point, rows, columns, steps)
         # Even heights keep the number of tile functions down.
@@ -167,26 +168,44 @@ class Blocks:
                 panel_stride=right.stride,
                 accumulate=steps.first if results.addend is None else b.extent(1),
             )
+            product = self._pack_with_first_strip(product, point, columns, steps, is_new & position.eq(0))
             with b.when(product.strips > 0):
                 self._call_tiles(product, tile.rows, columns)
             if short:
-                with b.when(band.stop.eq(band.axis.extent)):
+                # The tile that packs may have taken these rows already.
+                with b.when(band.stop.eq(band.axis.extent) & (product.strips >= 0)):
                     last = b.offset(product.rows, I64, product.strips * (tile.rows * ROW_OFFSETS))
                     self._call_tiles(product._replace(rows=last, strips=b.extent(1)), short, columns)
             results.finish_band(point, band, position, columns, steps)
 
         rows.pieces(b, results.band, multiply_band)
 
-    def _call_tiles(self, product: Product, height: int, columns: Span) -> None:
+    def _pack_with_first_strip(
+        self, product: Product, point: Point, columns: Span, steps: Span, is_due: Reg
+    ) -> Product:
+        """Gives the strips that are left. The table of rows always has a whole strip, if only by repeating a row."""
+        b, weights, height = self.b, self.weights, self.tile.rows
+        if not weights or not weights.is_packed_by_tiles:
+            return product
+        with b.when(is_due):
+            self._call_tiles(
+                product._replace(strips=b.extent(1)), height, columns, weights.source(point, columns, steps)
+            )
+        done = b.select(is_due, b.extent(1), 0)
+        rest = b.offset(product.rows, I64, done * (height * ROW_OFFSETS))
+        return product._replace(rows=rest, strips=product.strips - done)
+
+    def _call_tiles(self, product: Product, height: int, columns: Span, source: micro.Source | None = None) -> None:
         b, type_, width, row = self.b, self.results.type, self.tiling.tile.columns, self.problem.micro_kernel
         whole, rest = divmod(columns.axis.extent, width)
         is_short, widens = height < self.tile.rows, self.tile.widens
         if whole:
             with b.when(product.panels > 0) if rest else contextlib.nullcontext():
-                tile = (
-                    dataclasses.replace(self.tile, rows=height, is_edge=True, fetches=False) if is_short else self.tile
-                )
-                b.call(micro.multiply(b.target, row, tile), product)
+                tile = dataclasses.replace(self.tile, rows=height, is_edge=True) if is_short else self.tile
+                if source:
+                    micro.emit(b, row, dataclasses.replace(tile, is_edge=True, left_step=0), product, source)
+                else:
+                    b.call(micro.multiply(b.target, row, tile), product)
         if rest:
             if not self.results.is_direct and self.right.reading is not Reading.IN_PLACE:
                 # Scratch has room for whole vectors.

@@ -18,6 +18,8 @@ from jax_keel.machine.costs import LINE_BYTES
 
 # Each group interrupts the tile's loop, so it fetches at least so many lines, and the groups end with the last line.
 GROUP_STEPS, LEAST_GROUP_LINES = 32, 6
+# Weights are fetched into the second cache. Requests for the first would hold the buffers that all other loads need.
+LEVEL = 2
 
 
 class Runs(NamedTuple):
@@ -77,7 +79,7 @@ def advance(b: Builder, cursor: Reg) -> None:
     count = b.minimum(at.group_lines, at.left_in_all)
     with b.loop(0, count, carried=[at.line, at.left_in_run], may_be_empty=True) as loop:
         line, left = loop.carried
-        b.prefetch(line)
+        b.prefetch(line, LEVEL)
         step = b.select(left.eq(1), at.gap_bytes + LINE_BYTES, LINE_BYTES)
         loop.next = [b.offset(line, I8, step), b.select(left.eq(1), at.run_lines, left - 1)]
     _store(b, cursor, (*loop.results, at.left_in_all - count))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,6 +23,9 @@ ROW_OFFSETS = 3
 # A run has a sixth fewer instructions than its steps one by one. A core that serves two threads is as much faster.
 RUN_STEPS = 4
 
+# Makes one step's vectors of the right operand. It takes the panel, and the step counted from the end of the depth.
+Source = Callable[[Reg, Reg], list[Reg]]
+
 
 @dataclass(frozen=True)
 class Tile:
@@ -31,8 +35,8 @@ class Tile:
     columns: int
     # It does too little of the work for prefetches to repay their compile time.
     is_edge: bool = False
-    # It moves a cursor of `fetching`.
-    fetches: bool = False
+    # Unless it is zero, the tile moves a cursor of `fetching`, and fetches so many lines of its trail in each run.
+    trail_lines: int = 0
     # The right operand has this narrow type, and room for whole vectors. Elements of four bits lie two to a byte.
     widens: DType | None = None
     # Unless it is zero, the depth is whole runs of steps. Within a run the left operand moves by so many elements at a
@@ -40,8 +44,8 @@ class Tile:
     left_step: int = 0
 
     @property
-    def steps_per_fetch(self) -> int:
-        return RUN_STEPS // 2 if self.left_step else 1
+    def run(self) -> int:
+        return RUN_STEPS if self.left_step else 1
 
 
 def row_table_bytes(rows: int, tile: Tile) -> int:
@@ -93,10 +97,16 @@ def _nibbles(b: Builder, pointer: Reg, lanes: int, is_signed: bool) -> Reg:
 def multiply(target: Target, micro_kernel: MicroKernel, tile: Tile) -> Code:
     """Takes the fields of a `Product`."""
     b = Builder(target, [POINTER] * 8 + [I64] * 7)
-    product, type_ = Product(*b.parameters), elements.register_type(micro_kernel.accumulator)
-    lanes = target.lanes(type_.size)
+    emit(b, micro_kernel, tile, Product(*b.parameters))
+    return b.function()
+
+
+def emit(b: Builder, micro_kernel: MicroKernel, tile: Tile, product: Product, source: Source | None = None) -> None:
+    """With a source, the tiles take the right operand from there, and leave it in `product.right` for later ones."""
+    type_ = elements.register_type(micro_kernel.accumulator)
+    lanes = b.target.lanes(type_.size)
     stored = elements.storage_type(tile.widens or micro_kernel.accumulator)
-    starts, run = range(0, tile.columns, lanes), RUN_STEPS if tile.left_step else 1
+    starts, run = range(0, tile.columns, lanes), tile.run
     pitch = tile.columns // 2 if tile.widens and tile.widens.bits == 4 else tile.columns
 
     def load(pointer: Reg, start: int) -> Reg:
@@ -133,23 +143,29 @@ def multiply(target: Target, micro_kernel: MicroKernel, tile: Tile) -> Code:
         with b.loop(first, stop, run, carried=carried) as step:
             (right, *totals), offset = step.carried[: 1 + len(zeros)], b.load(I64, b.offset(end, I64, step.index))
             for k in range(run):
-                vectors = [load_right(b.offset(right, stored, k * pitch), start) for start in starts]
+                line = b.offset(right, stored, k * pitch)
+                if source:
+                    vectors = source(panel.index, step.index + k)
+                    for start, vector in zip(starts, vectors, strict=True):
+                        b.store(vector, b.offset(line, stored, start))
+                else:
+                    vectors = [load_right(line, start) for start in starts]
                 before, totals = iter(totals), []
                 for row in lefts:
                     factor = b.load(type_, b.offset(b.offset(row, type_, offset), type_, k * tile.left_step))
                     totals += [micro_kernel.emit(b, factor, vector, next(before)) for vector in vectors]
                 if micro_kernel.flips_left:
                     totals += [micro_kernel.emit(b, b.constant(type_, SIGN_BITS), x, next(before)) for x in vectors]
-                if tile.fetches and k % tile.steps_per_fetch == 0:
-                    b.prefetch(b.offset(step.carried[-1], I8, trail_step * k) if k else step.carried[-1])
+                for ahead in range(k, tile.trail_lines, run):
+                    b.prefetch(b.offset(step.carried[-1], I8, ahead * LINE_BYTES), fetching.LEVEL)
             step.next = [b.offset(right, stored, run * pitch if run > 1 else product.right_stride), *totals]
-            if tile.fetches:
+            if tile.trail_lines:
                 step.next.append(b.offset(step.carried[-1], I8, trail_step * run))
         return step.results
 
     def sum_tile() -> list[Reg]:
         first = b.offset(product.right, stored, panel.index * product.panel_stride)
-        if not tile.fetches:
+        if not tile.trail_lines:
             return add(0 - product.depth, b.constant(I64, 0), [first, *zeros])[1:]
         steps = fetching.group_steps(b, product.cursor, product.depth)
         carried = [first, *zeros, b.offset(trail, stored, panel.index * product.panel_stride)]
@@ -174,7 +190,7 @@ def multiply(target: Target, micro_kernel: MicroKernel, tile: Tile) -> Code:
     zeros = [b.splat(b.constant(type_, 0), lanes)] * ((tile.rows + micro_kernel.flips_left) * len(starts))
     with b.loop(0, product.strips) as strip:
         rows = b.offset(product.rows, I64, strip.index * (ROW_OFFSETS * tile.rows))
-        if tile.fetches:
+        if tile.trail_lines:
             trail, trail_step = fetching.take_trail(b, product.cursor, product.depth)
         with b.loop(0, product.panels) as panel:
             column = panel.index * tile.columns
@@ -182,4 +198,3 @@ def multiply(target: Target, micro_kernel: MicroKernel, tile: Tile) -> Code:
                 prefetch()
             lefts = row_pointers(product.left, 0)
             store(sum_tile())
-    return b.function()

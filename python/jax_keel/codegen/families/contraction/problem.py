@@ -23,6 +23,9 @@ from jax_keel.ir.graph import Op, Value
 from jax_keel.machine.costs import GATHER_CYCLES
 from jax_keel.machine.target import Target
 
+# For a short vector that is loaded and shuffled.
+_SPREAD_CYCLES = 2
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -180,6 +183,13 @@ def _is_aligned(quotient: Quotient, axis: Axis, lanes: int) -> bool:
     return not part(others, axis).terms and all(step % lanes == 0 for step in steps)
 
 
+def _is_spread(index: Index, axis: Axis, lanes: int) -> bool:
+    """Whether a vector repeats each element of a shorter one, as where several codes share a word."""
+    (atom, step), *others = part(index, axis).terms.items() or [(axis, 0)]
+    is_divided = type(atom) is Quotient and atom.dividend == indexing.of(axis) and lanes % atom.divisor == 0
+    return is_divided and step == 1 and not others
+
+
 def vector_cycles(root: Node, axis: Axis, lanes: int) -> float:
     """An estimate for evaluating one vector along an axis."""
     cycles = 0.0
@@ -187,7 +197,8 @@ def vector_cycles(root: Node, axis: Axis, lanes: int) -> float:
         if type(node) is Apply:
             cycles += times * node.op.cycles
         elif type(node) is Load:
-            cycles += times * (1 if is_contiguous(node.address, axis, lanes) else GATHER_CYCLES * lanes)
+            scattered = _SPREAD_CYCLES if _is_spread(node.address, axis, lanes) else GATHER_CYCLES * lanes
+            cycles += times * (1 if is_contiguous(node.address, axis, lanes) else scattered)
         else:
             cycles += times * len(node.indices())
     return cycles

@@ -15,6 +15,7 @@ from jax_keel.codegen import access, elements
 from jax_keel.codegen import index as indexing
 from jax_keel.codegen.builder import KernelBuilder
 from jax_keel.codegen.expression import Load, Node
+from jax_keel.codegen.families.contraction import fetching
 from jax_keel.codegen.families.contraction.epilogue import Epilogue
 from jax_keel.codegen.families.contraction.problem import largest_load, pose_stream, stride, vector_cycles
 from jax_keel.codegen.index import ZERO, Axis, Index
@@ -31,8 +32,8 @@ from jax_keel.machine.splitting import round_up
 from jax_keel.machine.target import Target
 
 STREAMS = 4
-# Where arithmetic fills the CPU's window of instructions, its own prefetcher does not run far enough ahead.
-AHEAD_BYTES = 1024
+# The CPU's own prefetcher does not run far enough ahead, least of all beside much arithmetic.
+AHEAD_BYTES = 4096
 # Across: the most bytes of one row's sums in a chunk, which is also a run that is long enough to fetch well.
 RUN_BYTES = 16 << 10
 # For threads that the parts of the sum leave idle, the lines are cut into runs of at least this much of the matrix.
@@ -61,7 +62,7 @@ class _Streaming:
         if self.stored:
             b, first = self.b, access.spread(point.resolve(self.stored.address)).uniform
             place = b.offset(b.buffer(self.stored.buffer), elements.storage_type(self.stored.dtype), point.index(first))
-            b.prefetch(b.offset(place, I8, ahead))
+            b.prefetch(b.offset(place, I8, ahead), fetching.LEVEL)
 
     def _finished(self, chunks: int) -> Kernel:
         count = self.problem.batch.extent * self.columns.extent * self.depth.extent
@@ -144,9 +145,8 @@ class Across(_Streaming):
 
         def load(point: Point, line: Index) -> Reg:
             inner = point.at({self.depth: line})
-            if not self.is_thin or self.stored_size < 4:
-                for offset in range(0, point.lanes * self.stored_size, LINE_BYTES):
-                    self._prefetch(inner, AHEAD_BYTES + offset)
+            for offset in range(0, point.lanes * self.stored_size, LINE_BYTES):
+                self._prefetch(inner, AHEAD_BYTES + offset)
             return b.splat(inner.register(self.problem.right), point.lanes)
 
         def add_to_few(point: Point, position: Reg) -> None:
@@ -278,7 +278,7 @@ class Along(_Streaming):
                 each = -(-self.streams // self.strips)
                 fetched = [(position((strip.index * each + s) % self.streams, turn + 1), 0) for s in range(each)]
             else:
-                fetched = [(line, AHEAD_BYTES) for line in positions if self.stored_size < 4 or self.height > 2]
+                fetched = [(line, AHEAD_BYTES) for line in positions]
             # A trip takes one cache line of each stream, as far as its code stays short.
             count = min(max(LINE_BYTES // (self.step * self.stored_size), 1), 4 if self.height == 1 else 2)
             trips = self.depth.extent // (count * self.step)

@@ -29,7 +29,7 @@ from jax_keel.codegen.isa.table import MicroKernel
 from jax_keel.ir import ops
 from jax_keel.ir.dtypes import BF16, F16, F32, I4, I8, U4, U8
 from jax_keel.machine import splitting
-from jax_keel.machine.costs import GATHER_CYCLES, LINE_BYTES, REREAD_CYCLES
+from jax_keel.machine.costs import GATHER_CYCLES, LINE_BYTES, MEMORY_BANDWIDTH, REREAD_CYCLES
 from jax_keel.machine.splitting import round_up, score
 from jax_keel.machine.target import Target
 
@@ -49,6 +49,8 @@ UNFETCHED_CYCLES = 0.15
 LOWER_TILE_SHARE = 0.96
 # With more rows, widening a block of weights once costs less than widening it for each strip.
 WIDENED_ROWS = 128
+# With longer vectors, shifting four bits out for each strip takes a sixth of the multipliers' time.
+NIBBLE_VECTOR_BYTES = 32
 # A way of posing the problem whose cycles come this close to the arithmetic's ends the search.
 GOOD_ENOUGH = 1.25
 
@@ -84,17 +86,20 @@ class Tiling:
     # The cycles, plus those that threads are expected to wait for each other.
     score: float
     fetches: bool = False
+    # The weights, if they are packed in their own narrow type. Each strip then widens them in its registers.
+    narrow: Load | None = None
 
-    @property
-    def narrow(self) -> Load | None:
-        """The weights, if they are packed in their own narrow type. Each strip then widens them in its registers."""
-        right = self.problem.right
-        if not self.fetches or self.right is not Reading.ACROSS or self.problem.rows.extent > WIDENED_ROWS:
-            return None
-        if type(right) is not Apply or not isinstance(right.op, ops.Convert) or self.problem.dtype is not F32:
-            return None
-        (source,) = right.arguments
-        return source if type(source) is Load and source.dtype in (I4, U4, I8, U8, BF16, F16) else None
+
+def _narrow_weights(problem: Problem, target: Target) -> Load | None:
+    """Those that are only converted, and cheaply enough to do so for each strip."""
+    right = problem.right
+    if problem.rows.extent > WIDENED_ROWS or problem.dtype is not F32:
+        return None
+    if type(right) is not Apply or not isinstance(right.op, ops.Convert):
+        return None
+    (source,) = right.arguments
+    types = I8, U8, BF16, F16, *((I4, U4) if target.vector_bytes <= NIBBLE_VECTOR_BYTES else ())
+    return source if type(source) is Load and source.dtype in types else None
 
 
 def _step_cycles(row: MicroKernel, rows: int, vectors: int) -> float:
@@ -176,6 +181,13 @@ def _is_weights(problem: Problem) -> bool:
     return min(count * problem.micro_kernel.depth_group, load.size) * load.dtype.size >= WEIGHT_BYTES
 
 
+def _stored_bytes(problem: Problem) -> float:
+    """For each element of weights, which may be narrow or share a word."""
+    load, count = largest_load(problem.right), problem.batch.extent * problem.columns.extent * problem.depth.extent
+    assert load
+    return min(load.size / count, problem.micro_kernel.depth_group) * load.dtype.bits / 8
+
+
 def right_readings(problem: Problem, lanes: int) -> Iterator[Cost]:
     right, columns, depth = problem.right, problem.columns, problem.depth
     if type(right) is Load and stride(right.address, columns) == 1 and stride(right.address, depth) is not None:
@@ -217,6 +229,7 @@ class _Model:
         self.budget = target.l2_bytes // (1 if row.depth_group > 1 and row.accumulator.is_integer else 2) // self.size
         self.lefts, self.rights = list(_left_readings(problem, lanes)), list(right_readings(problem, lanes))
         self.is_panelled, self.fetches = bool(stored), _is_weights(problem)
+        self.narrow = _narrow_weights(problem, target) if self.fetches else None
         if stored:
             self.rights = [(Reading.IN_PLACE, 0)]
         elif self.fetches and self.columns > 4 * self.tile.columns:
@@ -264,6 +277,9 @@ class _Model:
             # The first strip then waits for the lines that packing would have fetched.
             cycles += PACK_CYCLES / self.lanes * (steps < self.depth or steps * width > self.budget // 2)
         tables = -(-self.columns // width) * TABLE_CYCLES / 3 * self.is_irregular
+        if self.fetches and right[0] is Reading.ACROSS and not self.narrow:
+            # A block that takes a part of each cache line leaves the rest to be fetched again.
+            cycles += max(LINE_BYTES / width - _stored_bytes(self.problem), 0) / MEMORY_BANDWIDTH
         return self.depth * (self.columns * cycles + tables)
 
 
@@ -296,6 +312,7 @@ def tilings(problem: Problem, target: Target, slack: float = 1.0) -> Iterator[Ti
                     cycles,
                     rating,
                     model.fetches,
+                    model.narrow if right[0] is Reading.ACROSS else None,
                 )
 
 

@@ -13,14 +13,14 @@ from jax_keel.codegen.builder import KernelBuilder
 from jax_keel.codegen.expression import Load, Lookup
 from jax_keel.codegen.families.contraction import fetching
 from jax_keel.codegen.families.contraction.fetching import Runs
-from jax_keel.codegen.families.contraction.micro import Tile
+from jax_keel.codegen.families.contraction.micro import Source, Tile
 from jax_keel.codegen.families.contraction.operands import Panels, Right
 from jax_keel.codegen.families.contraction.problem import Problem, largest_load
 from jax_keel.codegen.families.contraction.tiling import Reading, Tiling
 from jax_keel.codegen.index import ZERO, Axis, Index
 from jax_keel.codegen.llvm.instructions import Reg, digest
 from jax_keel.codegen.point import Point, counter
-from jax_keel.codegen.strips import Span
+from jax_keel.codegen.strips import Span, vector_at
 from jax_keel.codegen.types import BOOL
 from jax_keel.ir.graph import Graph
 from jax_keel.ir.kernel import Packed
@@ -29,6 +29,8 @@ from jax_keel.machine.splitting import round_up
 
 # A copy may be this many times its array, for its padding. One of narrow weights, widened, would be far larger.
 _MOST_GROWTH = 1.25
+# Tiles that pack are more code to compile. With more rows than this, packing is too small a part to repay that.
+FIRST_STRIP_ROWS = 192
 
 
 def _first_step(problem: Problem, address: Index, axis: Axis) -> tuple[int, int]:
@@ -77,25 +79,69 @@ class Weights(Right):
         return Panels(start, b.select(is_kept, self._kept_stride, own.stride))
 
     def pack(self, point: Point, columns: Span, steps: Span, panels: Panels) -> None:
-        if not self.kept:
-            return super().pack(point, columns, steps, panels)
-        with self.b.when(~self._is_filled):
+        b, width, extent = self.b, self.tiling.tile.columns, columns.axis.extent
+        if self.kept:
+            with b.when(~self._is_filled):
+                super().pack(point, columns, steps, panels)
+        elif not self.is_packed_by_tiles:
             super().pack(point, columns, steps, panels)
+        elif extent % width:
+            with b.when(columns.stop.eq(extent)):
+                rest = Span(columns.axis, b.extent(extent - extent % width), b.extent(extent), extent % width)
+                start = b.offset(panels.start, self.type, columns.count // width * panels.stride)
+                super().pack(point, rest, steps, Panels(start, panels.stride))
 
-    def fetch(self, point: Point, columns: Span, steps: Span, is_wanted: Reg, rows: int, tile: Tile) -> None:
-        """Has the tiles of so many rows of the current block fetch this one."""
+    @property
+    def is_packed_by_tiles(self) -> bool:
+        """Whether the first strip of rows widens each block, where its arithmetic hides the loads and the stores.
+
+        That is for floats that are made at each call, by vectors along the columns. `pack` makes a last, partial panel.
+        """
+        problem, tiling = self.problem, self.tiling
+        if self.kept or tiling.narrow or self.reading is not Reading.ACROSS or problem.rows.extent > FIRST_STRIP_ROWS:
+            return False
+        return problem.dtype.is_float and problem.columns.extent >= tiling.tile.columns
+
+    def source(self, point: Point, columns: Span, steps: Span) -> Source:
+        """For the tiles that pack a block."""
+        width = self.tiling.tile.columns
+
+        def vectors(panel: Reg, step: Reg) -> list[Reg]:
+            column = counter(columns.first // width + panel, columns.axis.extent // width) * width
+            line = point.at({steps.axis: counter(steps.stop + step, steps.axis.extent)})
+            places = [
+                vector_at(line, columns.axis, column + start, self.lanes) for start in range(0, width, self.lanes)
+            ]
+            return [self.b.splat(place.register(self.node), self.lanes) for place in places]
+
+        return vectors
+
+    @property
+    def _strips(self) -> int:
+        """Those that pass over a block, in all the chunks that share it."""
+        tiling, rows = self.tiling, self.problem.rows.extent
+        return -(-(rows if tiling.depth >= self.problem.depth.extent else min(rows, tiling.rows)) // tiling.tile.rows)
+
+    @property
+    def _trail_step(self) -> int:
+        return -(-self.stride * self.type.size // self._strips)
+
+    def trail_lines(self, tile: Tile) -> int:
+        """How many cache lines a trail moves by in a run of steps."""
+        return -(-self._trail_step * tile.run // LINE_BYTES) if self.kept or self._is_stored_in_panels else 1
+
+    def fetch(self, point: Point, columns: Span, steps: Span, is_wanted: Reg) -> None:
+        """Has the tiles of the current block fetch this one."""
         b, tiling = self.b, self.tiling
         runs, is_panelled = self._stored_runs(point, columns, steps), b.constant(BOOL, self._is_stored_in_panels)
         if self.kept:
             kept = self._panel_runs(self._in_copy(point, columns, steps), self._kept_stride, columns, steps)
             runs = Runs(*[b.select(self._is_filled, *pair) for pair in zip(kept, runs, strict=True)])
             is_panelled = self._is_filled
-        strips = max(min(rows, self.problem.rows.extent) // tile.rows, 1)
-        tiles = strips * (tiling.columns // tile.columns)
+        tiles = self._strips * (tiling.columns // tiling.tile.columns)
         groups = max(tiles * -(-min(tiling.depth, self.problem.depth.extent) // fetching.GROUP_STEPS), 1)
-        step = -(-self.stride * self.type.size // strips)
-        has_trail = is_wanted & is_panelled & (step * tile.steps_per_fetch <= LINE_BYTES)
-        trail = b.select(has_trail, runs.first, self.cursor), b.select(has_trail, b.extent(step), 0)
+        has_trail = is_wanted & is_panelled
+        trail = b.select(has_trail, runs.first, self.cursor), b.select(has_trail, b.extent(self._trail_step), 0)
         runs = runs._replace(number=b.select(is_wanted & ~has_trail, runs.number, 0))
         fetching.aim(b, self.cursor, runs, groups, *trail)
 
