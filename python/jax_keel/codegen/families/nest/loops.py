@@ -310,43 +310,67 @@ def _cycles(
 
 def _choose_lanes(survey: _Survey, loops: Loops, lanes: int, cycles: float, target: Target, generic: bool) -> None:
     assert loops.vector
-    loops.lanes, loops.is_masked = lanes, generic
-    extent = loops.vector.extent
     if generic:
-        points = math.prod([axis.extent for axis in (*loops.kept, *loops.reduced)])
-        is_long_fold = loops.vector in loops.reduced and extent >= GENERIC_LONG_ROW and points >= GENERIC_POINTS
-        is_light = 4 * survey.accumulators <= target.vector_registers // 2 and survey.instructions <= TAIL_SIZE
-        if is_long_fold and is_light:
-            loops.lanes, loops.masks_last_only = 4 * lanes, True
+        loops.lanes, loops.is_masked = lanes * _generic_width(survey, loops, target), True
+        loops.masks_last_only = loops.lanes > lanes
         return
-    size = survey.instructions * math.prod([axis.extent for axis in loops.unrolled])
-    is_dense = all(
-        loops.vector not in access.irregular and abs(access.index.terms.get(loops.vector, 0)) <= 1
-        for access in survey.accesses
-        if access.size
-    )
-    factor = 1
+    extent = loops.vector.extent
     loops.breaks = _breaks(survey, loops.vector, lanes, target)
-    branches = any(access.is_condition and loops.vector in access.axes for access in survey.accesses)
+    width = 1
+    if not any(access.is_condition and loops.vector in access.axes for access in survey.accesses):
+        width = max(_hot_width(survey, loops, lanes, cycles, target), _serial_width(survey, loops, lanes, cycles))
+    loops.lanes = min(lanes * width, 1 << (extent - 1).bit_length())
+    has_tail = extent > loops.lanes and extent % loops.lanes > 0 and not loops.breaks
+    is_large = _body_size(survey, loops) > TAIL_SIZE
+    loops.is_masked = has_tail and is_large and _is_dense(survey, loops.vector) and _has_masks(survey, target)
+
+
+def _body_size(survey: _Survey, loops: Loops) -> int:
+    return survey.instructions * math.prod([axis.extent for axis in loops.unrolled])
+
+
+def _is_dense(survey: _Survey, vector: Axis) -> bool:
+    moves = [access for access in survey.accesses if access.size]
+    return all(vector not in access.irregular and abs(access.index.terms.get(vector, 0)) <= 1 for access in moves)
+
+
+def _generic_width(survey: _Survey, loops: Loops, target: Target) -> int:
+    """How many vectors go side by side in generic code: four in a light fold of long rows."""
+    assert loops.vector
+    points = math.prod([axis.extent for axis in (*loops.kept, *loops.reduced)])
+    is_long = loops.vector in loops.reduced and loops.vector.extent >= GENERIC_LONG_ROW and points >= GENERIC_POINTS
+    is_light = 4 * survey.accumulators <= target.vector_registers // 2 and survey.instructions <= TAIL_SIZE
+    return 4 if is_long and is_light else 1
+
+
+def _hot_width(survey: _Survey, loops: Loops, lanes: int, cycles: float, target: Target) -> int:
+    """How many go side by side in a hot loop, to hide the latency of a fold's steps or of a long chain of maps."""
+    assert loops.vector
+    vector, extent = loops.vector, loops.vector.extent
     is_long_chain = cycles > LONG_CHAIN_CYCLES and survey.cycles[True] >= ops.Log.float_cycles
     # The sweeps of short rows wait for each other, which costs more than moving their lanes one by one.
-    waits = is_long_chain and len(survey.folds) > 1 and loops.vector in loops.kept
-    is_regular = is_dense or (waits and not any(loops.vector in access.irregular for access in survey.accesses))
-    if cycles > HOT_CYCLES and is_regular and not branches:
-        # Several registers side by side hide the latency of a fold's steps, or of a long chain of maps.
-        rows = math.prod([axis.extent for axis in loops.unrolled if axis in loops.kept])
-        most = (8 if loops.vector in loops.kept else 4) if loops.reduced else 4 if is_long_chain else 2
-        while (
-            factor < most
-            and 2 * factor * lanes <= extent
-            and 2 * factor * size <= UNROLLED_SIZE
-            and 2 * factor * rows * survey.accumulators <= target.vector_registers // 2
-            and (extent % (2 * factor * lanes) == 0 or extent >= 8 * factor * lanes)
-        ):
-            factor *= 2
-    is_costly = factor == 1 and not loops.reduced and not branches and cycles > LONG_CHAIN_CYCLES
-    if is_costly and extent >= 16 * lanes and size <= SERIAL_SIZE:
-        factor = 2 if survey.chain_cycles() > max(SERIAL_SHARE * survey.cycles[True], UNROLLED_SIZE / 4) else 1
-    loops.lanes = min(lanes * factor, 1 << (extent - 1).bit_length())
-    has_tail = extent > loops.lanes and extent % loops.lanes > 0 and not loops.breaks
-    loops.is_masked = has_tail and size > TAIL_SIZE and is_dense and _has_masks(survey, target)
+    waits = is_long_chain and len(survey.folds) > 1 and vector in loops.kept
+    is_regular = _is_dense(survey, vector) or (waits and not any(vector in x.irregular for x in survey.accesses))
+    if cycles <= HOT_CYCLES or not is_regular:
+        return 1
+    rows = math.prod([axis.extent for axis in loops.unrolled if axis in loops.kept])
+    most = (8 if vector in loops.kept else 4) if loops.reduced else 4 if is_long_chain else 2
+    width = 1
+    while (
+        width < most
+        and 2 * width * lanes <= extent
+        and 2 * width * _body_size(survey, loops) <= UNROLLED_SIZE
+        and 2 * width * rows * survey.accumulators <= target.vector_registers // 2
+        and (extent % (2 * width * lanes) == 0 or extent >= 8 * width * lanes)
+    ):
+        width *= 2
+    return width
+
+
+def _serial_width(survey: _Survey, loops: Loops, lanes: int, cycles: float) -> int:
+    """Two go side by side in a costly loop of maps that is mostly one chain, though the body is large."""
+    assert loops.vector
+    is_costly = not loops.reduced and cycles > LONG_CHAIN_CYCLES and loops.vector.extent >= 16 * lanes
+    if not is_costly or _body_size(survey, loops) > SERIAL_SIZE:
+        return 1
+    return 2 if survey.chain_cycles() > max(SERIAL_SHARE * survey.cycles[True], UNROLLED_SIZE / 4) else 1
