@@ -227,3 +227,12 @@ def test_complex_numbers_keep_their_places_through_vectors(dtype, form):
             actual = interpret(function, *arguments, generic=form == "generic", target=WIDE if form == "wide" else None)
         expected = z * w, z.imag, w.imag + 1j * w.real, np.pad(z, 3), np.full_like(z, 2 - 1j)
         assert all(np.array_equal(x, y) for x, y in zip(actual, expected, strict=True))
+
+
+@pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
+@pytest.mark.parametrize("count", [2, 3, 7, 17, 45])
+def test_complex_numbers_that_lie_apart_keep_their_parts(dtype, count):
+    x = (np.arange(2000 * 45) * (1 - 2j)).reshape(2000, 45).astype(dtype)
+    at = np.random.default_rng(0).integers(45, size=(2000, count))
+    with jax.enable_x64():
+        assert_same_bits(lambda x, at: (jnp.take_along_axis(x, at, 1), x[:count, ::9].T), x, at)

@@ -11,7 +11,7 @@ from jax_keel.codegen.builder import KernelBuilder
 from jax_keel.codegen.elements import Element
 from jax_keel.codegen.index import Atom, Index, Quotient
 from jax_keel.codegen.llvm.instructions import Reg
-from jax_keel.codegen.pairs import load_pairs, store_pairs
+from jax_keel.codegen.pairs import gather_pairs, load_pairs, store_pairs
 from jax_keel.codegen.types import BOOL, I32, I64, U32, U64, Type
 from jax_keel.ir.dtypes import DType
 
@@ -108,10 +108,16 @@ def _pointers(b: KernelBuilder, base: Reg, type_: Type, address: Index, parts: S
     return b.offset(_advance(b, base, type_, parts.uniform), type_, evaluate(b, address - parts.uniform))
 
 
-def _each_lane(b: KernelBuilder, index: Index) -> list[Reg]:
-    vector = evaluate(b, index)
+def _lane_pointers(b: KernelBuilder, base: Reg, type_: Type, address: Index) -> list[Reg]:
+    """One for each lane. Moving lanes one by one is up to twice as fast as AVX-512's gathers and scatters."""
+    parts = spread(address)
+    first = _advance(b, base, type_, parts.uniform)
+    if not parts.varying.terms:
+        return [b.offset(first, type_, offset) for offset in parts.pattern]
+    # LLVM would take a vector of whole addresses apart, and do so again for each array that an index serves.
+    offsets = evaluate(b, address - parts.uniform)
     # Never two at once, as the halves of a 64-bit lane: LLVM 22.1 can drop the mask that takes them apart.
-    return [b.extract(vector, lane).to(I64) for lane in range(vector.lanes)]
+    return [b.offset(first, type_, b.extract(offsets, lane).to(I64)) for lane in range(offsets.lanes)]
 
 
 def _is_dense(parts: Spread) -> bool:
@@ -126,6 +132,11 @@ def _shuffle_width(b: KernelBuilder, parts: Spread) -> int:
     if 1 < span < len(parts.pattern):
         return span
     return -(-span // len(parts.pattern)) * len(parts.pattern) if span <= SHUFFLE_SPAN * len(parts.pattern) else 0
+
+
+def _is_scattered(b: KernelBuilder, parts: Spread) -> bool:
+    """Whether the lanes are best moved one by one."""
+    return bool(parts.pattern or parts.varying.terms) and not b.generic and not _shuffle_width(b, parts)
 
 
 def _load(b: KernelBuilder, type_: Type, base: Reg, size: int, address: Index, mask: Reg | None, fixed: bool) -> Reg:
@@ -153,13 +164,8 @@ def _load(b: KernelBuilder, type_: Type, base: Reg, size: int, address: Index, m
                     inside &= ~b.first_lanes(0 - start, width)
         wide = b.load(type_, _advance(b, base, type_, first), width, inside, fixed=fixed)
         return b.shuffle(wide, [offset - lowest for offset in parts.pattern])
-    if mask is None and not parts.varying.terms and not b.target.cheap_masks and not b.generic:
-        first_lane = _advance(b, base, type_, parts.uniform)
-        return b.pack([b.load(type_, b.offset(first_lane, type_, offset), fixed=fixed) for offset in parts.pattern])
-    if mask is None and not b.target.cheap_masks and not b.generic:
-        # LLVM would take a vector of whole addresses apart, and do so again for each array that an index serves.
-        first_lane, offsets = _advance(b, base, type_, parts.uniform), _each_lane(b, address - parts.uniform)
-        return b.pack([b.load(type_, b.offset(first_lane, type_, offset), fixed=fixed) for offset in offsets])
+    if mask is None and not b.generic:
+        return b.pack([b.load(type_, at, fixed=fixed) for at in _lane_pointers(b, base, type_, address)])
     return b.load(type_, _pointers(b, base, type_, address, parts), mask=mask, fixed=fixed)
 
 
@@ -190,10 +196,9 @@ def _store(b: KernelBuilder, value: Reg, base: Reg, address: Index, mask: Reg | 
             nothing = b.splat(b.constant(BOOL, 0), lanes)
             wanted = b.shuffle(mask, [lane_at.get(offset, lanes) for offset in range(width)], nothing)
         b.store(wide, _advance(b, base, type_, parts.uniform + lowest), wanted)
-    elif mask is None and not parts.varying.terms and not b.target.cheap_masks and not b.generic:
-        first_lane = _advance(b, base, type_, parts.uniform)
-        for lane, offset in enumerate(parts.pattern):
-            b.store(b.extract(value, lane), b.offset(first_lane, type_, offset))
+    elif mask is None and not parts.varying.terms and not b.generic:
+        for lane, pointer in enumerate(_lane_pointers(b, base, type_, address)):
+            b.store(b.extract(value, lane), pointer)
     else:
         b.store(value, _pointers(b, base, type_, address, parts), mask)
 
@@ -208,6 +213,8 @@ def load(
         if mask is None and (parts := spread(address)).pattern and _is_dense(parts):
             first = _advance(b, base, type_, parts.uniform * 2)
             return elements.assemble(dtype, load_pairs(b, type_, first, len(parts.pattern), fixed))
+        if mask is None and _is_scattered(b, spread(address * 2)):
+            return elements.assemble(dtype, gather_pairs(b, type_, _lane_pointers(b, base, type_, address * 2), fixed))
         halves = [_load(b, type_, base, 2 * size, address * 2 + half, mask, fixed) for half in (0, 1)]
         return elements.assemble(dtype, halves)
     return elements.decode(b, dtype, _load(b, type_, base, size, address, mask, fixed))

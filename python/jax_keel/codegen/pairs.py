@@ -9,7 +9,7 @@ from __future__ import annotations
 from jax_keel.codegen.builder import KernelBuilder
 from jax_keel.codegen.elements import Complex
 from jax_keel.codegen.llvm.instructions import Reg
-from jax_keel.codegen.types import Type
+from jax_keel.codegen.types import F32, F64, Type
 
 _HALF_BYTES = 16
 
@@ -34,6 +34,19 @@ def load_pairs(b: KernelBuilder, type_: Type, pointer: Reg, lanes: int, fixed: b
     pieces = [b.load(type_, b.offset(pointer, type_, at), width, fixed=fixed) for at in range(0, 2 * lanes, width)]
     even, odd = _joined(b, pieces[::2]), _joined(b, pieces[1::2])
     reals = [side + at + k for at in range(0, lanes, width) for side in (0, lanes) for k in range(0, width, 2)]
+    return [b.shuffle(even, [lane + part for lane in reals], odd) for part in (0, 1)]
+
+
+def gather_pairs(b: KernelBuilder, type_: Type, pointers: list[Reg], fixed: bool) -> list[Reg]:
+    """The same of numbers that lie apart. Each is one load."""
+    lanes = len(pointers)
+    if type_ is F32:
+        both = b.pack([b.load(F64, pointer, fixed=fixed) for pointer in pointers]).bitcast(F32)
+        return [b.shuffle(both, range(part, 2 * lanes, 2)) for part in (0, 1)]
+    pieces = [b.load(type_, pointer, 2, fixed=fixed) for pointer in pointers]
+    pieces += pieces[-1:] * ((1 << (lanes - 1).bit_length()) - lanes)
+    even, odd = _joined(b, pieces[::2]), _joined(b, pieces[1::2])
+    reals = [lane // 2 * 2 + lane % 2 * even.lanes for lane in range(lanes)]
     return [b.shuffle(even, [lane + part for lane in reals], odd) for part in (0, 1)]
 
 

@@ -34,6 +34,8 @@ LONG_CHAIN_CYCLES = 200_000
 # A body of up to this size is written twice if one chain is this share of it. It is then too long for the CPU to start
 # on the next vector while it waits for this one.
 SERIAL_SIZE, SERIAL_SHARE = 640, 0.7
+# A sum that carries its errors along a row gets a further vector only for this many steps of each.
+COMPENSATED_STEPS = 16
 # A kernel that a launch runs many times counts as one that is larger by that number over this one.
 HOT_REPEATS = 50
 # Past this many points, generic code that moves its lanes one by one loses more than a call costs.
@@ -53,6 +55,8 @@ class Loops:
     unrolled: list[Axis] = field(default_factory=list)
     # Every vector is masked. Otherwise a last, partial vector has code of its own.
     is_masked: bool = False
+    # That code has a mask. Otherwise it has just the lanes that are left.
+    masks_tail: bool = False
     # Of generic code: whole vectors have a loop without masks.
     masks_last_only: bool = False
     # Places along the vector axis where a branch changes. No vector straddles one, so the branch is gone.
@@ -148,13 +152,19 @@ def _is_widened(fold: Fold) -> bool:
 
 def _registers(fold: Fold) -> int:
     """Those that the accumulators take for each vector of terms. Between runs, the sum can wait on the stack."""
-    return 1 if fold.held.run_type else len(fold.dtypes) * (1 + _is_widened(fold))
+    count = 1 if fold.held.run_type else len(fold.dtypes) * (1 + _is_widened(fold))
+    return count * (1 + fold.dtypes[0].is_complex)
+
+
+def _carries_errors(fold: Fold) -> bool:
+    """Whether it does so at every step."""
+    return fold.held.is_compensated and not fold.held.run_type
 
 
 def _fold_cycles(fold: Fold) -> float:
     if fold.region is not None:
         return 1.0 + len(fold.region.ops) / 2
-    return 3.5 if fold.held.is_compensated and not fold.held.run_type else 1.0
+    return 3.5 if _carries_errors(fold) else 1.0
 
 
 def _note_dependencies(access: _Access, bindings: dict[Atom, Index]) -> None:
@@ -259,9 +269,10 @@ def _breaks(survey: _Survey, vector: Axis, lanes: int, target: Target) -> list[i
     return [] if len(breaks) > MAX_BREAKS or (is_large and has_other_way) else breaks
 
 
-def _access_cycles(access: _Access, vector: Axis | None, unrolled: list[Axis], lanes: int, target: Target) -> float:
+def _access_cycles(access: _Access, vector: Axis | None, unrolled: list[Axis], lanes: float, target: Target) -> float:
     if vector not in access.axes:
-        return 0.5
+        # An index that is read must be clamped, and a quotient takes a product.
+        return 2.0 if access.irregular else 0.5
     if not access.size:
         return 8.0 if vector in access.irregular else 2.0
     stride = abs(access.index.terms.get(vector, 0))
@@ -294,12 +305,12 @@ def _cycles(
         cycles += rows * survey.fold_cycles * 3 * math.log2(min(lanes, vector.extent))
     # Where lanes may disagree at a branch, both arms run, and load under masks.
     diverges = not breaks and any(access.is_condition and vector in access.axes for access in survey.accesses)
+    used = vector.extent / vectors if vector and not generic else lanes
     for access in survey.accesses:
         if breaks and access.is_condition and vector in access.axes:
             continue
         repeats = max([runs.get(axis, 1) for axis in access.axes], default=1)
         repeats *= math.prod([axis.extent for axis in unrolled if axis in access.axes])
-        used = min(lanes, vector.extent) if vector and not generic else lanes
         each = _access_cycles(access, vector, unrolled, used, target)
         cycles += repeats * access.times * each * (4 if diverges and each > 2 and not target.cheap_masks else 1)
         if access.size and vector in access.axes and access.at_points and loops.reduced and vector in loops.kept:
@@ -323,6 +334,7 @@ def _choose_lanes(survey: _Survey, loops: Loops, lanes: int, cycles: float, targ
     has_tail = extent > loops.lanes and extent % loops.lanes > 0 and not loops.breaks
     is_large = _body_size(survey, loops) > TAIL_SIZE
     loops.is_masked = has_tail and is_large and _is_dense(survey, loops.vector) and _has_masks(survey, target)
+    loops.masks_tail = target.cheap_masks and not loops.breaks and not _moves_single_lanes(survey, loops.vector)
 
 
 def _body_size(survey: _Survey, loops: Loops) -> int:
@@ -332,6 +344,11 @@ def _body_size(survey: _Survey, loops: Loops) -> int:
 def _is_dense(survey: _Survey, vector: Axis) -> bool:
     moves = [access for access in survey.accesses if access.size]
     return all(vector not in access.irregular and abs(access.index.terms.get(vector, 0)) <= 1 for access in moves)
+
+
+def _moves_single_lanes(survey: _Survey, vector: Axis) -> bool:
+    moves = [access for access in survey.accesses if access.size]
+    return any(vector in x.irregular or abs(x.index.terms.get(vector, 0)) > SHUFFLE_SPAN for x in moves)
 
 
 def _generic_width(survey: _Survey, loops: Loops, target: Target) -> int:
@@ -355,9 +372,12 @@ def _hot_width(survey: _Survey, loops: Loops, lanes: int, cycles: float, target:
         return 1
     rows = math.prod([axis.extent for axis in loops.unrolled if axis in loops.kept])
     most = (8 if vector in loops.kept else 4) if loops.reduced else 4 if is_long_chain else 2
+    if vector in loops.reduced and any(map(_carries_errors, survey.folds)):
+        # Its steps have enough work to overlap, and each further vector is as much work again at the row's end.
+        most = min(most, extent // (COMPENSATED_STEPS * lanes))
     width = 1
     while (
-        width < most
+        2 * width <= most
         and 2 * width * lanes <= extent
         and 2 * width * _body_size(survey, loops) <= UNROLLED_SIZE
         and 2 * width * rows * survey.accumulators <= target.vector_registers // 2

@@ -147,11 +147,10 @@ class Sweeper:
             first = (Index({Counter(trip, piece.first, piece.stop - 1): 1}) - piece.first) * piece.step + piece.start
         if axis is not loops.vector:
             return replace(place, axes={**place.axes, axis: first})
-        # Where masks are dear, a partial vector has just the lanes that are left.
         lanes, mask = piece.step, None
         if loops.is_masked and not piece.is_whole:
             mask = b.first_lanes(b.extent(axis.extent) - trip * lanes, lanes)
-        elif 1 < lanes < loops.lanes and b.target.cheap_masks and not loops.breaks:
+        elif 1 < lanes < loops.lanes and loops.masks_tail:
             lanes, mask = loops.lanes, b.first_lanes(lanes, loops.lanes)
         return Place({**place.axes, axis: first + lane_index(lanes)}, lanes, mask)
 
