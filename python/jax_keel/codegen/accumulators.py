@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from jax_keel.codegen import elements
 from jax_keel.codegen.builder import Builder
 from jax_keel.codegen.elements import Element
 from jax_keel.codegen.elements.floats import absolute
 from jax_keel.codegen.llvm.instructions import Reg
+from jax_keel.codegen.types import F64
 from jax_keel.ir import ops
 from jax_keel.ir.dtypes import DType
 
@@ -24,10 +27,19 @@ def advance(
     return elements.apply_region(b, op.regions[0], [term, *running] if op.reverse else [*running, term])
 
 
+def _difference(x: Reg, y: Reg) -> Reg:
+    """Exactly x - y, but on the multipliers, which AMD's CPUs have beside their adders and a sum leaves idle."""
+    b = x.builder
+    if not b.target.has_fma or max(x.lanes, y.lanes) == 1:
+        return x - y
+    # LLVM would make a subtraction of a factor that it knows.
+    return b.multiply_add(y, b.load(F64, b.table(np.array([-1.0])), fixed=True), x)
+
+
 def _rounded_away(x: Reg, y: Reg, total: Reg) -> Reg:
     """Knuth's two-sum: exactly x + y - total, or NaN if anything overflows."""
-    share = total - x
-    return (x - (total - share)) + (y - share)
+    share = _difference(total, x)
+    return _difference(x, total - share) + _difference(y, share)
 
 
 def add_compensated(dtype: DType, held: Sequence[Element], term: Sequence[Element]) -> list[Element]:
