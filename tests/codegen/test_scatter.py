@@ -79,7 +79,7 @@ def test_chunks_own_rows_and_apply_updates_in_order():
 
 
 @pytest.mark.parametrize("cached_bytes", [0, 1 << 30], ids=["queued", "direct"])
-@pytest.mark.parametrize(("count", "row"), [(40_003, (35,)), (1001, (1100,)), (9000, (3, 40))])
+@pytest.mark.parametrize(("count", "row"), [(40_003, (35,)), (1001, (1100,)), (20_000, (3, 40))])
 def test_each_of_many_threads_gets_rows_and_the_bits_stay(count, row, cached_bytes, monkeypatch):
     monkeypatch.setattr(scatter, "_CACHED_BYTES", cached_bytes)
     x, at = np.zeros((101, *row), np.float32), rng.integers(110, size=count, dtype=np.int32)
@@ -92,10 +92,20 @@ def test_each_of_many_threads_gets_rows_and_the_bits_stay(count, row, cached_byt
     np.testing.assert_array_equal(found, x)
 
 
-def test_single_elements_get_no_ranges_for_further_threads():
-    """Every range would compute all the values."""
-    arguments = whole(5000), indices(5000, 100_000), whole(100_000)
-    assert kernel_of("scatter", add_rows, *arguments, threads=16)[0].chunks == 1
+def test_threads_share_single_elements_by_owner_and_the_bits_stay():
+    x, at = np.zeros(50_001, np.float32), rng.integers(50_100, size=100_003, dtype=np.int32)
+    updates = rng.standard_normal(at.size, np.float32)
+    kernel, types = kernel_of("scatter", add_rows, x, at, updates, threads=16)
+    assert kernel.chunks > 2
+    (found,) = run_kernel(kernel, [x, at, updates], types)
+    np.add.at(x, at[at < x.size], updates[at < x.size])
+    np.testing.assert_array_equal(found, x)
+
+
+@pytest.mark.parametrize(("size", "count", "threads"), [(50_000, 100_000, 1), (900, 100_000, 16), (50_000, 9000, 16)])
+def test_single_elements_stay_together_for_one_thread_a_small_array_or_few_updates(size, count, threads):
+    arguments = whole(size), indices(size, count), whole(count)
+    assert kernel_of("scatter", add_rows, *arguments, threads=threads)[0].chunks == 1
 
 
 @pytest.mark.parametrize("row", [(), (37,)])

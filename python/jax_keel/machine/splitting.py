@@ -12,7 +12,7 @@ from jax_keel.machine import costs
 
 # The blocks that a long fold should have, and a dot with a small result, whose blocks each pack their operands.
 FOLD_BLOCKS, DOT_BLOCKS = 64, 32
-# Each block of a scatter takes a whole copy of the array.
+# Each block of a scatter takes a whole copy of the array. One of single elements may have up to FOLD_BLOCKS.
 SCATTER_BLOCKS = 8
 # How much the time with each number of threads counts. A thread is not worth less work than THREAD_CYCLES.
 THREAD_WEIGHTS = {2: 0.9, 8: 0.09, 64: 0.01}

@@ -40,6 +40,10 @@ _STRIP_BYTES = 2048
 _CYCLES_PER_SCAN = 6
 # A range for a thread that would be idle need only have as much work as its reading takes.
 _SCAN_CYCLES = 0.75
+# To update a single element of an array that a core's own caches hold, and of a larger one.
+_ELEMENT_CYCLES, _FAR_ELEMENT_CYCLES = 4, 12
+# In shorter ranges of single elements, many updates would go to cache lines that two threads write.
+_RANGE_BYTES = 8192
 # The queue pays for arrays that no cache holds. With fewer ranges, each wants so many windows that the hardware finds
 # them in time.
 _CACHED_BYTES, _QUEUED_RANGES = 16 << 20, 4
@@ -159,10 +163,12 @@ class _Scatter:
         """`others` is the number of chunks without them."""
         if self.owned is None:
             return 1
+        if self.staged:
+            return self._count_element_ranges(others, threads)
         rows = self.shape[self.owned]
         cheap = min(splitting.COSTLY_CHUNKS // others, int(window_cycles / _CYCLES_PER_SCAN), rows)
         ranges = 1 << max(cheap, 1).bit_length() - 1
-        if self.staged or threads <= splitting.FEW_THREADS:
+        if threads <= splitting.FEW_THREADS:
             return ranges
         if self.is_far:
             elements_each = self.rows.extent * self.columns.extent * self.outer.extent / others
@@ -170,6 +176,17 @@ class _Scatter:
         scan = _SCAN_CYCLES + cycles(list(self.starts.values())) / self.b.target.lanes(4)
         busy = splitting.busy_threads(threads, others * self.entries.extent * window_cycles)
         return max(ranges, min(-(-busy // others), int(window_cycles / scan), rows))
+
+    def _count_element_ranges(self, others: int, threads: int) -> int:
+        """Of single elements. Every range computes all values too, so there are only as many as keep threads busy."""
+        assert self.owned is not None
+        target, rows, size = self.b.target, self.shape[self.owned], max(dtype.size for dtype in self.dtypes)
+        is_cached = self.op.result.size * size <= others * target.l2_bytes
+        each = _ELEMENT_CYCLES if is_cached else _FAR_ELEMENT_CYCLES
+        busy = min(threads, int(others * self.entries.extent * each / splitting.THREAD_CYCLES / 2))
+        scan = _SCAN_CYCLES / 2 + cycles([*self.starts.values(), *self.updates]) / self.lanes
+        apart = rows * indexing.strides(self.shape)[self.owned] * size // _RANGE_BYTES
+        return max(min(-(-busy // others), int(each / scan), apart, rows), 1)
 
     def _blocks(self, point: Point) -> None:
         b, total = self.b, self.entries.extent

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from jax_keel.ir import ops
 from jax_keel.ir.graph import Value, clone
 from jax_keel.ir.rewrite import rule, rules_in
@@ -9,10 +11,24 @@ from jax_keel.machine import costs, splitting
 
 # With fewer elements than this, a scatter is over before the further kernels have paid for themselves.
 _LEAST_UPDATES = 1 << 18
+# Further blocks of single elements are each worth a thread.
+_BLOCK_UPDATES = 1 << 15
 # The blocks' own arrays, together, are at most this share of the updates.
 _SHARE = 1 / 8
 # Two blocks' arrays lie this far apart, so that their threads never write one pair of cache lines.
 _GAP_BYTES = 2 * costs.LINE_BYTES
+
+
+def _block_count(op: ops.Scatter) -> int:
+    """Threads share longer windows well by the rows that they go to, so those get a fixed number of blocks or none."""
+    x, _, updates = op.operands
+    if updates.size < _LEAST_UPDATES:
+        return 1
+    most = min(int(_SHARE * updates.size / x.size), math.isqrt(updates.shape[0]))
+    if math.prod(op.window) > 1:
+        return splitting.SCATTER_BLOCKS if most >= splitting.SCATTER_BLOCKS else 1
+    wanted = max(splitting.SCATTER_BLOCKS, min(updates.size // _BLOCK_UPDATES, splitting.FOLD_BLOCKS))
+    return 1 << max(min(wanted, most), 1).bit_length() - 1
 
 
 @rule(ops.Scatter)
@@ -28,8 +44,7 @@ def scatter_in_blocks(op: ops.Scatter) -> Value | None:
     # Complex products and extremes have no such identity, and some 8-bit floats lack a zero or an infinity.
     if (x.dtype.is_complex and op.combiner != "add") or (x.dtype.is_float and x.dtype.bits < 16):
         return None
-    blocks = splitting.SCATTER_BLOCKS
-    if updates.size < _LEAST_UPDATES or blocks * x.size > _SHARE * updates.size or updates.shape[0] < blocks**2:
+    if (blocks := _block_count(op)) < 2:
         return None
     length, rest = divmod(updates.shape[0], blocks)
 
