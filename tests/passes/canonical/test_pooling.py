@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from support.graphs import graph_of, names
+from support.graphs import find, graph_of, names
 from support.stock import assert_same_bits
 
 rng = np.random.default_rng(0)
@@ -36,3 +36,27 @@ def test_a_pooling_gradient_is_maps_and_views():
 def test_the_first_of_equal_maxima_takes_the_gradient(window, strides, padding):
     x = rng.choice([0, 1, 2, 3, np.nan], (9, 11, 10), p=[0.3, 0.3, 0.2, 0.18, 0.02]).astype(np.float32)
     assert_same_bits(pooling_gradient(window, strides, padding), x)
+
+
+@pytest.mark.parametrize(
+    ("initial", "function", "extent", "options", "places"),
+    [
+        (0.0, lax.add, 1, {}, 1),
+        (0.0, lax.add, 2, {}, 3),
+        (0.0, lax.add, 3, {"window_strides": (3, 1)}, 3),
+        (0.0, lax.add, 3, {"window_dilation": (2, 1)}, 3),
+        (1.0, lax.max, 2, {}, 3),
+        (0.0, lax.add, 5, {}, 9),
+        (1.0, lax.add, 2, {}, 9),
+        (0.0, lax.add, 2, {"base_dilation": (2, 1)}, 9),
+    ],
+)
+def test_a_window_loses_the_places_that_only_hold_idle_padding(initial, function, extent, options, places):
+    def pool(x):
+        reach = 4 * options.get("window_dilation", (1,))[0]
+        return lax.reduce_window(x, initial, function, (9, 1), padding=((reach, reach), (0, 0)), **options)
+
+    x = rng.choice([-0.0, 0.0, -1, 2, 3], (extent, 20)).astype(np.float32)
+    assert [op.steps for op in find(graph_of(pool, x), "reduce")] == [places] * (places > 1)
+    if initial == 0 or function is lax.max:
+        assert_same_bits(pool, x)

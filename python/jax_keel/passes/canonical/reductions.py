@@ -86,6 +86,33 @@ def recognise_cumulative(op: ops.ReduceWindow) -> Value | None:
 
 
 @rule(ops.ReduceWindow)
+def trim_windows(op: ops.ReduceWindow) -> Value | None:
+    """Drops the first and last places of a window where they hold padding at every position, as on a short axis.
+
+    Padding must change nothing: it is the combiner's identity, or the combiner is a maximum or a minimum.
+    """
+    x, initial, combiner = op.operands[0], op.operands[-1], regions.combiner(op.regions[0])
+    if len(op.results) > 1 or not combiner or x.dtype.is_complex or not op.result.size or set(op.base_dilations) != {1}:
+        return None
+    if combiner not in ("maximum", "minimum") and ops.splat_value(initial) != ops.identity(combiner, x.dtype):
+        return None
+    sizes, padding = list(op.window_dimensions), list(op.padding)
+    for axis, (low, high) in enumerate(op.padding):
+        size, step = sizes[axis], op.window_dilations[axis]
+        travel = (op.result.shape[axis] - 1) * op.window_strides[axis]
+        first, stop = max(-((travel - low) // step), 0), min(-(-(low + x.shape[axis]) // step), size)
+        if first < stop:
+            sizes[axis], padding[axis] = stop - first, (low - first * step, high - (size - stop) * step)
+    if sizes == list(op.window_dimensions):
+        return None
+    trimmed = op.like(op.operands, window_dimensions=tuple(sizes), padding=tuple(padding)).result
+    if math.prod(sizes) == 1 and combiner == "add":
+        # A sum of one term would keep its -0.
+        return ops.Add.of(ops.broadcast_in_dim(initial, trimmed.shape, ()), trimmed)
+    return trimmed
+
+
+@rule(ops.ReduceWindow)
 def reduce_over_windows(op: ops.ReduceWindow) -> Replacement:
     """reduce_window(x) = reduce(windows(pad(x)))"""
     count, rank, axes = len(op.results), op.result.rank, op.windowed_axes
