@@ -130,3 +130,41 @@ def test_an_update_reads_the_old_array_beside_a_formula_of_any_length(length):
     x, y = np.arange(1000, dtype=np.int32), np.arange(500, dtype=np.int32)
     expected = np.concatenate([x[:1], x[:500] + formula(y), x[501:]])
     np.testing.assert_array_equal(on_keel(lambda x, y: x.at[1:501].set(x[:500] + formula(y)), x, y), expected)
+
+
+@pytest.mark.parametrize(
+    ("shape", "window", "count"),
+    [
+        ((9, 9, 32), (3, 3, 1), 1),
+        ((90, 3), (1, 5), 1),
+        ((9, 9, 31), (3, 3, 1), 2),
+        ((9, 9, 32), (7, 7, 1), 2),
+        ((90, 3), (5, 5), 2),
+    ],
+)
+def test_a_pool_reads_through_its_padding_where_branches_are_cheap(shape, window, count):
+    def pool(x):
+        return lax.reduce_window(x, 0.0, lax.add, window, (1,) * x.ndim, "SAME")
+
+    assert len(kernels(pool, array(*shape))) == count
+
+
+@pytest.mark.parametrize(
+    ("shape", "function", "is_stored"),
+    [
+        ((20_000,), jnp.sinh, True),
+        ((20_000, 3), jnp.sinh, True),
+        ((20_000, 16), jnp.sinh, False),
+        ((500,), jnp.sinh, False),
+        ((20_000,), jnp.square, False),
+    ],
+)
+def test_a_long_chain_is_computed_before_a_scatter_of_short_rows(shape, function, is_stored):
+    def scatter(x, at):
+        return jax.ops.segment_sum(function(x), at, 99)
+
+    assert (shape in stored(scatter, array(*shape), np.zeros(shape[0], np.int32))) == is_stored
+
+
+def test_indices_are_wrapped_and_checked_in_the_kernel_that_gathers():
+    assert len(kernels(lambda x, at: jnp.take_along_axis(x, at, 1), array(9000, 17), array(9000, 17).astype(int))) == 1

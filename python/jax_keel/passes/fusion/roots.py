@@ -37,6 +37,10 @@ SHORT_FOLD = 32
 REDONE_CYCLES = 24
 # A running sum goes one vector at a time, so a longer chain than this would wait on itself. It works in place anyway.
 CUMULATED_CYCLES = 30
+# A chain of more cycles a vector, and of this many in all, may get a kernel of its own before a scatter.
+SCATTERED_CYCLES, SCATTERED_WORK = 16, 10_000
+# A run of this many elements, all on one side of a padding's edge, fills enough vectors to pay for a branch.
+UNPADDED_RUN = 32
 
 _OWN_FAMILIES: dict[type[Op], ops.Family] = {ops.Scatter: "scatter", ops.Cumulative: "cumulative", ops.Sort: "sort"}
 
@@ -104,6 +108,16 @@ class _Read:
     # Tiles and overlapping windows come back to each element many times, and want plain strides.
     is_repeated: bool = False
     growth: Growth = NO_GROWTH
+
+
+def _is_too_costly_for(scatter: ops.Scatter, cost: _RecomputeCost, size: int) -> bool:
+    """Whether a scatter would compute a long chain on one thread, or in vectors that its short rows do not fill."""
+    if cost.cycles <= SCATTERED_CYCLES or size * cost.cycles / TYPICAL_LANES < SCATTERED_WORK:
+        return False
+    shape = scatter.operands[-1].shape
+    entries = [axis for axis, extent in enumerate(shape) if extent > 1 and axis not in scatter.update_window_dims]
+    row = math.prod(shape[max(entries, default=-1) + 1 :])
+    return 1 < row < TYPICAL_LANES or (math.prod(scatter.window) == 1 and not scatter.input_batching_dims)
 
 
 # The root, and the views on the way from it. Reads with one key are at one index, so they share their work.
@@ -259,6 +273,24 @@ class Roots:
             value = value.producer.operands[0]
         return len(self._users[value]) == 1 and isinstance(value.producer, ops.Fold) and value.producer in self._costs
 
+    def _pads_pools_cheaply(self, pad: Op, reads: _Reads) -> bool:
+        """Whether it is the padding of pooling windows alone, and its branches cost them less than a copy would.
+
+        The windows must be small enough to be written out. Then either whole vectors take the same side, or one axis
+        is padded, to at least twice its extent.
+        """
+        if not isinstance(pad, ops.Pad) or any(interior for _, _, interior in pad.paddings) or self.generic:
+            return False
+        views = self._users[pad.result]
+        if not all(isinstance(view, ops.Windows) for view in views) or any(family_of(x) != "nest" for x, _ in reads):
+            return False
+        if not all(isinstance(x, ops.Reduce) and x.in_order for view in views for x in self._users[view.result]):
+            return False
+        x = pad.operands[0]
+        axes = [axis for axis, (low, high, _) in enumerate(pad.paddings) if low or high]
+        run = math.prod(x.shape[max(axes, default=0) + 1 :])
+        return run >= UNPADDED_RUN or (len(axes) == 1 and pad.result.size >= 2 * x.size)
+
     def _should_inline(self, op: Op, reads: _Reads) -> bool:
         if self._widening and reads:
             reads = {
@@ -269,6 +301,7 @@ class Roots:
         cost = self._costs[op]
         size = op.results[0].size
         is_view = isinstance(op, (ops.StridedView, ops.Iota, ops.DynamicSlice)) and not self._transposes_a_fold(op)
+        is_view = is_view or self._pads_pools_cheaply(op, reads)
         count = 0.0
         for (root, _), read in reads.items():
             if read.depth > MAX_DEPTH + 8 * is_view or (len(self.kernels[root].cone) > MAX_OPS and not is_view):
@@ -281,6 +314,8 @@ class Roots:
                 return False
             if isinstance(root, ops.Cumulative) and cost.cycles > CUMULATED_CYCLES and not is_view:
                 return False
+            if isinstance(root, ops.Scatter) and not is_view and _is_too_costly_for(root, cost, size):
+                return False
             count += read.count
         if is_view:
             return len(reads) <= MAX_READS or not cost.ops or isinstance(op, ops.BroadcastInDim)
@@ -290,6 +325,9 @@ class Roots:
             is_pool = isinstance(op, ops.Product) or isinstance(op.operands[0].producer, ops.Windows)
             return not others and count <= size and (is_pool or isinstance(root, ops.Fold))
         if len(reads) == 1 and (count <= size or size == 1):
+            return True
+        if isinstance(op, ops.Compare) and cost.ops == 1 and count <= 2 * size and len({x for x, _ in reads}) == 1:
+            # Its kernel most likely has the operand at hand, as when it wraps an index and also checks it.
             return True
         nbytes = sum([result.nbytes for result in op.results])
         if nbytes >= KEPT_BYTES and count <= len(reads) * size and self._should_rematerialise(op, cost, reads):
