@@ -8,6 +8,7 @@
 #include <functional>
 #include <limits>
 #include <numeric>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -32,6 +33,8 @@ constexpr int64_t kRanked = 128;
 constexpr int64_t kCached = 1 << 15;
 // The counters of a digit, and a cache line for each of its values, about fill the first-level cache.
 constexpr int kDigitBits = 11;
+// One thread that counts a narrow range of keys is as fast as this many that share the radix sort.
+constexpr int kCountingThreads = 4;
 // Work for a few microseconds.
 constexpr int64_t kGrainItems = 1024;
 // Picking the least k first pays if a row is this many times longer.
@@ -126,6 +129,27 @@ Item* sort_in_cache(Item* items, Item* spare, int64_t count) {
   return passes % 2 ? spare : items;
 }
 
+// Writes the positions of words that span one digit at most, in order. Gives false, and writes nothing, for others.
+bool counting_sort(const uint32_t* words, int32_t* result, int64_t count) {
+  constexpr int64_t block = 256;
+  uint32_t least = words[0], most = words[0];
+  for (int64_t first = 0; first < count; first += block) {
+    std::tie(least, most) = with_wide_vectors([=, end = std::min(first + block, count)] {
+      uint32_t low = least, high = most;
+      for (int64_t i = first; i < end; ++i) low = std::min(low, words[i]), high = std::max(high, words[i]);
+      return std::pair(low, high);
+    });
+    if (most - least >= std::min<int64_t>(1 << kDigitBits, 4 * count)) return false;
+  }
+  uint32_t starts[1 << kDigitBits];
+  uint32_t* const stop = std::fill_n(starts, most - least + 1, 0);
+  for (int64_t i = 0; i < count; ++i) ++starts[words[i] - least];
+  std::exclusive_scan(starts, stop, starts, 0u);
+#pragma GCC unroll 4
+  for (int64_t i = 0; i < count; ++i) result[starts[words[i] - least]++] = static_cast<int32_t>(i);
+  return true;
+}
+
 // Sorts `rows` short rows at once, one in each lane, by inserting each word among the least `wanted` so far.
 void insertion_sort(const uint32_t* words, int32_t* result, int rows, int length, int wanted) {
   with_wide_vectors([=] {
@@ -176,6 +200,9 @@ class RowSorter {
     Item* items = reinterpret_cast<Item*>(memory_.data());
     Run run{items, items + length_, length_, 0};
     const uint32_t* words = words_[0] + offset_;
+    const bool is_whole = words_.size() == 1 && wanted_ == length_;
+    if (is_whole && length_ > kRanked / 4 && threads <= kCountingThreads && counting_sort(words, result, length_))
+      return;
     if (length_ > kRanked / 2 && wanted_ * kSelectionRatio <= length_) {
       run.count = select_candidates(words, run);
     } else {

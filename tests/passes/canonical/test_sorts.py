@@ -64,3 +64,10 @@ def test_top_k_orders_nans_and_zeros_as_stock_does(dtype):
 @pytest.mark.parametrize("function", [lax.approx_max_k, lax.approx_min_k])
 def test_approximate_top_k_is_exact(function):
     assert_same_bits(lambda x: function(x, 4, reduction_dimension=0), rng.standard_normal((200, 3), np.float32))
+
+
+@pytest.mark.parametrize(("length", "spread"), [(33, 9), (33, 200), (700, 2047), (700, 2048)])
+def test_keys_of_a_narrow_range_are_counted_stably(length, spread):
+    x = rng.integers(-5, 4, (3, length), dtype=np.int32)
+    x[:, 0], x[:, -1] = -5, spread - 5
+    np.testing.assert_array_equal(on_keel(jnp.argsort, x), np.argsort(x, kind="stable"))
