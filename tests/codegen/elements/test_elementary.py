@@ -119,7 +119,7 @@ def test_digamma_of_negative_numbers_obeys_its_recurrence():
 
 
 @pytest.mark.parametrize("dtype", HIGHER)
-@pytest.mark.parametrize("name", ["sine", "cosine"])
+@pytest.mark.parametrize("name", ["sine", "cosine", "tanh"])
 def test_variants_for_one_lane_are_within_four_ulp(name, dtype):
     assert_accurate(name, UNARY[name], [samples(dtype)], "scalar", only_here=True)
 

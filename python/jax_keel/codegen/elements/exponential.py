@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from jax_keel.codegen.elements import coefficients, floats
 from jax_keel.codegen.elements.floats import absolute, at_least, at_most, bias, bits, fma, mantissa_bits, polynomial
@@ -59,12 +59,12 @@ def expm1(x: Reg) -> Reg:
     return _less_one(power, r * polynomial(r, (1, *coefficients.EXPM1[x.type.bits])))
 
 
-def tanh(x: Reg) -> Reg:
+def tanh(x: Reg, evaluate: Callable[[Reg, Sequence[float]], Reg] = polynomial) -> Reg:
     """expm1(2x) / (expm1(2x) + 2)"""
     limit = 10 if x.type is F32 else 20
     power, r = _split(at_most(at_least(x, -limit), limit), may_overflow=False, scale=2, roughly=True)
     doubled = [c * 2 ** (k + 1) for k, c in enumerate((1, *coefficients.TANH[x.type.bits]))]
-    grown = _less_one(power, r * polynomial(r, doubled))
+    grown = _less_one(power, r * evaluate(r, doubled))
     return grown / (grown + 2)
 
 

@@ -35,10 +35,15 @@ def _cos(x: Reg) -> Reg:
     return floats.unless(absolute(x) > 0.79, fma(z, _estrin(z, trigonometric.COS[x.type.bits]), 1), "cos", x)
 
 
+def _tanh(x: Reg) -> Reg:
+    # The largest term comes last, so that only one sum is rounded at the result's size.
+    return exponential.tanh(x, lambda r, terms: fma(_estrin(r, terms[1:]), r, terms[0]))
+
+
 def _power(x: Reg, y: Reg) -> Reg:
     if y.constant in exponential.SIMPLE_EXPONENTS:
         return exponential.power(x, y)
     return floats.from_libm(x.builder, "pow", [x, y])
 
 
-VARIANTS: dict[type[Op], Callable[..., Reg]] = {ops.Sine: _sin, ops.Cosine: _cos, ops.Power: _power}
+VARIANTS: dict[type[Op], Callable[..., Reg]] = {ops.Sine: _sin, ops.Cosine: _cos, ops.Tanh: _tanh, ops.Power: _power}
