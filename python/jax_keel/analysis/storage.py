@@ -60,7 +60,8 @@ def _is_plain_view(op: Op) -> bool:
     return isinstance(op, (ops.StridedView, ops.DynamicSlice)) and not isinstance(op, (ops.Windows, ops.Pack))
 
 
-def _last_axis(x: Value) -> int | None:
+def last_axis(x: Value) -> int | None:
+    """The one along which neighbours in memory lie. A single element has none."""
     return max((axis for axis, extent in enumerate(x.shape) if extent > 1), default=None)
 
 
@@ -94,7 +95,7 @@ class _Trace:
         is_map = isinstance(op, (ops.Concatenate, ops.Divide)) or (isinstance(op, ops.Map) and op.is_cheap)
         if x is self.stop or len(self.ops) >= MOST_OPS or not (_is_plain_view(op) or (is_map and x.size > self.small)):
             self.leaves[x] = most * x.dtype.size
-            found = _last_axis(x), most
+            found = last_axis(x), most
         elif is_map:
             self.ops.add(op)
             found = max([self._follow(operand, most) for operand in op.operands], key=lambda pair: pair[1])

@@ -7,6 +7,7 @@ afterwards, which takes twice the result's. Both form exactly the products of th
 
 from __future__ import annotations
 
+from jax_keel.analysis.storage import last_axis
 from jax_keel.ir import dtypes, ops
 from jax_keel.ir.graph import Value
 
@@ -22,23 +23,19 @@ def as_real_dot(dot: ops.Contraction) -> Value | None:
     narrow, wide = sorted((size.lhs, size.rhs))
     if not lhs.dtype.is_complex or wide < LEAST_USES or wide * size.depth < LEAST_ELEMENTS or size.depth < 3:
         return None
-    if any(_last(x) in side.batch for x, side in zip(dot.operands, dot.sides, strict=True)):
+    if any(last_axis(x) in side.batch for x, side in zip(dot.operands, dot.sides, strict=True)):
         return None
     larger = _unconjugated(rhs if rhs.size > lhs.size else lhs)[0].producer
     if narrow <= FEW_COLUMNS and isinstance(larger, (ops.Map, ops.View)) and not isinstance(larger, ops.Reshape):
         return None
     # Tiles' vectors run along the result's last axis, and so along the operand that has it.
-    across = int(dot.result_axes()[_last(dot.result)][1] is not None)
+    across = int(dot.result_axes()[last_axis(dot.result) or 0][1] is not None)
     for copied in (across, 1 - across):
         other = dot.operands[1 - copied]
-        if _last(other) in dot.sides[1 - copied].contracting:
+        if last_axis(other) in dot.sides[1 - copied].contracting:
             if dot.operands[copied].size <= max(other.size, dot.result.size):
                 return _summing_pairs(dot, copied)
     return _combining_sums(dot, across)
-
-
-def _last(x: Value) -> int:
-    return max([axis for axis, extent in enumerate(x.shape) if extent > 1], default=x.rank - 1)
 
 
 def _unconjugated(x: Value) -> tuple[Value, bool]:
