@@ -17,6 +17,7 @@ import numpy as np
 from draws import Draw, draw
 
 import jax_keel
+from jax_keel.driver import optimiser
 
 FIRST_LOOK, SECOND_LOOK = (0.01, 1), (0.04, 3)
 # For the other backend's threads to stop spinning.
@@ -37,6 +38,8 @@ def compiled(drawn: Draw, platform: str) -> Callable[[], object]:
     arguments = jax.device_put(drawn.arguments, jax.devices(platform)[0])
     function = jax.jit(drawn.function)
     jax.block_until_ready(function(*arguments))
+    # Until then, some kernels run on provisional code.
+    optimiser.wait()
     return lambda: jax.block_until_ready(function(*arguments))
 
 
