@@ -31,6 +31,7 @@ def at_random(monkeypatch):
     rng = random.Random(0)
     monkeypatch.setattr(streams, "choose_streams", lambda steps, _: [rng.randrange(3) for _ in steps])
     monkeypatch.setattr(streams, "LEAST_GAIN_SECONDS", 0)
+    monkeypatch.setattr(streams, "EVENT_CYCLES", 0)
 
 
 def test_small_branches_run_side_by_side_with_one_event():
@@ -49,6 +50,29 @@ def test_the_checker_notices_a_missing_event():
 
 def test_a_stream_reuses_its_own_memory():
     assert plan(branches(seconds=3e-6), threads=2).arena_bytes <= 6 * 1024
+
+
+def diamonds(count, beside=lambda x: ()):
+    def diamond(x, _):
+        return compute(compute(x, seconds=1e-4), compute(x, seconds=1e-4))
+
+    return build([256], lambda x: (functools.reduce(diamond, range(count), x), *beside(x)))
+
+
+def test_memory_is_reused_after_the_streams_have_met():
+    few, many = (plan(diamonds(count), threads=2) for count in (3, 12))
+    assert many.arena_bytes == few.arena_bytes
+    assert sum(task.stream for task in many.tasks) == 12
+
+
+def test_a_tiny_step_beside_the_others_does_not_keep_the_streams_apart():
+    few, many = (plan(diamonds(count, lambda x: [compute(x, size=1)]), threads=2) for count in (3, 12))
+    assert many.arena_bytes == few.arena_bytes
+
+
+def test_a_long_step_beside_the_others_does_not_wait_for_their_meetings():
+    tasks = plan(diamonds(4, lambda x: [compute(x, size=1, seconds=5e-4)]), threads=3).tasks
+    assert [task.waits for task in tasks if task.stream == 2] == [()]
 
 
 @pytest.mark.parametrize(

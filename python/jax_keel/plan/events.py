@@ -37,6 +37,24 @@ def hazards(steps: Sequence[Step]) -> list[set[int]]:
     return found
 
 
+def finished_prefixes(streams: Sequence[int], after: Sequence[set[int]]) -> list[int]:
+    """For each step, how many steps from the first on have surely all finished when it starts."""
+    firsts, successors = dict.fromkeys(streams, len(streams)), [0] * len(streams)
+    for position, stream in reversed(list(enumerate(streams))):
+        successors[position], firsts[stream] = firsts[stream], position
+    # For each step, the first step of each stream that may not have finished when it has.
+    frontiers: list[dict[int, int]] = []
+    newest = dict.fromkeys(streams, firsts)
+    prefixes = []
+    for position, stream in enumerate(streams):
+        known = [newest[stream], *[frontiers[earlier] for earlier in after[position]]]
+        frontier = {other: max([x[other] for x in known]) for other in firsts}
+        prefixes.append(min(frontier.values()))
+        newest[stream] = frontier | {stream: successors[position]}
+        frontiers.append(newest[stream])
+    return prefixes
+
+
 def add_events(steps: Sequence[Step], after: Sequence[set[int]]) -> None:
     """Makes each step wait for those that `after` names, leaving out every wait that the others imply."""
     # For each step, the last step of each stream that has finished when it has.

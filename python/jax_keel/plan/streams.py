@@ -2,7 +2,7 @@
 
 Streams part at the start of a stretch of steps and meet again at its end. Within it nobody knows which stream is
 ahead, so a buffer that several streams touch lives through the whole stretch. The buffers that one stream keeps to
-itself still share memory with each other, as a group.
+itself still share memory with each other, as a group. A stretch therefore ends wherever its streams meet anyway.
 """
 
 from __future__ import annotations
@@ -13,8 +13,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from jax_keel.analysis import aliasing
 from jax_keel.ir import ops
-from jax_keel.machine.costs import EVENT_CYCLES, FORK_CYCLES, UNKNOWN_TRIPS, seconds
-from jax_keel.plan.events import add_events, hazards
+from jax_keel.machine.costs import CYCLE_SECONDS, EVENT_CYCLES, FORK_CYCLES, UNKNOWN_TRIPS, seconds
+from jax_keel.plan.events import add_events, finished_prefixes, hazards
 from jax_keel.plan.layout import Buffer, Group, Layout, Step, total_seconds
 from jax_keel.plan.program import Space
 
@@ -40,10 +40,9 @@ def assign_streams(layout: Layout, threads: int) -> None:
             continue
         after: list[set[int]] = []
         concurrent: set[int] = set()
-        for start, stop in _stretches(steps, costs, atomic):
-            stretch = steps[start:stop]
-            streams = choose_streams(stretch, costs)
-            if streams and _share_memory(layout, stretch, streams):
+        for start, streams in _concurrent_stretches(steps, costs, atomic):
+            stop = start + len(streams)
+            if _share_memory(layout, steps[start:stop], streams):
                 after = after or hazards(steps)
                 _fork_and_join(steps, start, streams, after)
                 concurrent.update(range(start, stop))
@@ -131,7 +130,16 @@ def _calls_python(step: Step) -> bool:
     return isinstance(step.op, ops.PythonCall)
 
 
-def _stretches(steps: Sequence[Step], costs: _Costs, atomic: bool) -> Iterator[tuple[int, int]]:
+def _concurrent_stretches(steps: Sequence[Step], costs: _Costs, atomic: bool) -> Iterator[tuple[int, list[int]]]:
+    """The start of each, and the streams of its steps."""
+    for start, stop in _idle_ranges(steps, costs, atomic):
+        if streams := choose_streams(steps[start:stop], costs):
+            for first, end in itertools.pairwise(_meetings(steps[start:stop], streams, costs)):
+                if len(set(streams[first:end])) > 1:
+                    yield start + first, streams[first:end]
+
+
+def _idle_ranges(steps: Sequence[Step], costs: _Costs, atomic: bool) -> Iterator[tuple[int, int]]:
     """Ranges that mostly leave cores idle. Effects and calls of Python stay out of them, and barriers end them."""
     start, idle = 0, 0.0
     for position, step in enumerate(steps):
@@ -169,6 +177,16 @@ def choose_streams(steps: Sequence[Step], costs: _Costs) -> list[int] | None:
     side_by_side = max(*ends, work / costs.threads) + event
     pays = in_order - side_by_side >= LEAST_GAIN_SECONDS and in_order >= LEAST_SPEEDUP * side_by_side
     return streams if pays else None
+
+
+def _meetings(steps: Sequence[Step], streams: Sequence[int], costs: _Costs) -> list[int]:
+    """The positions, both ends among them, at which waiting for all earlier steps delays at most an event's worth."""
+    changes = [0] * (len(steps) + 1)
+    for position, finished in enumerate(finished_prefixes(streams, hazards(steps))):
+        cycles = round(costs.of(steps[position])[0] / CYCLE_SECONDS)
+        changes[finished + 1] += cycles
+        changes[position + 1] -= cycles
+    return [position for position, delayed in enumerate(itertools.accumulate(changes)) if delayed <= EVENT_CYCLES]
 
 
 def _temporaries(step: Step) -> Iterator[Buffer]:
