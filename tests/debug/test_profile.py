@@ -10,6 +10,7 @@ import pytest
 from jax import lax
 
 import jax_keel
+from jax_keel import _native
 
 A = (np.eye(200) + 0.01).astype(np.float32)
 
@@ -92,3 +93,16 @@ def test_a_sharded_program_runs_on_each_devices_shard():
     environment = os.environ | {"JAX_PLATFORMS": "keel", "JAX_KEEL_DEVICES": "2"}
     output = subprocess.check_output([sys.executable, "-c", source], env=environment, text=True, timeout=120)
     assert "'dot_general': 7" in output and "'keel_all_reduce': 1" in output
+
+
+def test_a_kernel_keeps_its_least_time_of_all_runs(monkeypatch):
+    delays = iter([3.0, 1.0, 2.0, 4.0, 5.0])
+    run_timed = _native.Program.run_timed
+
+    def delayed(program, *arguments):
+        (results, timings), delay = run_timed(program, *arguments), next(delays)
+        return results, [(site, stream, start, delay, calls) for site, stream, start, _, calls in timings]
+
+    report = jax_keel.explain(heavy, A)
+    monkeypatch.setattr(_native.Program, "run_timed", delayed)
+    assert {kernel.seconds for kernel in report.profile().kernels} == {1.0}
