@@ -9,6 +9,7 @@ from collections.abc import Container
 from jax_keel.ir import ops
 from jax_keel.ir.graph import Graph, Op, Value
 from jax_keel.machine import costs
+from jax_keel.machine.costs import TYPICAL_VECTOR_BYTES
 
 # The guess for a loop without a trip count. It is low, since what is done once round the loop must pay for itself.
 TRIPS = 16
@@ -16,7 +17,6 @@ TRIPS = 16
 _MAPS_IN_KERNEL, _KERNEL_CYCLES = 8, 2 * costs.TASK_CYCLES
 # A product reads or packs an operand that all members share in the time of this many members' arithmetic.
 _SHARED_OPERAND_ROWS = 8
-_VECTOR_BYTES = 4 * costs.TYPICAL_LANES
 # Ops on so few vectors for each member mostly run in registers, many to a kernel and with lanes across the batch.
 _NARROW_VECTORS = 4
 
@@ -65,12 +65,14 @@ class Work:
             self.fixed += runs * cycles * max(vectors, 1)
             return
         if isinstance(op, (ops.Gather, ops.Scatter)) and op.operands[len(op.results)] not in batched:
-            self._sharing[max(op.operand.dtype.size, 4) / _VECTOR_BYTES] += runs * cycles * vectors / self.members
+            self._sharing[max(op.operand.dtype.size, 4) / TYPICAL_VECTOR_BYTES] += (
+                runs * cycles * vectors / self.members
+            )
             return
         self._scaling[vectors / self.members] += runs * cycles
         if isinstance(op, ops.Product):
             shared = sum([x.nbytes for x in op.operands if x not in batched])
-            self.fixed += runs * cycles * _SHARED_OPERAND_ROWS * shared / _VECTOR_BYTES
+            self.fixed += runs * cycles * _SHARED_OPERAND_ROWS * shared / TYPICAL_VECTOR_BYTES
 
 
 def _trips(op: ops.Control) -> float:
@@ -85,8 +87,8 @@ def _vectors(op: Op) -> tuple[float, float]:
         size = max(sum([x.nbytes for x in (*op.operands, *op.results)]), 1)
         seconds = op.seconds if isinstance(op, ops.HandlerCall) else None
         cycles = costs.HANDLER_BYTE_CYCLES if seconds is None else seconds / costs.CYCLE_SECONDS / size
-        return size / _VECTOR_BYTES, cycles * _VECTOR_BYTES
-    lanes = _VECTOR_BYTES / max(op.operand.dtype.size if op.operands else 4, 4)
+        return size / TYPICAL_VECTOR_BYTES, cycles * TYPICAL_VECTOR_BYTES
+    lanes = TYPICAL_VECTOR_BYTES / max(op.operand.dtype.size if op.operands else 4, 4)
     if isinstance(op, ops.Scatter):
         return op.operands[-1].size / lanes, costs.GATHER_CYCLES * lanes
     points = math.prod(op.iteration_space()[0])

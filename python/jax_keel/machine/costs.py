@@ -6,8 +6,9 @@ A schedule counts the cycles of its own instructions and the bytes that it moves
 # A core at about 3.3 GHz.
 CYCLE_SECONDS = 0.3e-9
 LINE_BYTES = 64
-# The float32 lanes that are assumed where a decision should be alike on all targets.
-TYPICAL_LANES = 8
+# The vector, and its float32 lanes, that are assumed where a decision should be alike on all targets.
+TYPICAL_VECTOR_BYTES = 32
+TYPICAL_LANES = TYPICAL_VECTOR_BYTES // 4
 # Scalar code mostly waits for its own results, so few instructions overlap.
 INSTRUCTION_CYCLES = 0.7
 # For each lane of a vector whose elements are not neighbours in memory.

@@ -115,7 +115,7 @@ GROUPS = [
     {
         "passes.loops.one_pass.LEAST_BYTES": [0],
         "passes.loops.one_pass.LEAST_TABLE_BYTES": [0],
-        "passes.loops.one_pass.VECTOR_BYTES": [8],
+        "passes.loops.one_pass.TYPICAL_VECTOR_BYTES": [8],
         "passes.loops.one_pass.BLOCK_BYTES": [32, 64],
         "passes.loops.one_pass.LEAST_ROWS": [2, 5],
     },

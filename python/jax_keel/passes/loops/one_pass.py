@@ -16,6 +16,7 @@ from jax_keel.ir.decisions import Declined
 from jax_keel.ir.dtypes import F32, F64, I32
 from jax_keel.ir.editing import list_new_ops, remove_dead, substitute
 from jax_keel.ir.graph import Graph, Op, Value, collect
+from jax_keel.machine.costs import TYPICAL_VECTOR_BYTES
 from jax_keel.passes.layout.encodings import MOST_COLUMNS
 from jax_keel.passes.loops.cutting import Cutter
 
@@ -25,7 +26,6 @@ BLOCK_BYTES, MOST_BLOCKS, LARGEST_BLOCK_BYTES = 256 << 10, 32, 2 << 20
 LEAST_BYTES, LEAST_BLOCKS = 16 << 20, 4
 # But the kernels of a table that is stored by columns are as fast in blocks, and the threads then meet only once.
 LEAST_TABLE_BYTES = 256 << 10
-VECTOR_BYTES = 32
 # With fewer rows in a block, the parts would be a second matrix. A block of columns needs twice as many to prefetch.
 LEAST_ROWS = 32
 # A product with more vectors than this is bound by arithmetic.
@@ -95,7 +95,7 @@ def _share(graph: Graph, matrix: Value, first: ops.Dot, others: list[ops.Dot]) -
 def _block_length(matrix: Value, axis: int) -> int | None:
     """Best one that leaves no rest. A block of columns starts at a whole vector, and few blocks come in pairs."""
     extent, least = matrix.shape[axis], LEAST_ROWS * (1 + axis)
-    each, unit = matrix.nbytes // extent, VECTOR_BYTES // matrix.dtype.size if axis else 1
+    each, unit = matrix.nbytes // extent, TYPICAL_VECTOR_BYTES // matrix.dtype.size if axis else 1
     wanted = max(BLOCK_BYTES // each, min(extent // MOST_BLOCKS, LARGEST_BLOCK_BYTES // each), least)
     if least * each > 2 * LARGEST_BLOCK_BYTES or LEAST_BLOCKS * least > extent:
         return None
