@@ -193,6 +193,27 @@ def test_each_instruction_gives_the_bits_of_llvms_code(type_, lanes):
     assert_agrees(results(_native.Interpreted.read(code.definition).launch), results(SIGNATURE(built.addresses[0])))
 
 
+def test_a_carry_keeps_its_old_value_for_as_long_as_that_is_needed():
+    b = KernelBuilder(host_target())
+    x = b.load(F32, b.buffer(0), 16)
+    with b.loop(0, 5, carried=[x] * 6) as loop:
+        plain, read_later, passed_on, _, factor, in_inner = loop.carried
+        updated = read_later + 1
+        with b.loop(0, 3, carried=[x]) as inner:
+            inner.next = [in_inner + inner.carried[0]]
+        plain += b.select(loop.index > 1, b.splat(loop.index.to(F32), 16), read_later * updated)
+        loop.next = [plain, updated, passed_on + 2, passed_on, b.multiply_add(factor, x, plain), inner.next[0]]
+    for n, result in enumerate(loop.results):
+        b.store(result, b.offset(b.buffer(1), F32, 16 * n))
+    code, given, found = b.function(), np.arange(16, dtype=np.float32), np.zeros((2, 6, 16), np.float32)
+    built = builds.Builds(host_target()).finish([code])
+    launches = _native.Interpreted.read(code.definition).launch, SIGNATURE(built.addresses[0])
+    for launch, results in zip(launches, found, strict=True):
+        table = np.array([given.ctypes.data, results.ctypes.data], np.uint64)
+        launch(table.ctypes.data, 0, 0, 1, 0, 0)
+    assert_agrees(*found)
+
+
 def through(function, target=None):
     b = KernelBuilder(target or host_target())
     b.store(function(b, b.load(F32, b.buffer(0))), b.buffer(1))

@@ -356,11 +356,22 @@ class Reader : Text {
     jumps_.push_back({writer_.jump(), block_, label()});
   }
 
+  // A carry is updated where it lies, if that happens in the loop's last block and nothing then needs its old value.
+  void share_slot(Type type, Words arrival) {
+    if (!arrival.take('%') || type.lane_bytes() < 4) return;
+    const int32_t next = number(arrival.next().substr(1)), line = value(next).line;
+    if (value(next).at >= 0 || line <= line_ || line < value(defined_).last_need || !is_update(line)) return;
+    const int32_t at = result(type);
+    if (arrival.take('%') && is_in(line, arrival.next())) value(next).at = at;
+  }
+
   void read_phi() {
     const Type joined = words_.type();
     while (words_.peek()) {
+      share_slot(joined, words_);
       const int32_t from = operand(joined).at;
-      arrivals_[{label(), block_}].push_back({result(joined), from, joined.padded_bytes()});
+      const int32_t origin = label(), to = result(joined);
+      if (to != from) arrivals_[{origin, block_}].push_back({to, from, joined.padded_bytes()});
     }
   }
 
@@ -385,9 +396,7 @@ class Reader : Text {
           const int32_t saved = allocate(move->bytes, true);
           writer_.move_in_frame(saved, std::exchange(move->from, saved), move->bytes);
         }
-        for (const Move& move : moves) {
-          if (move.to != move.from) writer_.move_in_frame(move.to, move.from, move.bytes);
-        }
+        for (const Move& move : moves) writer_.move_in_frame(move.to, move.from, move.bytes);
         writer_.aim(writer_.jump(), target);
         target = first;
       }

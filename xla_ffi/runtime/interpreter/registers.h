@@ -1,6 +1,6 @@
 // The vector registers as a cache of the frame, so that a value which dies within its block need never be stored.
 //
-// A slot is written once between two calls of `forget` or `clear`. Entries may therefore overlap.
+// Entries may overlap. Whoever stores into a slot that may be cached must `forget` it.
 #pragma once
 
 #include <algorithm>
@@ -33,7 +33,11 @@ class Registers {
   }
 
   // A register whose contents, once the code has made them, stand for these bytes.
-  int write(int32_t at, int32_t bytes) { return hold(fresh(), at, bytes, true); }
+  int write(int32_t at, int32_t bytes) {
+    const int number = fresh();
+    forget(at, bytes);
+    return hold(number, at, bytes, true);
+  }
 
   bool holds(int32_t at, int32_t bytes) const { return find(at, bytes) >= 0; }
 

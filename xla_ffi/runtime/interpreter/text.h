@@ -94,6 +94,8 @@ struct Value {
   int32_t line = 0, block = 0, last_use = 0, at = -1, bytes = 0;
   // It is used outside its block, or by a phi.
   bool is_lasting = false;
+  // The last line that needs it, or the end of the text if a jump back does.
+  int32_t last_need = 0;
   // The operands of the comparison that it is, if LLVM makes a minimum or a maximum of a select between them.
   int32_t compared[2] = {};
 };
@@ -121,6 +123,21 @@ class Text {
 
   bool is_dead(int32_t id) { return id && !value(id).last_use && !value(id).is_lasting; }
 
+  // Whether a line makes each lane of its result from the same lane of its operands, as loops' carries mostly are made.
+  bool is_update(int32_t line) const {
+    Words words(lines_[line].substr(lines_[line].find('=') + 1));
+    const std::string_view name = words.next();
+    if (name == "call") return lines_[line].find("@llvm.fma.") != name.npos;
+    if (name == "getelementptr") return lines_[line].find('<') == name.npos;
+    return name == "add" || name == "fadd" || name == "select";
+  }
+
+  // Whether the line is in the block of that name.
+  bool is_in(int32_t line, std::string_view label) const {
+    while (line > 0 && !lines_[line].ends_with(':')) --line;
+    return lines_[line].substr(0, lines_[line].size() - 1) == label;
+  }
+
   std::vector<std::string_view> lines_;
 
  private:
@@ -147,6 +164,10 @@ class Text {
       if (is_phi(lines_[line])) keep(id), each_value(lines_[line], keep);
     }
     for (int32_t line = std::ssize(lines_) - 1; line > 0; --line) {
+      each_value(lines_[line], [&](int32_t id) {
+        const bool goes_back = is_phi(lines_[line]) && blocks[line] <= value(id).block;
+        value(id).last_need = goes_back ? lines_.size() : std::max(value(id).last_need, line);
+      });
       if (is_phi(lines_[line]) || is_dead(defined_by(lines_[line]))) continue;
       each_value(lines_[line], [&](int32_t id) {
         Value& used = value(id);

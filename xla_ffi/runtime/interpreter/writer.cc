@@ -190,7 +190,7 @@ void Writer::offset(int32_t to, int32_t pointer, Typed index, int32_t size) {
   read_word(kRax, pointer, 8), read_word(kRcx, index.at, index.type.lane_bytes(), true);
   // lea rax, [rax + rcx * size]
   put({0x48, 0x8D, 0x04, std::countr_zero<uint32_t>(size) << 6 | kRcx << 3 | kRax});
-  store_word({kFrame, to}, kRax, 8);
+  forget(to, 8), store_word({kFrame, to}, kRax, 8);
 }
 
 // The register with the mask of a piece of a value, in lanes as wide as the value's.
@@ -335,7 +335,7 @@ bool Writer::on_words(std::string_view name, int32_t bytes, int32_t to, int32_t 
   } else {
     return false;
   }
-  store_word({kFrame, to}, result, bytes);
+  forget(to, bytes), store_word({kFrame, to}, result, bytes);
   return true;
 }
 
