@@ -103,6 +103,7 @@ def test_a_kernel_keeps_its_least_time_of_all_runs(monkeypatch):
         (results, timings), delay = run_timed(program, *arguments), next(delays)
         return results, [(site, stream, start, delay, calls) for site, stream, start, _, calls in timings]
 
-    report = jax_keel.explain(heavy, A)
+    # The first profile also measures the machine's limits.
+    report = jax_keel.explain(heavy, A).profile()
     monkeypatch.setattr(_native.Program, "run_timed", delayed)
     assert {kernel.seconds for kernel in report.profile().kernels} == {1.0}
