@@ -9,6 +9,7 @@
 #include "plugin/layouts.h"
 #include "plugin/strided_copy.h"
 #include "xla_ffi/runtime/handler.h"
+#include "xla_ffi/runtime/narrow_types.h"
 
 namespace keel {
 namespace {
@@ -26,14 +27,32 @@ std::shared_ptr<Storage> allocate_storage(const pjrt::Memory& memory, size_t byt
   return storage;
 }
 
+// On the host, no elements share a byte.
+size_t host_bytes(const Port& port) {
+  size_t bytes = element_bytes(port.dtype);
+  for (int64_t extent : port.shape) bytes *= extent;
+  return bytes;
+}
+
 Port port_of(int type, pjrt::List<const int64_t> shape) {
-  if (type <= 0 || type >= std::ssize(kTypes)) {
+  Port port{xla_type(type), {shape.begin(), shape.end()}};
+  if (port.dtype == XLA_FFI_DataType_INVALID)
     throw Error(Code::kUnimplemented, "Keel does not know this element type.");
-  }
-  Port port{static_cast<XLA_FFI_DataType>(kTypes[type]), {shape.begin(), shape.end()}};
-  port.bytes = element_bytes(port.dtype);
-  for (int64_t extent : port.shape) port.bytes *= extent;
+  const int bits = device_bits(port.dtype);
+  port.bytes = bits ? packed_bytes(host_bytes(port), bits) : host_bytes(port);
   return port;
+}
+
+// `shape` and `strides` are the host array's, in the order in which the device stores the axes.
+void pack_from_host(std::byte* to, const void* from, const Port& port, std::span<const int64_t> shape,
+                    std::span<const int64_t> strides) {
+  Block ordered;
+  if (!is_row_major(shape, strides, 1)) {
+    ordered = Allocator::shared().allocate(host_bytes(port));
+    copy_strided(ordered.data(), static_cast<const std::byte*>(from), shape, strides, 1);
+    from = ordered.data();
+  }
+  pack_elements(to, from, host_bytes(port), device_bits(port.dtype));
 }
 
 bool is_aligned(const void* data) { return reinterpret_cast<uintptr_t>(data) % kAlignment == 0; }
@@ -58,8 +77,11 @@ void from_host(pjrt::Client_BufferFromHostBuffer& args) {
     shape = stored_shape = in_stored_order(layout, shape);
   }
   std::shared_ptr<Storage> storage;
-  if (args.host_buffer_semantics == pjrt::kImmutableZeroCopy && port.bytes >= kLeastBorrowedBytes &&
-      is_aligned(args.data) && is_row_major(shape, strides, element)) {
+  if (device_bits(port.dtype)) {
+    storage = allocate_storage(*memory, port.bytes);
+    pack_from_host(storage->data, args.data, port, shape, strides);
+  } else if (args.host_buffer_semantics == pjrt::kImmutableZeroCopy && port.bytes >= kLeastBorrowedBytes &&
+             is_aligned(args.data) && is_row_major(shape, strides, element)) {
     storage = borrow(args.data);
   } else {
     storage = allocate_storage(*memory, port.bytes);
@@ -108,17 +130,28 @@ std::shared_ptr<Outcome> when_written(pjrt::Buffer& buffer, Read read) {
 
 void to_host(pjrt::Buffer_ToHostBuffer& args) {
   const Port& port = args.src->port;
+  const size_t bytes = host_bytes(port);
   if (!args.dst) {
-    args.dst_size = port.bytes;
+    args.dst_size = bytes;
     args.event = nullptr;
     return;
   }
-  if (args.dst_size < port.bytes) throw Error(Code::kInvalidArgument, "The host buffer is too small for the array.");
+  if (args.dst_size < bytes) throw Error(Code::kInvalidArgument, "The host buffer is too small for the array.");
   const pjrt::Layout* wanted = args.host_layout ? layout_of(args.host_layout, port.shape.size()) : args.src->layout;
   const size_t element = element_bytes(port.dtype);
   const std::vector<int64_t> shape = in_stored_order(wanted, port.shape);
   const std::vector<int64_t> strides = in_stored_order(wanted, byte_strides(args.src->layout, port.shape, element));
-  const auto read = [shape, strides, element, to = args.dst](const std::byte* from) {
+  const int bits = device_bits(port.dtype);
+  // Allocated here, since `read` may run where it cannot throw.
+  std::shared_ptr<Block> unpacked;
+  if (bits && !is_row_major(shape, strides, element))
+    unpacked = std::make_shared<Block>(Allocator::shared().allocate(bytes));
+  const auto read = [shape, strides, element, bits, bytes, unpacked, to = args.dst](const std::byte* from) {
+    if (bits) {
+      unpack_elements(unpacked ? unpacked->data() : to, from, bytes, bits);
+      if (!unpacked) return;
+      from = unpacked->data();
+    }
     copy_strided(static_cast<std::byte*>(to), from, shape, strides, element);
   };
   args.event = make_event(when_written(*args.src, read));
@@ -140,6 +173,10 @@ void* address_of(pjrt::Buffer& buffer) {
 }  // namespace
 
 int pjrt_type(XLA_FFI_DataType dtype) { return std::ranges::find(kTypes, dtype) - kTypes; }
+
+XLA_FFI_DataType xla_type(int pjrt_type) {
+  return static_cast<XLA_FFI_DataType>(pjrt_type > 0 && pjrt_type < std::ssize(kTypes) ? kTypes[pjrt_type] : 0);
+}
 
 std::span<const int64_t> pjrt_shape(const Port& port) {
   return port.dtype == XLA_FFI_DataType_TOKEN ? std::span<const int64_t>() : port.shape;

@@ -67,6 +67,8 @@ struct pjrt::Buffer {
 
 // PJRT numbers element types differently from the rest of XLA.
 int pjrt_type(XLA_FFI_DataType dtype);
+// Invalid for a number that Keel does not know.
+XLA_FFI_DataType xla_type(int pjrt_type);
 // A token is an empty vector to Keel, and has no dimensions in PJRT.
 std::span<const int64_t> pjrt_shape(const Port& port);
 

@@ -20,7 +20,7 @@ void lay_out(const std::vector<Port>& ports, const std::vector<std::vector<int64
              std::vector<pjrt::Layout*>& layouts, std::vector<pjrt::Layout*>& spelled) {
   for (size_t index = 0; index < ports.size(); ++index) {
     layouts.push_back(index < orders.size() ? layout_of(orders[index]) : nullptr);
-    spelled.push_back(spelled_out(layouts.back(), pjrt_shape(ports[index]).size()));
+    spelled.push_back(spelled_out(layouts.back(), pjrt_shape(ports[index]).size(), ports[index].dtype));
   }
 }
 

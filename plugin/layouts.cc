@@ -6,19 +6,22 @@
 #include <mutex>
 #include <numeric>
 #include <string>
+#include <utility>
 
 #include "plugin/api.h"
 #include "plugin/buffer.h"
 #include "plugin/executable.h"
+#include "xla_ffi/runtime/narrow_types.h"
 
 namespace keel {
 namespace {
 
 class Layouts {
  public:
-  pjrt::Layout* intern(const std::vector<int64_t>& minor_to_major) {
+  pjrt::Layout* intern(const std::vector<int64_t>& minor_to_major, int element_bits = 0) {
     const std::lock_guard lock(mutex_);
-    return &layouts_.try_emplace(minor_to_major, pjrt::Layout{minor_to_major}).first->second;
+    return &layouts_.try_emplace({minor_to_major, element_bits}, pjrt::Layout{minor_to_major, element_bits})
+                .first->second;
   }
 
   static Layouts& instance() {
@@ -28,7 +31,7 @@ class Layouts {
 
  private:
   std::mutex mutex_;
-  std::map<std::vector<int64_t>, pjrt::Layout> layouts_;
+  std::map<std::pair<std::vector<int64_t>, int>, pjrt::Layout> layouts_;
 };
 
 std::vector<int64_t> row_major(size_t rank) {
@@ -38,6 +41,9 @@ std::vector<int64_t> row_major(size_t rank) {
 }
 
 }  // namespace
+
+// StableHLO cannot tell an integer of one bit from a bool, which takes a byte.
+int device_bits(XLA_FFI_DataType dtype) { return packed_bits(dtype) > 1 ? packed_bits(dtype) : 0; }
 
 pjrt::Layout* layout_of(std::span<const int64_t> minor_to_major) {
   const std::vector<int64_t> usual = row_major(minor_to_major.size());
@@ -57,8 +63,8 @@ pjrt::Layout* layout_of(const pjrt::Buffer_MemoryLayout* described, size_t rank)
   return layout_of(std::span(tiled.minor_to_major.data, rank));
 }
 
-pjrt::Layout* spelled_out(pjrt::Layout* layout, size_t rank) {
-  return layout ? layout : Layouts::instance().intern(row_major(rank));
+pjrt::Layout* spelled_out(pjrt::Layout* layout, size_t rank, XLA_FFI_DataType dtype) {
+  return Layouts::instance().intern(layout ? layout->minor_to_major : row_major(rank), device_bits(dtype));
 }
 
 std::vector<int64_t> byte_strides(const pjrt::Layout* layout, std::span<const int64_t> shape, size_t element_bytes) {
@@ -84,13 +90,17 @@ pjrt::Extension_Base* pjrt::layouts_extension(Extension_Base* next) {
   table.define([](Layouts_MemoryLayout_Serialize& args) {
     std::string text;
     for (int64_t axis : args.layout->minor_to_major) text += (text.empty() ? "" : ",") + std::to_string(axis);
+    if (const int bits = args.layout->element_bits) text += ":E(" + std::to_string(bits) + ")";
     args.serialized_bytes = give("{" + text + "}");
   });
-  table.define([](Layouts_PJRT_Client_GetDefaultLayout& args) { args.layout = spelled_out(nullptr, args.dims.size); });
-  table.define(
-      [](Layouts_PJRT_Topology_GetDefaultLayout& args) { args.layout = spelled_out(nullptr, args.dims.size); });
+  table.define([](Layouts_PJRT_Client_GetDefaultLayout& args) {
+    args.layout = spelled_out(nullptr, args.dims.size, xla_type(args.type));
+  });
+  table.define([](Layouts_PJRT_Topology_GetDefaultLayout& args) {
+    args.layout = spelled_out(nullptr, args.dims.size, xla_type(args.type));
+  });
   table.define([](Layouts_PJRT_Buffer_MemoryLayout& args) {
-    args.layout = spelled_out(args.buffer->layout, pjrt_shape(args.buffer->port).size());
+    args.layout = spelled_out(args.buffer->layout, pjrt_shape(args.buffer->port).size(), args.buffer->port.dtype);
   });
   table.define([](Layouts_PJRT_Executable_GetOutputLayouts& args) {
     args.num_outputs = args.executable->loaded->spelled_result_layouts.size();

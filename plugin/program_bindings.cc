@@ -3,7 +3,9 @@
 
 #include <pybind11/stl.h>
 
+#include <functional>
 #include <mutex>
+#include <numeric>
 #include <vector>
 
 #include "plugin/api.h"
@@ -11,6 +13,7 @@
 #include "xla_ffi/handlers/linalg/lapack_batches.h"
 #include "xla_ffi/runtime/executor.h"
 #include "xla_ffi/runtime/interrupt.h"
+#include "xla_ffi/runtime/narrow_types.h"
 #include "xla_ffi/runtime/thread_pool.h"
 #include "xla_ffi/runtime/trace.h"
 
@@ -86,18 +89,33 @@ void replace_kernels(int64_t key, const std::vector<uintptr_t>& addresses) {
 
 bool is_aligned(const py::array& array) { return reinterpret_cast<uintptr_t>(array.data()) % kAlignment == 0; }
 
-// The addresses of a launch's ports, and what keeps them valid.
+// More than the port's own, if its elements share bytes.
+size_t numpy_bytes(const Port& port) {
+  if (!packed_bits(port.dtype)) return port.bytes;
+  return std::accumulate(port.shape.begin(), port.shape.end(), size_t{1}, std::multiplies());
+}
+
+py::array adopt_port(const Port& port, Block block) {
+  if (numpy_bytes(port) == port.bytes) return adopt(port.dtype, port.shape, std::move(block));
+  return adopt(XLA_FFI_DataType_U8, std::vector<int64_t>(1, port.bytes), std::move(block));
+}
+
+// The addresses of a launch's ports, and what keeps them valid. A packed result is given as its bytes.
 struct Ports {
   Ports(const Program& program, const py::sequence& arguments) {
     if (arguments.size() != program.arguments.size()) throw py::value_error("The number of arguments is wrong.");
     for (size_t index = 0; index < arguments.size(); ++index) {
       py::array array = py::array::ensure(arguments[index], py::array::c_style);
       const Port& port = program.arguments[index];
-      if (!array || static_cast<size_t>(array.nbytes()) != port.bytes) {
+      if (!array || static_cast<size_t>(array.nbytes()) != numpy_bytes(port)) {
         throw py::value_error("Argument " + std::to_string(index) + " must be an array of " +
-                              std::to_string(port.bytes) + " bytes.");
+                              std::to_string(numpy_bytes(port)) + " bytes.");
       }
-      if (!is_aligned(array)) {
+      if (numpy_bytes(port) != port.bytes) {
+        Block packed = Allocator::shared().allocate(port.bytes);
+        pack_elements(packed.data(), array.data(), array.nbytes(), packed_bits(port.dtype));
+        array = adopt_port(port, std::move(packed));
+      } else if (!is_aligned(array)) {
         Block aligned = Allocator::shared().allocate(port.bytes);
         copy_bytes(aligned.data(), array.data(), port.bytes);
         array = adopt(port.dtype, port.shape, std::move(aligned));
@@ -114,7 +132,7 @@ struct Ports {
   py::list add_results(const Program& program) {
     py::list results;
     for (const Port& port : program.results) {
-      add(adopt(port.dtype, port.shape, allocate_for(program, Allocator::shared(), port.bytes)));
+      add(adopt_port(port, allocate_for(program, Allocator::shared(), port.bytes)));
       results.append(arrays.back());
     }
     return results;

@@ -135,6 +135,14 @@ def test_fallback_ops_make_the_fewest_segments():
         np.testing.assert_array_equal(jax.jit(function)(X), (X + 2 * RAMP) * (X + 1 + RAMP) + RAMP)
 
 
+def test_a_fallback_segment_takes_and_gives_packed_arrays(monkeypatch):
+    monkeypatch.setattr(partition, "_obstacle", lambda op, *_: "a test says so" if op.name == "reverse" else None)
+    x = np.arange(-7, 8).astype(jnp.int4)
+    with jax_keel.options(fallback="allow"):
+        assert jax_keel.explain(jnp.flip, x).fallbacks
+        assert_agrees(jax.jit(jnp.flip)(x), x[::-1])
+
+
 def test_a_target_that_nobody_has_is_an_error():
     with jax_keel.options(fallback="allow"), pytest.raises(jax_keel.KeelError, match="Neither Keel nor .* no_such"):
         ramp("no_such", X)

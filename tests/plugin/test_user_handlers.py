@@ -107,6 +107,13 @@ def test_narrow_arrays_are_packed_as_on_stock(dtype):
     assert_same_bits(function, np.arange(24, dtype=np.int8).reshape(8, 3) % 2 - (np.arange(3) == 1))
 
 
+@pytest.mark.parametrize("dtype", [jnp.int4, jnp.uint2])
+def test_narrow_arguments_and_results_pass_through_a_handler(dtype):
+    x = (np.arange(24) % 3).astype(dtype)
+    size = np.int64(x.size * jax.dtypes.itemsize_bits(dtype) // 8)
+    assert_same_bits(lambda x: jax.ffi.ffi_call("copy_bytes", x)(x, bytes=size), x)
+
+
 def test_a_slice_reaches_a_handler_aligned():
     def function(x):
         return jax.ffi.ffi_call("copy_bytes", x[3:])(x[3:], bytes=np.int64(4 * 997))

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "xla_ffi/runtime/handler.h"
+#include "xla_ffi/runtime/narrow_types.h"
 #include "xla_ffi/runtime/program.h"
 #include "xla_ffi/runtime/thread_pool.h"
 #include "xla_ffi/runtime/user_call.h"
@@ -13,6 +14,8 @@ namespace keel {
 namespace {
 
 constexpr std::string_view kMagic = "KEELPRG1";
+// Added to the type of a port whose elements share bytes.
+constexpr int64_t kPacked = 64;
 // The loader and the flattener recurse on nesting.
 constexpr int kMaxDepth = 400;
 constexpr size_t kMaxWorkers = 4096;
@@ -75,8 +78,9 @@ class Loader {
     return take((bytes + 7) / 8 * 8).substr(0, bytes);
   }
 
-  XLA_FFI_DataType dtype() {
-    const int code = below(64, "an element type is unknown");
+  XLA_FFI_DataType dtype() { return dtype_of(below(kPacked, "an element type is unknown")); }
+
+  XLA_FFI_DataType dtype_of(int code) {
     require(element_bytes(code) > 0, "an element type is unknown");
     return static_cast<XLA_FFI_DataType>(code);
   }
@@ -95,8 +99,13 @@ class Loader {
   }
 
   Port port() {
-    Port port{dtype()};
+    const int code = below(2 * kPacked, "an element type is unknown");
+    Port port{dtype_of(code % kPacked)};
     port.bytes = shape(port.dtype, port.shape);
+    if (code >= kPacked) {
+      require(packed_bits(port.dtype) > 0, "an element type is unknown");
+      port.bytes = packed_bytes(port.bytes, packed_bits(port.dtype));
+    }
     return port;
   }
 

@@ -42,6 +42,8 @@ PATCHES = {
     # Once it has started as the keel platform.
     "jax._src.array:ArrayImpl.__dlpack__": Patch("self"),
     "jax._src.array:ArrayImpl.__dlpack_device__": Patch("self"),
+    # Once it has loaded a serialised executable.
+    "jax._src.interpreters.pxla:UnloadedMeshExecutable.load": Patch("self"),
     # Once a program is lowered with check_nans="all".
     "jax._src.interpreters.pxla:ExecuteReplicated.__init__": Patch("self"),
     # Once one of Keel's exceptions has crossed PJRT.

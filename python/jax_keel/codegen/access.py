@@ -45,6 +45,10 @@ class Spread:
     # What each lane adds that only the running kernel knows.
     varying: Index
 
+    @property
+    def is_dense(self) -> bool:
+        return not self.varying.terms and self.pattern == list(range(len(self.pattern)))
+
 
 def varies(atom: Atom) -> bool:
     if type(atom) is Counter:
@@ -98,30 +102,26 @@ def evaluate(b: KernelBuilder, index: Index) -> Reg:
     return sum(_products(b, index, type_), b.extent(index.constant).to(type_))
 
 
-def _advance(b: KernelBuilder, pointer: Reg, type_: Type, index: Index) -> Reg:
+def advance(b: KernelBuilder, pointer: Reg, type_: Type, index: Index) -> Reg:
     for product in _products(b, index, I64):
         pointer = b.offset(pointer, type_, product)
     return b.offset(pointer, type_, b.extent(index.constant))
 
 
 def _pointers(b: KernelBuilder, base: Reg, type_: Type, address: Index, parts: Spread) -> Reg:
-    return b.offset(_advance(b, base, type_, parts.uniform), type_, evaluate(b, address - parts.uniform))
+    return b.offset(advance(b, base, type_, parts.uniform), type_, evaluate(b, address - parts.uniform))
 
 
 def _lane_pointers(b: KernelBuilder, base: Reg, type_: Type, address: Index) -> list[Reg]:
     """One for each lane. Moving lanes one by one is up to twice as fast as AVX-512's gathers and scatters."""
     parts = spread(address)
-    first = _advance(b, base, type_, parts.uniform)
+    first = advance(b, base, type_, parts.uniform)
     if not parts.varying.terms:
         return [b.offset(first, type_, offset) for offset in parts.pattern]
     # LLVM would take a vector of whole addresses apart, and do so again for each array that an index serves.
     offsets = evaluate(b, address - parts.uniform)
     # Never two at once, as the halves of a 64-bit lane: LLVM 22.1 can drop the mask that takes them apart.
     return [b.offset(first, type_, b.extract(offsets, lane).to(I64)) for lane in range(offsets.lanes)]
-
-
-def _is_dense(parts: Spread) -> bool:
-    return not parts.varying.terms and parts.pattern == list(range(len(parts.pattern)))
 
 
 def _shuffle_width(b: KernelBuilder, parts: Spread) -> int:
@@ -147,9 +147,9 @@ def _load(b: KernelBuilder, type_: Type, base: Reg, size: int, address: Index, m
             # It may be that no lane wants this element, and then the address means nothing.
             safe = b.minimum(evaluate(b, address).bitcast(U64), b.extent(size - 1).bitcast(U64))
             return b.load(type_, b.offset(base, type_, safe), fixed=fixed)
-        return b.load(type_, _advance(b, base, type_, address), fixed=fixed)
-    if _is_dense(parts):
-        return b.load(type_, _advance(b, base, type_, parts.uniform), lanes, mask, fixed=fixed)
+        return b.load(type_, advance(b, base, type_, address), fixed=fixed)
+    if parts.is_dense:
+        return b.load(type_, advance(b, base, type_, parts.uniform), lanes, mask, fixed=fixed)
     if width := _shuffle_width(b, parts):
         lowest = min(parts.pattern)
         first = parts.uniform + lowest
@@ -162,7 +162,7 @@ def _load(b: KernelBuilder, type_: Type, base: Reg, size: int, address: Index, m
                 inside = b.first_lanes(size - start, width)
                 if first.low < 0:
                     inside &= ~b.first_lanes(0 - start, width)
-        wide = b.load(type_, _advance(b, base, type_, first), width, inside, fixed=fixed)
+        wide = b.load(type_, advance(b, base, type_, first), width, inside, fixed=fixed)
         return b.shuffle(wide, [offset - lowest for offset in parts.pattern])
     if mask is None and not b.generic:
         return b.pack([b.load(type_, at, fixed=fixed) for at in _lane_pointers(b, base, type_, address)])
@@ -184,8 +184,8 @@ def _store_dense(b: KernelBuilder, value: Reg, pointer: Reg, mask: Reg | None) -
 def _store(b: KernelBuilder, value: Reg, base: Reg, address: Index, mask: Reg | None) -> None:
     parts, type_ = spread(address), value.type
     lanes = len(parts.pattern)
-    if _is_dense(parts):
-        _store_dense(b, b.splat(value, lanes or 1), _advance(b, base, type_, parts.uniform), mask)
+    if parts.is_dense:
+        _store_dense(b, b.splat(value, lanes or 1), advance(b, base, type_, parts.uniform), mask)
     elif b.target.cheap_masks and (width := _shuffle_width(b, parts)):
         lowest = min(parts.pattern)
         lane_at = {offset - lowest: lane for lane, offset in enumerate(parts.pattern)}
@@ -195,7 +195,7 @@ def _store(b: KernelBuilder, value: Reg, base: Reg, address: Index, mask: Reg | 
         else:
             nothing = b.splat(b.constant(BOOL, 0), lanes)
             wanted = b.shuffle(mask, [lane_at.get(offset, lanes) for offset in range(width)], nothing)
-        b.store(wide, _advance(b, base, type_, parts.uniform + lowest), wanted)
+        b.store(wide, advance(b, base, type_, parts.uniform + lowest), wanted)
     elif mask is None and not parts.varying.terms and not b.generic:
         for lane, pointer in enumerate(_lane_pointers(b, base, type_, address)):
             b.store(b.extract(value, lane), pointer)
@@ -210,8 +210,8 @@ def load(
     type_ = elements.storage_type(dtype)
     if dtype.is_complex:
         # Never under a shuffled mask: if that is constant, LLVM 22.1 can read a vector whose lanes are all off.
-        if mask is None and (parts := spread(address)).pattern and _is_dense(parts):
-            first = _advance(b, base, type_, parts.uniform * 2)
+        if mask is None and (parts := spread(address)).pattern and parts.is_dense:
+            first = advance(b, base, type_, parts.uniform * 2)
             return elements.assemble(dtype, load_pairs(b, type_, first, len(parts.pattern), fixed))
         if mask is None and _is_scattered(b, spread(address * 2)):
             return elements.assemble(dtype, gather_pairs(b, type_, _lane_pointers(b, base, type_, address * 2), fixed))
@@ -225,8 +225,8 @@ def store(b: KernelBuilder, dtype: DType, value: Element, base: Reg, address: In
         _store(b, elements.encode(b, dtype, value), base, address, mask)
         return
     parts = spread(address)
-    if parts.pattern and _is_dense(parts):
-        store_pairs(b, value, _advance(b, base, value.real.type, parts.uniform * 2), len(parts.pattern), mask)
+    if parts.pattern and parts.is_dense:
+        store_pairs(b, value, advance(b, base, value.real.type, parts.uniform * 2), len(parts.pattern), mask)
     else:
         for half, part in enumerate(value):
             _store(b, part, base, address * 2 + half, mask)
@@ -246,7 +246,7 @@ def store_interleaved(
         if part.uniform.terms == first.uniform.terms and not part.varying.terms
     }
     covers = len(source) == len(values) * lanes > 0 and max(source) - min(source) + 1 == len(source)
-    if dtype.is_complex or _is_dense(first) or not covers:
+    if dtype.is_complex or first.is_dense or not covers:
         for value, address in zip(values, addresses, strict=True):
             store(b, dtype, value, base, address, mask)
         return
@@ -256,5 +256,5 @@ def store_interleaved(
         vectors = [b.shuffle(left, range(2 * left.lanes), right) for left, right in pairs]
     picks = [source[offset] for offset in sorted(source)]
     interleaved = b.shuffle(vectors[0], picks)
-    pointer = _advance(b, base, interleaved.type, Index(first.uniform.terms, min(source)))
+    pointer = advance(b, base, interleaved.type, Index(first.uniform.terms, min(source)))
     _store_dense(b, interleaved, pointer, None if mask is None else b.shuffle(mask, [pick % lanes for pick in picks]))

@@ -31,6 +31,8 @@ class Load(Node):
     buffer: int
     size: int
     address: Index
+    # Above 1, so many elements share a byte, and only `Point.value` can read them.
+    per_byte: int = 1
 
     def indices(self) -> Sequence[Index]:
         return (self.address,)

@@ -50,6 +50,9 @@ class Lowering:
                 return self.element(op.operand, indexing.reshape(place, op.result.shape, op.operand.shape))
             case ops.StridedView():
                 return self.element(op.operand, op.axis_map().locate(0, place, ZERO))
+            case ops.Unpack():
+                x, buffer = op.result, self.buffers[op.operand]
+                return Load(x.dtype, buffer, x.size, indexing.flatten(place, x.shape), x.dtype.per_byte)
             case ops.Constant():
                 return Constant(op.result.dtype, op.value.reshape(())[()])
             case ops.Iota():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 
-from jax_keel.codegen import access, accumulators, elements
+from jax_keel.codegen import access, accumulators, elements, sub_bytes
 from jax_keel.codegen import index as indexing
 from jax_keel.codegen.access import Counter, Lane
 from jax_keel.codegen.builder import KernelBuilder
@@ -107,6 +107,12 @@ class Point:
     def load(self, dtype: DType, base: Reg, size: int, address: Index, *, fixed: bool = False) -> Element:
         return access.load(self.b, dtype, base, size, self.resolve(address), self.mask, fixed=fixed)
 
+    def _read(self, load: Load, address: Index) -> Element:
+        base = self.b.buffer(load.buffer)
+        if load.per_byte > 1:
+            return sub_bytes.load(self.b, load.dtype, base, load.size, self.resolve(address), self.mask)
+        return self.load(load.dtype, base, load.size, address, fixed=True)
+
     def store(self, dtype: DType, value: Element, base: Reg, address: Index) -> None:
         """The address must differ in every lane."""
         access.store(self.b, dtype, value, base, self.resolve(address), self.mask)
@@ -125,7 +131,7 @@ class Point:
             if type(node) is Apply:
                 results = elements.apply(self.b, node.op, [self.value(argument) for argument in node.arguments])
             elif type(node) is Load:
-                results = [self.load(node.dtype, self.b.buffer(node.buffer), node.size, node.address, fixed=True)]
+                results = [self._read(node, node.address)]
             elif type(node) is Constant:
                 results = [elements.constant(self.b, node.dtype, node.value)]
             elif type(node) is Position:
@@ -191,7 +197,7 @@ class Point:
             return None
         offset = self.b.select(holds, access.evaluate(self.b, distance), 0)
         address = otherwise.address + Index({Counter(offset, min(distance.low, 0), max(distance.high, 0)): 1})
-        return self.load(then.dtype, self.b.buffer(then.buffer), then.size, address, fixed=True)
+        return self._read(then, address)
 
     def combine(self, fold: Fold, left: Sequence[Element], right: Sequence[Element]) -> list[Element]:
         if fold.region is not None:

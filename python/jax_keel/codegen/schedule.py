@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import importlib
 from collections.abc import Callable, Hashable
 from types import ModuleType
@@ -80,6 +81,17 @@ def reschedule(graph: Graph, target: Target, threads: int = 1) -> Graph:
 
 
 def _kernel(fusion: ops.Fusion, target: Target, generic: bool, repeats: float, threads: int) -> Kernel:
+    region = fusion.regions[0]
+    packed = {region.parameters.index(op.operand) for op in region.ops if type(op) is ops.Unpack}
+    if not packed:
+        return _of_family(fusion, target, generic, repeats, threads)
+    # Where an element lies in its byte follows from the extents, so the code serves no other shape. And an element's
+    # address is not its byte's, so no result can overwrite the bytes in step.
+    kernel = _of_family(fusion, target, False, repeats, threads)
+    return dataclasses.replace(kernel, reuses=tuple([pair for pair in kernel.reuses if pair[1] not in packed]))
+
+
+def _of_family(fusion: ops.Fusion, target: Target, generic: bool, repeats: float, threads: int) -> Kernel:
     if fusion.family == "nest":
         return nest.schedule(fusion, target, generic=generic, repeats=repeats)
     if fusion.family == "scatter" and generic and (shared := small_scatters.schedule(fusion, target)):

@@ -54,7 +54,7 @@ def explain(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
     # A fallback is something to report here, not to refuse; and probes are no part of the user's program.
     options = dataclasses.replace(asked.options, fallback="allow", check_nans=False)
     asked = dataclasses.replace(asked, options=options, modes=frozenset())
-    compilation = session.Session(module, asked, host_target())
+    compilation = session.Session(module, asked, host_target(), packs_ports=True)
     with decisions.recording() as declined:
         layout = session.plan(compilation, lambda stage, graph, _: stopwatch.note(stage.name, graph))
     stopwatch.note("memory", layout.graph)
@@ -140,7 +140,7 @@ def _kernel(step: Step, loops: Loops, waits: list[Step], sites: dict[Step, int])
     fusion = op if isinstance(op, ops.Fusion) and not step.is_copy else None
     inside = list(op.regions[0].walk()) if fusion else []
     members = [x for body in op.regions[0].bodies() for x in body.ops] if fusion else [op]
-    working = [x for x in members if not isinstance(x, (*ops.SOURCES, ops.StridedView))] or members or [op]
+    working = [x for x in members if not isinstance(x, (*ops.SOURCES, ops.StridedView, ops.Unpack))] or members or [op]
     # The leading op comes first, and then the costliest.
     ranked = sorted(working, key=lambda x: (x.source is not op.source, -x.flops))
     sources, lead = [x.source for x in working if x.source and x.source.file], op.source or Source()

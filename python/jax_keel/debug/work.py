@@ -117,6 +117,8 @@ def _bytes_read(x: Value, uses: Uses) -> int:
     for reader in set(uses[x]):
         if isinstance(reader, (ops.Reshape, ops.Transpose)):
             total += _bytes_read(reader.result, uses)
+        elif isinstance(reader, ops.Unpack):
+            total += -(-_bytes_read(reader.result, uses) // reader.result.dtype.per_byte)
         elif reader.operand is not x or x in reader.operands[1:]:
             return x.nbytes
         elif isinstance(reader, _WINDOWS):

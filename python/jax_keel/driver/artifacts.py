@@ -97,10 +97,10 @@ class Known(NamedTuple):
     request: Request
 
 
-def stamp(code: bytes, target: Target) -> Stamp:
+def stamp(code: bytes, target: Target, packs_ports: bool) -> Stamp:
     tag, view = callbacks_tag(code), memoryview(code)
     at = code.find(tag.encode())
-    return Stamp(_digest(target, view[:at], view[at + len(tag) :]), code, tag)
+    return Stamp(_digest(target, str(packs_ports), view[:at], view[at + len(tag) :]), code, tag)
 
 
 def note(stamp: Stamp, key: str, attributes: Mapping[str, Any]) -> None:
@@ -122,7 +122,7 @@ def _digest(target: Target, *parts: str | memoryview) -> str:
     return disk_cache.digest(_build_fingerprint(), native.fingerprint(target), str(_native.thread_count()), *parts)
 
 
-def key(module: ir.Module, asked: Request, target: Target) -> str:
+def key(module: ir.Module, asked: Request, target: Target, packs_ports: bool) -> str:
     """Equal for programs that compile to the same. It strips the module of its locations and its callbacks' tag."""
     operation, bytecode = module.operation, io.BytesIO()
     if CALLBACKS_ATTRIBUTE in operation.attributes:
@@ -131,7 +131,7 @@ def key(module: ir.Module, asked: Request, target: Target) -> str:
     strip.enable_verifier(False)
     strip.run(operation)
     operation.write_bytecode(bytecode)
-    return _digest(target, asked.encode(), bytecode.getbuffer())
+    return _digest(target, str(packs_ports), asked.encode(), bytecode.getbuffer())
 
 
 def _describe(compiled: Compiled, **more: Any) -> bytes:

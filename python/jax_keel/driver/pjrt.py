@@ -13,7 +13,7 @@ from typing import NamedTuple
 from jaxlib.mlir import ir
 
 from jax_keel import bridge
-from jax_keel.bridge import job, lowering, tracing, transformations
+from jax_keel.bridge import job, lowering, stored_layouts, tracing, transformations
 from jax_keel.bridge.placement import Placement, has_compiler_options, read_placement
 from jax_keel.driver import serialized, session
 from jax_keel.driver.artifacts import Stamp
@@ -77,7 +77,7 @@ def preview(module: ir.Module) -> Iterator[ir.Module]:
     stamp = None
     # The stages before `read` must have nothing to do.
     if has_more_ops(module, _EAGER_OPS) and not transformations.registered:
-        stamp = None if _has_port_attributes(code := bytecode(module)) else session.stamp_of(code)
+        stamp = None if _has_port_attributes(code := bytecode(module)) else session.stamp_of(code, packs_ports=True)
     loader = session.recall(stamp, partial(tracing.serialize, stamp.code)) if stamp else None
     _previews.coming = _Preview(stamp, loader)
     try:
@@ -109,7 +109,8 @@ def compile(code: bytes, options: bytes) -> Loaded:
             for side in (local.split.arguments, local.split.results)
         )
         signature = replace(signature, argument_shardings=arguments, result_shardings=results)
-    return Loaded(session.compile_module(local.code, stamp=stamp if local.code is code else None), placement, signature)
+    executable = session.compile_module(local.code, stamp=stamp if local.code is code else None, packs_ports=True)
+    return Loaded(executable, placement, signature)
 
 
 def _has_port_attributes(code: bytes) -> bool:
@@ -127,10 +128,11 @@ def _signature(code: bytes) -> Signature:
 
 
 def deserialize(data: bytes, options: bytes) -> Loaded:
+    stored_layouts.install()
     parts, _ = serialized.split(data)
     placement = read_placement(options or parts[0]) if len(parts) == 2 else None
     processes = job.processes_of(placement.devices) if placement else ()
-    executable = session.deserialize(data[len(serialized.join(parts)) :], processes)
+    executable = session.deserialize(data[len(serialized.join(parts)) :], processes, packs_ports=True)
     if placement is None:
         raise KeelError("The serialised executable does not say which devices it is for. Compile the function again.")
     memories, shardings, *layouts = json.loads(parts[1])

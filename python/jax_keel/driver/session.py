@@ -16,7 +16,7 @@ from jax_keel.driver import artifacts, collector, handlers, serialized
 from jax_keel.driver.artifacts import Stamp
 from jax_keel.driver.builds import Builds, prompt_switches
 from jax_keel.driver.loading import Origin, bind, load
-from jax_keel.ir.graph import Graph
+from jax_keel.ir.graph import Graph, Value
 from jax_keel.ir.kernel import Kernel
 from jax_keel.ir.stablehlo import mlir
 from jax_keel.ir.stablehlo.printing import through_hlo
@@ -51,6 +51,7 @@ from jax_keel.passes.fusion.multiply_adds import join_multiply_adds
 from jax_keel.passes.fusion.tiny import fuse_tiny
 from jax_keel.passes.layout.encodings import encode
 from jax_keel.passes.layout.ports import store_ports
+from jax_keel.passes.layout.sub_bytes import is_packed, pack_ports
 from jax_keel.passes.loops.checkpoints import checkpoint_scans, has_scans_to_checkpoint
 from jax_keel.passes.loops.hoisting import hoist_kernels
 from jax_keel.passes.loops.one_pass import share_passes
@@ -67,6 +68,7 @@ from jax_keel.plan.executable import Executable
 from jax_keel.plan.layout import Layout
 from jax_keel.plan.memory import fits, lay_out
 from jax_keel.plan.order import order
+from jax_keel.plan.program import Port
 
 if TYPE_CHECKING:
     from jax_keel.passes.distributed.spmd import Partitioned
@@ -80,6 +82,8 @@ class Session:
     request: Request
     target: Target
     is_generic: bool = False
+    # Its ports are a device's arrays, in which elements of two or four bits share bytes. NumPy's do not.
+    packs_ports: bool = False
     # The functions whose calls have stayed, with how many. They go through the stages beside the program.
     blocks: dict[Graph, int] = field(default_factory=dict)
     # Of the stacks that a memory budget makes scans compute twice.
@@ -160,6 +164,12 @@ def _inline(graph: Graph, session: Session) -> Graph:
     return graph
 
 
+def _pack_ports(graph: Graph, session: Session) -> Graph:
+    if session.packs_ports and graph not in session.blocks and any(map(is_packed, graph.parameters + graph.results)):
+        session.blocks = pack_ports(graph)
+    return graph
+
+
 def _schedule(graph: Graph, session: Session) -> Graph:
     calls = session.blocks.get(graph, 1)
 
@@ -237,6 +247,7 @@ STAGES: list[ModuleStage | Stage] = [
     # Kernels.
     Stage("select", ENCODED, SELECTED, lambda graph, s: select(graph, s.target)),
     Stage("fuse", SELECTED, FUSED, lambda graph, s: fuse(graph, generic=s.is_generic)),
+    Stage("sub_bytes", FUSED, FUSED, _pack_ports),
     Stage("schedule", FUSED, SCHEDULED, _schedule),
     # Preparing the memory plan.
     Stage("hoist", SCHEDULED, SCHEDULED, lambda graph, s: hoist_kernels(graph)),
@@ -263,6 +274,7 @@ def plan(session: Session, *more_observers: Observer) -> Layout:
     """Runs the stages from `read` on, and gives every value its place in memory."""
     module, watching = session.module, [*observers, *more_observers]
     graph, files = module.graph, None
+    arguments, results = list(graph.parameters), list(graph.results)
     if folder := session.request.options.save_graphs:
         files = GraphFiles(folder, module.name)
         watching.append(lambda stage, graph, _: files.save_stage(stage.name, graph))
@@ -275,9 +287,16 @@ def plan(session: Session, *more_observers: Observer) -> Layout:
                 observer(stage, graph, session)
     layout = lay_out(graph, module.donors, module.spare_donors, budget=session.request.options.memory_budget)
     layout.recomputed_bytes += session.checkpointed_bytes
+    if session.packs_ports:
+        layout.arguments = list(map(_as_declared, layout.arguments, arguments))
+        layout.results = list(map(_as_declared, layout.results, results))
     if files:
         files.save_plan(layout)
     return layout
+
+
+def _as_declared(port: Port, declared: Value) -> Port:
+    return replace(port, dtype=declared.dtype, shape=declared.shape, is_packed=True) if is_packed(declared) else port
 
 
 def _compile_graph(parent: Session, graph: Graph, request: Request) -> Callable[[list], list]:
@@ -286,8 +305,8 @@ def _compile_graph(parent: Session, graph: Graph, request: Request) -> Callable[
     return bind(artifacts.assemble(plan(session), session.builds), request, parent.module.sources).run
 
 
-def stamp_of(code: bytes) -> Stamp | None:
-    return None if observers else artifacts.stamp(code, host_target())
+def stamp_of(code: bytes, packs_ports: bool) -> Stamp | None:
+    return None if observers else artifacts.stamp(code, host_target(), packs_ports)
 
 
 def recall(
@@ -302,25 +321,27 @@ def recall(
 
 @collector.paused()
 @prompt_switches()
-def compile_module(code: bytes, serialized_product: Sequence[bytes] = (), stamp: Stamp | None = None) -> Executable:
+def compile_module(
+    code: bytes, serialized_product: Sequence[bytes] = (), stamp: Stamp | None = None, *, packs_ports: bool = False
+) -> Executable:
     """Runs the stages only if neither a serialised executable nor the disk cache has what they would make.
 
     `stamp` is that of an earlier form of the module, which `recall` did not know.
     """
     target, sources = host_target(), source_table(code)
-    if not stamp and len(code) >= artifacts.STAMPED_BYTES and (stamp := stamp_of(code)):
+    if not stamp and len(code) >= artifacts.STAMPED_BYTES and (stamp := stamp_of(code, packs_ports)):
         if loader := recall(stamp, lambda: code, serialized_product):
             return loader()
     with mlir.opened(code) as parsed:
         attributes = module_attributes(parsed)
         name, asked = attributes.get("sym_name", "main"), request(attributes)
-        key = None if asked.needs_session or observers else artifacts.key(parsed, asked, target)
+        key = None if asked.needs_session or observers else artifacts.key(parsed, asked, target, packs_ports)
         origin = Origin(lambda: code, name, asked, sources, key)
         if key and stamp:
             artifacts.note(stamp, key, attributes)
         if key and (product := artifacts.find(key, serialized_product, target, stamp)):
             return load(product, origin)
-        session = Session(read(parsed, sources, attributes), asked, target)
+        session = Session(read(parsed, sources, attributes), asked, target, packs_ports=packs_ports)
     layout = plan(session)
     product = artifacts.assemble(layout, session.builds)
     if key:
@@ -328,7 +349,7 @@ def compile_module(code: bytes, serialized_product: Sequence[bytes] = (), stamp:
     return load(product, origin)
 
 
-def deserialize(data: bytes, processes: Sequence[int] = ()) -> Executable:
+def deserialize(data: bytes, processes: Sequence[int] = (), *, packs_ports: bool = False) -> Executable:
     """It may have been compiled for devices in other processes, and is then compiled again."""
     code, product = serialized.unpack(data)
-    return compile_module(_note_processes(Bytecode(code, processes=processes)).code, product)
+    return compile_module(_note_processes(Bytecode(code, processes=processes)).code, product, packs_ports=packs_ports)

@@ -19,7 +19,8 @@ class Kind(enum.Enum):
 class DType:
     """There is one instance of each, so `is` compares them.
 
-    Memory holds what NumPy holds: a type narrower than a byte takes a whole byte, in its low bits.
+    Memory holds what NumPy holds: a type narrower than a byte takes a whole byte, in its low bits. Only the ports
+    of a program on a device are packed, by passes/layout/sub_bytes.py.
     """
 
     name: str
@@ -31,6 +32,11 @@ class DType:
     is_integer: bool
     is_float: bool
     is_complex: bool
+
+    @property
+    def per_byte(self) -> int:
+        """How many elements share a byte in a packed array."""
+        return 8 // self.bits if self.bits in (2, 4) else 1
 
     def __repr__(self) -> str:
         return self.name

@@ -45,8 +45,8 @@ _LIFETIMES: list[tuple[Any, Level, Level]] = [
     ((ops.Callback, ops.Fallback, ops.Parallel), NATIVE, ORDERED),
     ((ops.Constant, ops.While, ops.Case, ops.Barrier, ops.CustomCall, ops.Probe), READ, ORDERED),
 ]
-_IN_LOOP_NESTS = (*ops.FUSABLE, ops.Constant)
-_IN_REGISTERS = (*_IN_LOOP_NESTS, ops.While, ops.Case, ops.Barrier, ops.Elimination)
+_IN_LOOP_NESTS = (*ops.FUSABLE, ops.Constant, ops.Unpack)
+_IN_REGISTERS = (*ops.FUSABLE, ops.Constant, ops.While, ops.Case, ops.Barrier, ops.Elimination)
 
 # From a level on, every op of these classes must be so.
 _INVARIANTS: list[tuple[Level, Any, str, Callable[[Any], object]]] = [

@@ -5,7 +5,7 @@ then those bytes, padded to a whole word.
 
     program    magic, arena bytes, seconds (float64), kernel count, handler count,
                [argument type], [result type, donor + 1], [constant blob], list
-    type       dtype, [extent]
+    type       dtype, [extent]; 64 is added to the dtype of a port whose elements share bytes
     operand    space, index, offset, type
     list       [tag, stream, site, [wait], and then by tag:]
       launch   [input operand], [output operand], kernel, chunks, grain, scratch bytes, [extent]
@@ -27,10 +27,11 @@ from typing import Any
 
 import numpy as np
 
-from jax_keel.plan.program import Call, Case, Copy, Launch, Operand, Parallel, Program, Task, While
+from jax_keel.plan.program import Call, Case, Copy, Launch, Operand, Parallel, Port, Program, Task, While
 
 _MAGIC = b"KEELPRG1"
 _LAUNCH, _CALL, _COPY, _WHILE, _REPEAT, _CASE, _PACKING, _PARALLEL = range(8)
+_PACKED = 64
 _ARRAY, _DICTIONARY, _SCALAR, _STRING = range(1, 5)
 
 # XLA's numbers for element types.
@@ -48,11 +49,11 @@ DTYPE_CODES = {
 def encode(program: Program) -> bytes:
     head = [len(program.kernels), len(program.handlers), len(program.arguments)]
     for port in program.arguments:
-        head += (DTYPE_CODES[port.dtype.name], len(port.shape), *port.shape)
+        head += _port(port)
     head.append(len(program.results))
     for port in program.results:
         donor = 0 if port.donor is None else port.donor + 1
-        head += (DTYPE_CODES[port.dtype.name], len(port.shape), *port.shape, donor)
+        head += (*_port(port), donor)
     head.append(len(program.constants))
 
     # A constant may be huge, so its bytes are copied only by the final join.
@@ -63,6 +64,10 @@ def encode(program: Program) -> bytes:
     words: list[int] = []
     _add_tasks(words, program.tasks)
     return b"".join([*pieces, array("q", words)])
+
+
+def _port(port: Port) -> tuple[int, ...]:
+    return (DTYPE_CODES[port.dtype.name] + _PACKED * port.is_packed, len(port.shape), *port.shape)
 
 
 def _add_tasks(words: list[int], tasks: Sequence[Task]) -> None:

@@ -135,6 +135,8 @@ class Port:
     # For a result: the donated argument whose memory it takes over. It starts with that argument's bytes.
     # If the memory may not be written (NumPy owns or views it), the launch copies it first.
     donor: int | None = None
+    # Its elements share bytes, and the tasks see only those.
+    is_packed: bool = False
 
 
 @dataclass

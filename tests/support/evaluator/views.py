@@ -38,6 +38,25 @@ def _reshape(op, x, *_):
     return x.reshape(op.results[0].shape)
 
 
+@meaning("unpack")
+def _unpack(op, x):
+    return unpacked(x, op.result)
+
+
+def unpacked(stored, like):
+    """The array of that value's type whose elements share these bytes, the first lowest."""
+    bits = like.dtype.bits
+    sources, shifts = np.divmod(np.arange(like.size) * bits, 8)
+    each = stored.reshape(-1)[sources]
+    codes = (each.value >> shifts & (1 << bits) - 1).astype(np.uint8)
+    return Bounded(codes.view(like.dtype.numpy), each.error).reshape(like.shape)
+
+
+def packed(array, bits):
+    fields = np.unpackbits(array.reshape(-1, 1).view(np.uint8), axis=1, count=bits, bitorder="little")
+    return np.packbits(fields, bitorder="little")
+
+
 @meaning("view")
 def _view(op, x):
     result = op.results[0]

@@ -5,7 +5,7 @@ A seed decides the program, its data, what is donated, the memory budget and the
 
 import random
 
-from support.generator import arithmetic, control, folds, indexing, products, spellings, views  # noqa: F401
+from support.generator import arithmetic, control, folds, indexing, products, spellings, sub_bytes, views  # noqa: F401
 from support.generator.writer import Writer
 
 

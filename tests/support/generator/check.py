@@ -13,6 +13,7 @@ from jax._src import config
 import jax_keel
 from support.compare import assert_agrees, widened
 from support.evaluator import evaluate
+from support.evaluator.views import packed, unpacked
 from support.generator import thresholds
 from support.generator.coverage import observing
 
@@ -92,12 +93,20 @@ def require_within(stage, found, expected):
     _require(stage, found, [x.value for x in expected], [x.errors for x in expected])
 
 
+def _evaluate_as(declared, graph, arguments):
+    """With the ports of the graph as it was read, some of which a stage turns into their bytes."""
+    ports = zip(arguments, declared.parameters, graph.parameters, strict=True)
+    found = evaluate(graph, [x if old.dtype is new.dtype else packed(x, old.dtype.bits) for x, old, new in ports])
+    ports = zip(found, declared.results, graph.results, strict=True)
+    return [x if old.dtype is new.dtype else unpacked(x, old) for x, old, new in ports]
+
+
 def check_stages(graphs, arguments):
     """The results after each stage must overlap those of the graph as it was read."""
     expected = evaluate(graphs["read"], arguments)
     for stage, graph in list(graphs.items())[1:]:
         try:
-            found = evaluate(graph, arguments)
+            found = _evaluate_as(graphs["read"], graph, arguments)
         except Exception as error:
             raise Fault(stage, f"its graph cannot be evaluated: {error!r}") from error
         errors = [x.errors + y.errors for x, y in zip(found, expected, strict=True)]

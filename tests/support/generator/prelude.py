@@ -21,6 +21,8 @@ def data(kind, shape, dtype, seed, extent=0):
         return rng.integers(0 if dtype.kind == "u" else -2, extent + 2, shape).astype(dtype)
     if kind == "distinct indices":
         return np.resize(rng.permutation(extent), shape).astype(dtype)
+    if kind == "codes":
+        return rng.integers(1 << jax.dtypes.itemsize_bits(dtype), size=shape, dtype=uint8).view(dtype)
     if dtype.kind == "c":
         return (data(kind, shape, "float32", seed) + 1j * data("whole", shape, "float32", seed + 1)).astype(dtype)
     if dtype.kind == "b":

@@ -3,6 +3,7 @@
 import math
 
 from support.generator import arithmetic, views
+from support.generator.sub_bytes import SUB_BYTES
 from support.generator.writer import step
 
 
@@ -65,7 +66,8 @@ def narrow_weights(w, x):
     groups, length, columns, axis = w.choice(1, 2, 3), w.choice(4, 8, 11, 32), w.choice(7, 16, 33, 70), w.choice(0, 1)
     x = w.fit(x, (w.choice(1, 1, 2, 3, 9, 13, 40), groups * length), "float32")
     shape, small = ((columns, n) if axis else (n, columns) for n in (groups * length, groups))
-    matrix = f"{w.input(shape, w.choice('int8', 'uint8', 'bfloat16', 'float16'))}.astype('float32')"
+    dtype = w.choice("int8", "uint8", "bfloat16", "float16", "int4", *SUB_BYTES)
+    matrix = f"{w.input(shape, dtype, 'codes' if dtype in SUB_BYTES else None)}.astype('float32')"
     if w.chance(0.6):
         matrix = f"{matrix} * jnp.repeat({w.input(small, 'float32')}, {length}, {axis})"
     return w.let(f"lax.dot_general({x}, {matrix}, (([1], [{axis}]), ([], [])))", x, shape=(x.shape[0], columns))

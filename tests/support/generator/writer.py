@@ -45,12 +45,14 @@ class Writer:
         self.weights = [each.weight * self.choice(0.2, 0.2, 0.2, 1, 1, 6) for each in STEPS]
         self.function, self.inputs, self.visible, self.count = Function("program", []), {}, [], 0
         self.depth, self.transforms, self.taken = 0, frozenset(), set()
+        # Results of types that no step may be given.
+        self.narrow_results = []
 
     def program(self):
         self.visible.append(self.input(self.shape(), self.dtype()))
         self.steps(self.random.randint(2, 7))
         others = self.random.sample(self.visible, self.random.randint(0, min(len(self.visible), 3)))
-        self.function.results = [self.visible[-1], *others]
+        self.function.results = [self.visible[-1], *others, *self.narrow_results]
         donated = {x for x in self.inputs if self.chance(0.4)} if self.chance(0.5) else set()
         has_budget = self.chance(0.9 if "back_through_time" in self.taken else 0.2)
         budget = round(self.random.uniform(0.2, 0.9), 2) if has_budget else None

@@ -12,6 +12,7 @@ from jax_keel.codegen.elements.representation import (
     parts,
     register_type,
     storage_type,
+    with_words,
 )
 
 __all__ = [
@@ -30,4 +31,5 @@ __all__ = [
     "register_type",
     "select",
     "storage_type",
+    "with_words",
 ]

@@ -39,7 +39,7 @@ def convert(b: Builder, source: DType, to: DType, value: Element) -> Element:
     if to.kind is Kind.BOOL:
         return value.ne(0)
     if source.is_integer and (to.is_float or to.bits >= 32):
-        value = in_words(value)
+        value = in_words(value, to)
     if to.is_integer and value.type.is_float:
         return _saturate(b, to, value)
     if is_narrow_float(to) and to is not dtypes.BF16 and value.type is F64:

@@ -6,7 +6,7 @@ narrow integer is extended to a byte. So a result never depends on whether it pa
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from jax_keel.codegen import types
@@ -35,6 +35,16 @@ class _Decoded(Reg):
         super().__init__(value.builder, value.name, value.type, value.lanes, value.block, value.constant)
         self.dtype = dtype
         self.stored = stored
+
+
+class _Extensible(Reg):
+    """An integer that knows a faster way to its value in 32 bits."""
+
+    __slots__ = ("words",)
+
+    def __init__(self, value: Reg, words: Callable[[Type], Reg]) -> None:
+        super().__init__(value.builder, value.name, value.type, value.lanes, value.block, value.constant)
+        self.words = words
 
 
 def is_narrow_float(dtype: DType) -> bool:
@@ -92,8 +102,18 @@ def fit(b: Builder, dtype: DType, value: Reg) -> Reg:
     return _Decoded(value << spare >> spare, dtype, value) if spare else value
 
 
-def in_words(value: Reg) -> Reg:
-    """An integer narrower than a byte, extended from its bits straight to 32. Shifts would take twice as long."""
+def with_words(value: Reg, words: Callable[[Type], Reg]) -> Reg:
+    """The same integer, for which `in_words` gives `words(I32)` or `words(F32)`."""
+    return _Extensible(value, words)
+
+
+def in_words(value: Reg, to: DType) -> Reg:
+    """An integer narrower than a byte, extended from its bits straight to 32. Shifts would take twice as long.
+
+    It is on its way to the type `to`, and may arrive as a float already.
+    """
+    if type(value) is _Extensible:
+        return value.words(F32 if register_type(to) is F32 else types.I32)
     if type(value) is not _Decoded or not value.dtype.is_integer or value.lanes == 1:
         return value
     b, mask, sign = value.builder, (1 << value.dtype.bits) - 1, value.type.is_signed << (value.dtype.bits - 1)

@@ -255,7 +255,7 @@ class _Scatter:
             (buffer, dtype, self._address(offset)) for buffer, dtype in zip(self.buffers, self.dtypes, strict=True)
         ]
         places += [
-            (b.buffer(load.buffer), load.dtype, load.address)
+            (b.buffer(load.buffer), load.dtype, load.address // load.per_byte)
             for load in _plain_loads(self.updates)
             if load.address.stride(self.columns) == 1 and load.size * load.dtype.size > b.target.l1_bytes
         ]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Literal
 
-from jax_keel.ir.graph import Op
+from jax_keel.ir.dtypes import U8
+from jax_keel.ir.graph import PARAMETER, Op
 from jax_keel.ir.kernel import Kernel
 from jax_keel.ir.ops.control import While, calls, flops_of
 from jax_keel.ir.ops.folds import Combining, Sort
@@ -62,6 +63,17 @@ class RegisterFusion(Fusion):
     # For each dimension of its batch, the axis of each of `region`'s parameters and results of ops, in that order.
     batch_axes: tuple[tuple[int | None, ...], ...]
     in_loop: bool
+
+
+class Unpack(Op, name="unpack"):
+    """In a kernel: the elements that share the bytes of one of its operands, the first lowest."""
+
+    is_stablehlo = False
+
+    def is_valid(self) -> bool:
+        stored, each = self.operand, self.result.dtype.per_byte
+        is_bytes = stored.producer is PARAMETER and stored.dtype is U8
+        return is_bytes and each > 1 and stored.size == -(-self.result.size // each)
 
 
 class Alias(Op, name="view"):

@@ -44,10 +44,11 @@ class ThinProducts(Products):
     def _prefetch(self, point: Point, factor: Factor) -> None:
         b = self.b
         for load, _ in walk([factor.node]):
-            if type(load) is Load and (stride := load.address.stride(factor.lines)):
+            if type(load) is Load and (stride := load.address.stride(factor.lines) // load.per_byte):
                 type_ = elements.storage_type(load.dtype)
-                line = b.offset(b.buffer(load.buffer), type_, point.at({factor.depth: ZERO}).index(load.address))
-                for start in range(0, factor.depth.extent, LINE_BYTES // type_.size):
+                first = point.at({factor.depth: ZERO}).index(load.address // load.per_byte)
+                line = b.offset(b.buffer(load.buffer), type_, first)
+                for start in range(0, factor.depth.extent // load.per_byte, LINE_BYTES // type_.size):
                     b.prefetch(b.offset(line, type_, KEYS_AHEAD * stride + start))
 
     def measure(self, point: Point, factors: list[Factor], live: Live) -> None:

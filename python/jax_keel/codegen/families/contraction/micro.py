@@ -7,12 +7,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from jax_keel.codegen import elements
+from jax_keel.codegen import elements, sub_bytes
 from jax_keel.codegen.builder import Builder
 from jax_keel.codegen.families.contraction import fetching
 from jax_keel.codegen.isa.table import SIGN_BITS, MicroKernel
 from jax_keel.codegen.llvm.instructions import Reg
-from jax_keel.codegen.types import I8, I32, I64, POINTER, U32, integer
+from jax_keel.codegen.types import I8, I64, POINTER
 from jax_keel.ir.dtypes import DType
 from jax_keel.ir.kernel import Code
 from jax_keel.machine.costs import LINE_BYTES
@@ -82,17 +82,6 @@ class Product(NamedTuple):
     accumulate: Reg
 
 
-def _nibbles(b: Builder, pointer: Reg, lanes: int, is_signed: bool) -> Reg:
-    """So many integers of four bits, as I32. Each lane takes a whole word of them, and shifts its own out."""
-    each = min(lanes, 8)
-    words = b.load(integer(4 * each, signed=False), pointer, lanes // each).to(U32).bitcast(I32)
-    spread = b.shuffle(words, [lane // each for lane in range(lanes)])
-    shifts = [4 * (lane % each) for lane in range(lanes)]
-    if is_signed:
-        return spread << b.vector(I32, [28 - shift for shift in shifts]) >> 28
-    return spread >> b.vector(I32, shifts) & 15
-
-
 @functools.cache
 def multiply(target: Target, micro_kernel: MicroKernel, tile: Tile) -> Code:
     """Takes the fields of a `Product`."""
@@ -116,7 +105,7 @@ def emit(b: Builder, micro_kernel: MicroKernel, tile: Tile, product: Product, so
         if not tile.widens:
             return load(pointer, start)
         if tile.widens.bits == 4:
-            return _nibbles(b, b.offset(pointer, stored, start // 2), lanes, stored.is_signed).to(type_)
+            return sub_bytes.load_extended(b, tile.widens, b.offset(pointer, stored, start // 2), lanes).to(type_)
         narrow = elements.decode(b, tile.widens, b.load(stored, b.offset(pointer, stored, start), lanes))
         return elements.parts(elements.convert(b, tile.widens, micro_kernel.accumulator, narrow))[0]
 

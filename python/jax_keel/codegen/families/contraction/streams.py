@@ -60,7 +60,7 @@ class _Streaming:
     def _prefetch(self, point: Point, ahead: int) -> None:
         """The matrix's memory, so many bytes after what a vector reads."""
         if self.stored:
-            b, first = self.b, access.spread(point.resolve(self.stored.address)).uniform
+            b, first = self.b, access.spread(point.resolve(self.stored.address)).uniform // self.stored.per_byte
             place = b.offset(b.buffer(self.stored.buffer), elements.storage_type(self.stored.dtype), point.index(first))
             b.prefetch(b.offset(place, I8, ahead), fetching.LEVEL)
 

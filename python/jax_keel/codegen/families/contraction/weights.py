@@ -163,7 +163,9 @@ class Weights(Right):
         assert load
         corner = point.at({x.axis: counter(x.first, x.axis.extent) for x in (columns, steps)})
         first, size = (
-            b.offset(b.buffer(load.buffer), elements.storage_type(load.dtype), corner.index(load.address)),
+            b.offset(
+                b.buffer(load.buffer), elements.storage_type(load.dtype), corner.index(load.address // load.per_byte)
+            ),
             load.dtype.size,
         )
         if self._is_stored_in_panels:
@@ -173,5 +175,8 @@ class Weights(Right):
         )
         # A step of the depth that is a group of elements has each in a line of its own.
         group = problem.micro_kernel.depth_group if along is steps else 1
-        lines, length = along.count * group // line_period, across.count * (abs(step) * size) // period
-        return Runs(first, lines, length, b.extent(line_step * size // group))
+        lines, length = (
+            along.count * group // line_period,
+            across.count * (abs(step) * size) // (period * load.per_byte),
+        )
+        return Runs(first, lines, length, b.extent(line_step * size // (group * load.per_byte)))

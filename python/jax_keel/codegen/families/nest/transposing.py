@@ -8,15 +8,16 @@ from __future__ import annotations
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from jax_keel.codegen import access
+from jax_keel.codegen import access, elements
 from jax_keel.codegen import index as indexing
 from jax_keel.codegen.builder import KernelBuilder
 from jax_keel.codegen.expression import Apply, Load, Node, Pick
 from jax_keel.codegen.families.nest.body import Body
 from jax_keel.codegen.families.nest.loops import Loops
 from jax_keel.codegen.index import ZERO, Atom, Axis, Index
+from jax_keel.codegen.llvm.instructions import Reg
 from jax_keel.codegen.point import Point, counter, lane_index
 from jax_keel.codegen.transposes import transpose
 from jax_keel.codegen.types import I64, U64, integer
@@ -86,6 +87,18 @@ def _whole_squares(length: int, side: int) -> list[tuple[int, int]]:
     return [(0, length // side * side)] + [(length - side, side)] * (length % side > 0)
 
 
+def _unpack(b: KernelBuilder, corner: Load, pitch: int, lines: int, length: int, lanes: int) -> Reg:
+    """Scratch with a byte for each element of a block, whose lines are `pitch` elements apart in their array."""
+    block = b.scratch(lines * length)
+    with b.loop(0, lines) as line, b.loop(0, length, lanes) as vector:
+        first = b.minimum(vector.index, length - lanes)
+        within = counter(line.index, lines) * pitch + counter(first, length - lanes + 1) + lane_index(lanes)
+        value = Point(b).register(replace(corner, address=corner.address + within))
+        stored = elements.encode(b, corner.dtype, value)
+        b.store(stored, b.offset(block, stored.type, line.index * length + first))
+    return block
+
+
 def emit_transposing(body: Body, loops: Loops, crossing: Crossing, target: Target) -> Kernel:
     b = KernelBuilder(target)
     across, along, side = crossing.across, crossing.along, crossing.side
@@ -105,8 +118,11 @@ def emit_transposing(body: Body, loops: Loops, crossing: Crossing, target: Targe
             corner[axis] = counter(first, axis.extent - length + 1) if counts[position] > 1 else ZERO
         for load, address in crossing.loads.items():
             type_ = integer(8 * load.dtype.size, signed=False)
-            source = b.offset(b.buffer(load.buffer), type_, access.evaluate(b, indexing.substitute(address, corner)))
-            stride = b.extent(address.stride(along))
+            origin, pitch = indexing.substitute(address, corner), address.stride(along)
+            if load.per_byte > 1:
+                source, stride = _unpack(b, replace(load, address=origin), pitch, width, height, side), b.extent(height)
+            else:
+                source, stride = b.offset(b.buffer(load.buffer), type_, access.evaluate(b, origin)), b.extent(pitch)
             for (left, columns), (top, rows) in itertools.product(*[_whole_squares(n, side) for n in (width, height)]):
                 start = b.offset(source, type_, stride * left + top)
                 turned = b.offset(blocks[load], type_, top * width + left)
