@@ -14,7 +14,7 @@ from jax_keel.codegen.strips import Span, vector_at
 from jax_keel.machine.costs import LINE_BYTES
 
 # One head's keys lie apart in a cache, which hardware follows badly. So many are fetched ahead.
-KEYS_AHEAD = 12
+KEYS_AHEAD = 16
 
 
 def _sum_each(vectors: list[Reg]) -> Reg:
@@ -49,7 +49,7 @@ class ThinProducts(Products):
                 first = point.at({factor.depth: ZERO}).index(load.address // load.per_byte)
                 line = b.offset(b.buffer(load.buffer), type_, first)
                 for start in range(0, factor.depth.extent // load.per_byte, LINE_BYTES // type_.size):
-                    b.prefetch(b.offset(line, type_, KEYS_AHEAD * stride + start))
+                    b.prefetch(b.offset(line, type_, KEYS_AHEAD * stride + start), level=2)
 
     def measure(self, point: Point, factors: list[Factor], live: Live) -> None:
         b, axis, width = self.b, self.problem.keys, self.blocks.width
