@@ -9,7 +9,7 @@ import operator
 
 from jax_keel.codegen import access, elements
 from jax_keel.codegen.builder import Builder, KernelBuilder
-from jax_keel.codegen.index import Index
+from jax_keel.codegen.index import ZERO, Index
 from jax_keel.codegen.llvm.instructions import Reg
 from jax_keel.codegen.types import F32, I32, U8, U32, Type, integer
 from jax_keel.ir import dtypes
@@ -43,13 +43,14 @@ class _Run:
     def __init__(self, b: KernelBuilder, dtype: DType, base: Reg, first: Index) -> None:
         self.b, self.dtype, each = b, dtype, dtype.per_byte
         self.skipped = first % each
+        self.is_aligned = self.skipped == ZERO
         self.low, self.high = (access.advance(b, base, U8, (first + extra) // each) for extra in (0, each - 1))
 
     def read(self, start: int, type_: Type, count: int) -> Reg:
         """The elements from `start` on, moved to the start of a byte. The last are in a second load, one byte on."""
         b, offset = self.b, start // self.dtype.per_byte
         low = b.load(type_, b.offset(self.low, U8, offset), count, fixed=True)
-        if not self.skipped.terms and not self.skipped.constant:
+        if self.is_aligned:
             return low
         shift = access.evaluate(b, self.skipped).to(type_) * self.dtype.bits
         return low >> shift | b.load(type_, b.offset(self.high, U8, offset), count, fixed=True) << (8 - shift & 7)
@@ -58,7 +59,14 @@ class _Run:
         """As I32 or F32."""
         widen = _as_floats if type_ is F32 else _as_integers
         b, dtype, width = self.b, self.dtype, math.gcd(lanes, self.b.target.lanes(4))
-        vectors = [widen(b, dtype, self.read(n, *_words(dtype, width)), width) for n in range(0, lanes, width)]
+        word, count = _words(dtype, width)
+        if self.is_aligned:
+            pieces = [self.read(start, word, count) for start in range(0, lanes, width)]
+        else:
+            # Moving all the words at once takes no longer than moving those of one vector.
+            words = self.read(0, word, lanes // width * count)
+            pieces = [b.shuffle(words, range(first, first + count)) for first in range(0, words.lanes, count)]
+        vectors = [widen(b, dtype, piece, width) for piece in pieces]
         while len(vectors) > 1:
             pairs = itertools.zip_longest(vectors[::2], vectors[1::2])
             vectors = [b.shuffle(left, range(2 * left.lanes), right) for left, right in pairs]
