@@ -49,6 +49,7 @@ from jax_keel.passes.distributed.sparse_updates import update_sparsely
 from jax_keel.passes.fusion import fuse
 from jax_keel.passes.fusion.multiply_adds import join_multiply_adds
 from jax_keel.passes.fusion.tiny import fuse_tiny
+from jax_keel.passes.layout.columns import carry_columns_first
 from jax_keel.passes.layout.encodings import encode
 from jax_keel.passes.layout.ports import store_ports
 from jax_keel.passes.layout.sub_bytes import is_packed, pack_ports
@@ -234,6 +235,7 @@ STAGES: list[ModuleStage | Stage] = [
     # Forms that run faster.
     Stage("sunk_loops", NATIVE, NATIVE, lambda graph, s: mark_sunk_loops(graph)),
     Stage("narrow", NATIVE, NATIVE, lambda graph, s: narrow(graph)),
+    Stage("columns", NATIVE, NATIVE, lambda graph, s: carry_columns_first(graph)),
     Stage("loop_dots", NATIVE, NATIVE, lambda graph, s: defer_loop_dots(graph, s.target)),
     Stage("attention", NATIVE, NATIVE, lambda graph, s: graph if s.is_small(graph) else fuse_attention(graph)),
     Stage("slabs", NATIVE, NATIVE, lambda graph, s: slabs(graph)),

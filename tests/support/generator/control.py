@@ -72,6 +72,34 @@ def counted_loop(w, x):
     return w.let_all(text, [y.type for y in body.results])
 
 
+@step(0.6, nests=True, least_rank=1)
+def fill_columns(w, x):
+    """Each trip reads a column of an array, may multiply by the array, and writes a column, as GMRES does."""
+    x, axis, count = w.real(x), w.choice(x.rank, x.rank, w.axis(x)), w.choice(2, 3, 5)
+    whole = (*x.shape[:axis], count, *x.shape[axis:]), x.dtype
+    others = [k for k in range(x.rank + 1) if k != axis]
+    blank = f"lax.dynamic_update_index_in_dim(lax.full({whole[0]}, {x.dtype}(0)), {x}, 0, {axis})"
+    first = w.choice(blank, w.input(*whole))
+    with w.defining([((), "int32"), whole, x.type]) as body:
+        trip, array, previous = body.parameters
+        if w.chance(0.8):
+            w.visible.remove(array)
+        w.visible.append(column := w.let(f"lax.dynamic_index_in_dim({array}, {trip}, {axis}, False)", x))
+        if w.chance(0.6):
+            weights = f"lax.dot_general({array}, {previous}, (({others}, {list(range(x.rank))}), ((), ())))"
+            product = f"lax.dot_general({array}, {weights}, (([{axis}], [0]), ((), ())))"
+            text = w.choice(product, f"lax.cond({trip} % 2 == 0, lambda: {product}, lambda: {column})")
+            w.visible.append(w.let(f"{column} - {text}", x))
+        w.steps(w.choice(0, 1, 2))
+        new = w.result(x.type, w.visible[-1:])
+        written = w.let(f"lax.dynamic_update_index_in_dim({array}, {new}, {trip} + 1, {axis})", array)
+        body.results = [written, w.choice(column, new)]
+    step_ = f"lambda c, i: ({body.name}(i, *c), None)"
+    return w.let_all(
+        f"lax.scan({step_}, [{first}, {x}], jnp.arange({w.choice(2, 4, 5)}, dtype=int32))[0]", [whole, x.type]
+    )
+
+
 @step(1.2, nests=True)
 def repeated_block(w, x):
     """One jitted function, called several times in a row."""
