@@ -35,7 +35,9 @@ READS = {
 
 
 @pytest.mark.parametrize("width", TARGETS)
-@pytest.mark.parametrize(("dtype", "columns"), [("int4", 67), ("uint4", 64), ("int2", 67), ("uint2", 70)])
+@pytest.mark.parametrize(
+    ("dtype", "columns"), [("int4", 67), ("uint4", 64), ("int2", 31), ("uint2", 70), ("float4_e2m1fn", 13)]
+)
 def test_a_load_stays_within_the_packed_bytes(width, dtype, columns):
     x, target = data("codes", (35, columns), dtype, 0), TARGETS[width]
     for name, read in READS.items():
