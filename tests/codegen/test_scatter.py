@@ -115,3 +115,9 @@ def test_other_cpus_get_vector_code(row):
 
 def test_an_array_of_one_element_is_updated():
     assert_same_bits(lambda x: jnp.nonzero(x, size=1), np.float32([0, 0, 3, 4]))
+
+
+@pytest.mark.parametrize(("rows", "chunks"), [(5000, 2), (10, 1)])
+def test_two_threads_share_short_rows_unless_they_would_share_cache_lines(rows, chunks):
+    arguments = whole(rows, 4), indices(rows, 50_000), whole(50_000, 4)
+    assert kernel_of("scatter", add_rows, *arguments, threads=2)[0].chunks == chunks

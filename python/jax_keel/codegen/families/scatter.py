@@ -42,8 +42,8 @@ _CYCLES_PER_SCAN = 6
 _SCAN_CYCLES = 0.75
 # To update a single element of an array that a core's own caches hold, and of a larger one.
 _ELEMENT_CYCLES, _FAR_ELEMENT_CYCLES = 4, 12
-# In shorter ranges of single elements, many updates would go to cache lines that two threads write.
-_RANGE_BYTES = 8192
+# In shorter ranges of single elements, and of longer windows, many updates would go to lines that two threads write.
+_RANGE_BYTES, _ROW_RANGE_BYTES = 8192, 1024
 # The queue pays for arrays that no cache holds. With fewer ranges, each wants so many windows that the hardware finds
 # them in time.
 _CACHED_BYTES, _QUEUED_RANGES = 16 << 20, 4
@@ -168,25 +168,28 @@ class _Scatter:
         rows = self.shape[self.owned]
         cheap = min(splitting.COSTLY_CHUNKS // others, int(window_cycles / _CYCLES_PER_SCAN), rows)
         ranges = 1 << max(cheap, 1).bit_length() - 1
-        if threads <= splitting.FEW_THREADS:
+        if threads == 1:
             return ranges
         if self.is_far:
             elements_each = self.rows.extent * self.columns.extent * self.outer.extent / others
             window_cycles += elements_each * sum(x.size for x in self.dtypes) / costs.MEMORY_BANDWIDTH
         scan = _SCAN_CYCLES + cycles(list(self.starts.values())) / self.b.target.lanes(4)
         busy = splitting.busy_threads(threads, others * self.entries.extent * window_cycles)
-        return max(ranges, min(-(-busy // others), int(window_cycles / scan), rows))
+        return max(ranges, min(-(-busy // others), int(window_cycles / scan), self._most_ranges(_ROW_RANGE_BYTES)))
+
+    def _most_ranges(self, least_bytes: int) -> int:
+        """As many as each have a row, and so many bytes on end."""
+        assert self.owned is not None
+        rows, stride = self.shape[self.owned], indexing.strides(self.shape)[self.owned]
+        return min(rows, rows * stride * min(dtype.size for dtype in self.dtypes) // least_bytes)
 
     def _count_element_ranges(self, others: int, threads: int) -> int:
         """Of single elements. Every range computes all values too, so there are only as many as keep threads busy."""
-        assert self.owned is not None
-        target, rows, size = self.b.target, self.shape[self.owned], max(dtype.size for dtype in self.dtypes)
-        is_cached = self.op.result.size * size <= others * target.l2_bytes
+        is_cached = sum(x.nbytes for x in self.op.results) <= others * self.b.target.l2_bytes
         each = _ELEMENT_CYCLES if is_cached else _FAR_ELEMENT_CYCLES
         busy = min(threads, int(others * self.entries.extent * each / splitting.THREAD_CYCLES / 2))
         scan = _SCAN_CYCLES / 2 + cycles([*self.starts.values(), *self.updates]) / self.lanes
-        apart = rows * indexing.strides(self.shape)[self.owned] * size // _RANGE_BYTES
-        return max(min(-(-busy // others), int(each / scan), apart, rows), 1)
+        return max(min(-(-busy // others), int(each / scan), self._most_ranges(_RANGE_BYTES)), 1)
 
     def _blocks(self, point: Point) -> None:
         b, total = self.b, self.entries.extent
