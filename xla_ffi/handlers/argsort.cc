@@ -150,30 +150,41 @@ bool counting_sort(const uint32_t* words, int32_t* result, int64_t count) {
   return true;
 }
 
-// Sorts `rows` short rows at once, one in each lane, by inserting each word among the least `wanted` so far.
-void insertion_sort(const uint32_t* words, int32_t* result, int rows, int length, int wanted) {
+// Sorts `rows` short rows at once, one in each lane, by inserting each key among the least `wanted` so far. They start
+// at `first` in each word's array.
+template <int width>
+void insertion_sort(const uint32_t* const* words, int64_t first, int32_t* result, int rows, int length, int wanted) {
   with_wide_vectors([=] {
     using Lanes = Vector<int32_t>;
-    Lanes least[kInsertionWanted + 1], positions[kInsertionWanted + 1];
-    const auto column = [=]<int... lane>(int i, std::integer_sequence<int, lane...>) {
-      return Lanes{static_cast<int32_t>(words[std::min(lane, rows - 1) * length + i])...} ^ INT32_MIN;
+    // An entry is a key's words, and then its position.
+    Lanes least[kInsertionWanted + 1][width + 1];
+    for (int place = 0; place <= wanted; ++place) {
+      for (Lanes& part : least[place]) part = Lanes{};
+    }
+    const auto column = [=]<int... lane>(const uint32_t* top, std::integer_sequence<int, lane...>) {
+      return Lanes{static_cast<int32_t>(top[std::min(lane, rows - 1) * length])...} ^ INT32_MIN;
     };
-    for (int i = 0; i < length; ++i) {
-      const Lanes word = column(i, std::make_integer_sequence<int, kLanes<int32_t>>()), position = Lanes{} + i;
-      // A place takes the word from the place before it if that is greater than the new one. Else it takes the new
+    constexpr auto each_lane = std::make_integer_sequence<int, kLanes<int32_t>>();
+    Lanes key[width + 1] = {};
+    for (int i = 0; i < length; ++i, key[width] += 1) {
+      for (int k = 0; k < width; ++k) key[k] = column(words[k] + first + i, each_lane);
+      // A place takes the entry from the place before it if that is greater than the new one. Else it takes the new
       // one if it held a greater one itself, or none.
-      Lanes moves = Lanes{} - 1, held = word, held_position = position;
+      Lanes moves = Lanes{} - 1;
       for (int place = std::min(i, wanted); place > 0; --place) {
-        const Lanes before = least[place - 1], before_position = positions[place - 1], before_moves = word < before;
-        least[place] = before_moves ? before : moves ? word : held;
-        positions[place] = before_moves ? before_position : moves ? position : held_position;
-        moves = before_moves, held = before, held_position = before_position;
+        const Lanes* before = least[place - 1];
+        Lanes before_moves = key[width - 1] < before[width - 1];
+        for (int k = width - 2; k >= 0; --k) {
+          before_moves = (key[k] < before[k]) | ((key[k] == before[k]) & before_moves);
+        }
+#pragma GCC unroll 3
+        for (int k = 0; k <= width; ++k) least[place][k] = before_moves ? before[k] : moves ? key[k] : least[place][k];
+        moves = before_moves;
       }
-      least[0] = moves ? word : held;
-      positions[0] = moves ? position : held_position;
+      for (int k = 0; k <= width; ++k) least[0][k] = moves ? key[k] : least[0][k];
     }
     for (int row = 0; row < rows; ++row) {
-      for (int place = 0; place < wanted; ++place) result[row * wanted + place] = positions[place][row];
+      for (int place = 0; place < wanted; ++place) result[row * wanted + place] = least[place][width][row];
     }
   });
 }
@@ -351,13 +362,14 @@ void argsort(const Call& call) {
   if (!result.size()) return;
 
   const int64_t rows = shape[0], length = shape[1], wanted = result.shape()[1];
-  if (words.size() == 1 && rows > 2 && wanted <= kInsertionWanted && length <= kInsertionLength &&
-      length * wanted <= kInsertionSteps) {
+  if (words.size() <= 2 && rows > 2 && wanted <= kInsertionWanted && length <= kInsertionLength &&
+      length * wanted * std::ssize(words) <= kInsertionSteps) {
     constexpr int64_t lanes = kLanes<int32_t>;
+    const auto sort = words.size() == 1 ? insertion_sort<1> : insertion_sort<2>;
     parallel_for((rows + lanes - 1) / lanes, 4 * kGrainItems / (lanes * length), [&](int64_t begin, int64_t end) {
       for (int64_t row = begin * lanes; row < end * lanes; row += lanes) {
-        insertion_sort(words[0] + row * length, result.as<int32_t>() + row * wanted, std::min(lanes, rows - row),
-                       length, wanted);
+        sort(words.data(), row * length, result.as<int32_t>() + row * wanted, std::min(lanes, rows - row), length,
+             wanted);
       }
     });
     return;

@@ -71,3 +71,16 @@ def test_keys_of_a_narrow_range_are_counted_stably(length, spread):
     x = rng.integers(-5, 4, (3, length), dtype=np.int32)
     x[:, 0], x[:, -1] = -5, spread - 5
     np.testing.assert_array_equal(on_keel(jnp.argsort, x), np.argsort(x, kind="stable"))
+
+
+@pytest.mark.parametrize("shape", [(43, 2), (9, 22), (9, 23)])
+def test_short_rows_of_wide_keys_are_ordered_by_both_words(shape):
+    x = (rng.integers(-2, 2, shape) << 32) + rng.choice([0, 1, 1 << 31], shape)
+    with jax.enable_x64():
+        assert_same_bits(lambda x: (jnp.argsort(x), lax.top_k(x, 2)), x)
+
+
+def test_the_top_of_one_element_needs_no_sort():
+    x = with_specials(np.float32, 40, 1)
+    assert not names(graph_of(lambda x: lax.top_k(x, 1), x))["custom_call"]
+    assert_same_bits(lambda x: lax.top_k(x, 1), x)

@@ -127,6 +127,8 @@ def _words(x: Value, descending: bool, total_order: bool) -> list[Value]:
 def _take_least(operands: Sequence[Value], words: Sequence[Value], axis: int, count: int) -> list[Value]:
     """The elements of each operand that have the `count` least keys along an axis, in order."""
     shape = operands[0].shape
+    if shape[axis] == count == 1:
+        return list(operands)
     others = [other for other in range(len(shape)) if other != axis]
     rows = math.prod(shape[other] for other in others)
     flat = [ops.reshape(ops.transpose(word, [*others, axis]), (rows, shape[axis])) for word in words]
