@@ -236,3 +236,19 @@ def test_complex_numbers_that_lie_apart_keep_their_parts(dtype, count):
     at = np.random.default_rng(0).integers(45, size=(2000, count))
     with jax.enable_x64():
         assert_same_bits(lambda x, at: (jnp.take_along_axis(x, at, 1), x[:count, ::9].T), x, at)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, jnp.bfloat16, np.float32])
+@pytest.mark.parametrize("extent", [7, 9, 17, 35])
+def test_an_axis_shorter_than_a_vector_is_transposed_in_smaller_squares(dtype, extent):
+    x = np.random.default_rng(0).integers(200, size=(10_001, extent)).astype(dtype)
+    assert_same_bits(lambda x: (x.T, x.reshape(extent, -1).T), x)
+
+
+@pytest.mark.parametrize("repeats", [2, 3, 5])
+@pytest.mark.parametrize("dtype", [np.float32, np.complex64])
+def test_long_pieces_may_end_within_a_repeat(repeats, dtype):
+    def function(x):
+        return jnp.concatenate([x[:3], jnp.repeat(x, repeats), x[: 4 * repeats - 3] * 2, jnp.repeat(-x, repeats)])
+
+    assert_same_bits(function, np.arange(20_001).astype(dtype))

@@ -21,6 +21,9 @@ from jax_keel.ir.dtypes import DType
 UNROLLED_FOLD = 32
 # The same for a user's region with an exponential or the like. The levels of a tree nest, so their copies multiply.
 UNROLLED_COSTLY_FOLD = 2
+# Along more places than this, nearly all vectors want one arm of a guard, and skip the other. Its masked loads would
+# point far outside their array, which is slow where nothing is mapped.
+LONG_GUARD = 4096
 
 
 def counter(register: Reg, extent: int) -> Index:
@@ -178,10 +181,18 @@ class Point:
         def arm(node: Node, lanes: Reg | None) -> list[Reg]:
             return registers([self.at({}, mask=lanes).value(node)])
 
+        def wanted_arm(node: Node, lanes: Reg) -> list[Reg]:
+            if type(node) is Constant:
+                return arm(node, lanes)
+            unused = registers([elements.constant(b, guard.dtype, guard.dtype.numpy.type(0))])
+            return b.choose(b.any(lanes), lambda: arm(node, lanes), lambda: unused, speculate=True)
+
         def taken() -> list[Reg]:
             if mask is None:
                 return arm(guard.then, None)
-            pairs = zip(arm(guard.then, mask), arm(guard.otherwise, ~mask), strict=True)
+            is_long = not b.generic and any(x.high - x.low > LONG_GUARD for x in guard.conditions)
+            run = wanted_arm if is_long else arm
+            pairs = zip(run(guard.then, mask), run(guard.otherwise, ~mask), strict=True)
             return [b.select(mask, then, otherwise) for then, otherwise in pairs]
 
         chosen = b.choose(uniform, taken, lambda: arm(guard.otherwise, None), speculate=True)

@@ -36,14 +36,15 @@ def _transposed(b: Builder, vectors: list[Reg]) -> list[Reg]:
 
 
 @functools.cache
-def transpose(target: Target, type_: Type) -> Code:
+def transpose(target: Target, type_: Type, side: int = 0) -> Code:
     """`f(source, source_stride, destination, destination_stride, rows, columns)`, of the source's rows and columns.
 
-    It moves whole squares of vectors, so both arrays must have room for the counts rounded up.
+    It moves whole squares of vectors, so both arrays must have room for the counts rounded up. Their side is a
+    whole vector's lanes, or `side` if that is given. It must then be a power of two, and take at least 16 bytes.
     """
     b = Builder(target, (POINTER, I64, POINTER, I64, I64, I64))
     source, source_stride, destination, destination_stride, rows, columns = b.parameters
-    lanes = target.lanes(type_.size)
+    lanes = side or target.lanes(type_.size)
 
     def lines(base: Reg, stride: Reg, first: Reg, offset: Reg) -> list[Reg]:
         pointers = [b.offset(base, type_, first * stride + offset)]

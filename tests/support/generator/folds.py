@@ -104,10 +104,12 @@ def running_fold(w, x):
 @step(1.2, least_rank=1)
 def pool(w, x):
     x, axes = w.floating(x), w.axes(x)[:2]
-    window = [min(w.choice(2, 2, 3, 5), n + w.choice(0, 4)) if axis in axes else 1 for axis, n in enumerate(x.shape)]
+    window = [min(w.choice(2, 2, 3, 5), n) if axis in axes else 1 for axis, n in enumerate(x.shape)]
     strides = [w.choice(1, n, min(n, 2)) for n in window]
     padding = [(w.random.randrange(n), w.random.randrange(n)) for n in window]
-    padding = [(low, max(high, size - n - low)) for (low, high), size, n in zip(padding, window, x.shape)]
+    if (n := min(x.shape)) <= 3 and w.chance(0.5):
+        # Its ends hold padding wherever it stands.
+        window[x.shape.index(n)], padding[x.shape.index(n)] = 2 * n + 1, (n, n + w.choice(0, 1))
     shape = [(n + sum(pads) - size) // by + 1 for n, pads, size, by in zip(x.shape, padding, window, strides)]
     start = w.choice("0.0, lax.add", "-inf, lax.max", "-inf, lax.max", "inf, lax.min")
     function = f"lambda x: lax.reduce_window(x, {start}, {window}, {strides}, {padding})"

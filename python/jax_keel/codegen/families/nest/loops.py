@@ -253,16 +253,18 @@ def _has_masks(survey: _Survey, target: Target) -> bool:
     return target.cheap_masks or (isa.has(target, "mask_words") and target.vector_bytes >= 32 and not is_narrow)
 
 
-def _breaks(survey: _Survey, vector: Axis, lanes: int, target: Target) -> list[int]:
-    """Where the branches along an axis change, if they depend on nothing else and the copies stay small."""
+def _breaks(survey: _Survey, vector: Axis, unrolled: list[Axis], lanes: int, target: Target) -> list[int]:
+    """Where the branches along an axis change, if they depend on no other loop and the copies stay small."""
     found = set()
     for access in survey.accesses:
         if access.is_condition and vector in access.axes:
             index = access.index
-            if len(index.terms) > 1 or vector not in index.terms:
+            if vector not in index.terms or not set(index.terms) <= {vector, *unrolled}:
                 return []
-            slope = index.terms[vector]
-            found.add(-(index.constant // slope) if slope > 0 else index.constant // -slope + 1)
+            slope, starts = index.terms[vector], {index.constant}
+            for axis in unrolled:
+                starts = {start + at * index.stride(axis) for start in starts for at in range(axis.extent)}
+            found.update([-(start // slope) if slope > 0 else start // -slope + 1 for start in starts])
     breaks = sorted([place for place in found if 0 < place < vector.extent])
     is_large = survey.instructions * (2 if survey.is_partitioned else len(breaks) + 2) > BROKEN_SIZE
     has_other_way = _has_masks(survey, target) or all(place % lanes == 0 for place in breaks)
@@ -291,7 +293,7 @@ def _cycles(
     # How often the loops down to each axis run. An access is hoisted to the innermost loop that it depends on.
     runs: dict[Atom, int] = {}
     count, vectors = 1, 1
-    breaks = _breaks(survey, vector, lanes, target) if vector and not generic else []
+    breaks = _breaks(survey, vector, unrolled, lanes, target) if vector and not generic else []
     if vector:
         vectors = sum([-((start - stop) // lanes) for start, stop in itertools.pairwise([0, *breaks, vector.extent])])
     for axis in (*loops.kept, *loops.reduced):
@@ -326,7 +328,7 @@ def _choose_lanes(survey: _Survey, loops: Loops, lanes: int, cycles: float, targ
         loops.masks_last_only = loops.lanes > lanes
         return
     extent = loops.vector.extent
-    loops.breaks = _breaks(survey, loops.vector, lanes, target)
+    loops.breaks = _breaks(survey, loops.vector, loops.unrolled, lanes, target)
     width = 1
     if not any(access.is_condition and loops.vector in access.axes for access in survey.accesses):
         width = max(_hot_width(survey, loops, lanes, cycles, target), _serial_width(survey, loops, lanes, cycles))

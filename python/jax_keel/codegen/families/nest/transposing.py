@@ -30,6 +30,8 @@ from jax_keel.machine.target import Target
 BLOCK_BYTES = 4 * LINE_BYTES
 # Smaller arrays are gathered element by element.
 LEAST_ELEMENTS = 1024
+# A square of parts of vectors must have so many lines to pay. A larger one than the most would not fit the registers.
+LEAST_SIDE, MOST_SIDE = 8, 32
 
 
 @dataclass
@@ -70,10 +72,16 @@ def find_crossing(body: Body, loops: Loops, target: Target) -> Crossing | None:
             and abs(address.stride(along)) > access.SHUFFLE_SPAN
             and all(type(atom) is Axis for atom in address.terms)
         }
-        side = max([target.lanes(load.dtype.size) for load in loads], default=0)
-        if 1 < side <= min(across.extent, along.extent):
+        if loads and (side := _side(min(load.dtype.size for load in loads), min(across.extent, along.extent), target)):
             return Crossing(across, along, loads, side)
     return None
+
+
+def _side(size: int, extent: int, target: Target) -> int:
+    """Of the largest square that fits, for elements of a size. It is 0 if they are better moved one by one."""
+    whole = min(target.lanes(size), MOST_SIDE)
+    side = min(whole, 1 << extent.bit_length() - 1)
+    return side if side == whole or (side >= LEAST_SIDE and side * size >= 16) else 0
 
 
 def _block_length(extent: int, side: int, longest: int) -> int:
@@ -123,10 +131,11 @@ def emit_transposing(body: Body, loops: Loops, crossing: Crossing, target: Targe
                 source, stride = _unpack(b, replace(load, address=origin), pitch, width, height, side), b.extent(height)
             else:
                 source, stride = b.offset(b.buffer(load.buffer), type_, access.evaluate(b, origin)), b.extent(pitch)
+            turn = transpose(target, type_, side) if side < target.lanes(type_.size) else transpose(target, type_)
             for (left, columns), (top, rows) in itertools.product(*[_whole_squares(n, side) for n in (width, height)]):
                 start = b.offset(source, type_, stride * left + top)
                 turned = b.offset(blocks[load], type_, top * width + left)
-                b.call(transpose(target, type_), [start, stride, turned, *map(b.extent, (width, columns, rows))])
+                b.call(turn, [start, stride, turned, *map(b.extent, (width, columns, rows))])
         with b.loop(0, height) as row, b.loop(0, width, lanes) as vector:
             first = b.minimum(vector.index, width - lanes) if width % lanes else vector.index
             down, right = counter(row.index, height), counter(first, width - lanes + 1) + lane_index(lanes)
