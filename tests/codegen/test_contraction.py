@@ -304,7 +304,9 @@ def test_a_kept_copy_of_the_weights_stands_in_for_them(rows, depth, columns, tra
     posed = next(problem.pose(fusion.lead, Lowering(fusion.regions[0]), MEDIUM))
     # Several chunks share each block.
     cut = dataclasses.replace(tiling.choose([posed], MEDIUM), rows=24)
-    kernel, types = Blocks(cut, fusion.regions[0], fusion.lead, MEDIUM).kernel(), types_of(fusion.results)
+    written = Blocks(cut, fusion.regions[0], fusion.lead, MEDIUM, threads=2)
+    assert written.groups == (2 if rows == 150 else 1)
+    kernel, types = written.kernel(), types_of(fusion.results)
     copy, (plain,) = Guarded(np.uint8, (kernel.packed.nbytes,)), run_kernel(kernel, arrays, types)
     np.testing.assert_allclose(plain, x @ y.astype(np.float64), atol=1e-3)
     assert kernel.packed.nbytes < (0.55 if dtype.endswith("int4") else 1.25) * y.nbytes
@@ -376,6 +378,18 @@ def test_a_tall_product_is_cut_into_groups_of_rows(threads, depth, chunks):
     kernel = Blocks(cut, fusion.regions[0], fusion.lead, HOST, threads).kernel()
     assert kernel.chunks == chunks
     np.testing.assert_array_equal(run_kernel(kernel, [x, y], types_of(fusion.results))[0], -(x @ y))
+
+
+@pytest.mark.parametrize(("rows", "threads", "groups"), [(120, 2, 2), (119, 2, 1), (120, 1, 1), (301, 8, 2)])
+def test_many_rows_times_weights_are_cut_into_two_groups_with_the_same_bits(rows, threads, groups):
+    x, y = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in ((rows, 600), (600, 333)))
+    fusion = fusion_of(matmul, [x, y])
+    chosen = tiling.choose([next(problem.pose(fusion.lead, Lowering(fusion.regions[0]), HOST))], HOST)
+    alone, shared = (Blocks(chosen, fusion.regions[0], fusion.lead, HOST, count) for count in (1, threads))
+    assert shared.groups == groups
+    first, second = (run_kernel(each.kernel(), [x, y], types_of(fusion.results))[0] for each in (alone, shared))
+    np.testing.assert_array_equal(first, second)
+    np.testing.assert_allclose(second, x @ y.astype(np.float64), atol=1e-3)
 
 
 def test_a_run_of_steps_never_crosses_a_windows_edge(monkeypatch):

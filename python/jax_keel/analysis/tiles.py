@@ -21,7 +21,7 @@ STREAMED_ELEMENTS = 1 << 16
 STREAMED_ROWS_ALONG = 32
 # Across, the sums pass through the cache, so tiles soon do better: first on a matrix that is small enough to stay in a
 # cache, then on any that they need not unpack or scale.
-STREAMED_ROWS_CACHED, STREAMED_ROWS_PLAIN, STREAMED_ROWS_SCALED = 4, 8, 11
+STREAMED_ROWS_CACHED, STREAMED_ROWS_PLAIN, STREAMED_ROWS_SCALED = 4, 8, 9
 _CACHED_BYTES = 1 << 20
 # The extent along which its memory runs must repay the sums' trips through memory, or their sums across lanes. The
 # other must have room for several streams.

@@ -65,6 +65,7 @@ GROUPS = [
         "codegen.families.contraction.tiling.WEIGHT_BYTES": [1],
         "codegen.families.contraction.weights.FIRST_STRIP_ROWS": [4, 192, 192],
         "codegen.families.contraction.blocks.GROUP_ROWS": [1],
+        "codegen.families.contraction.blocks.WEIGHT_GROUP_ROWS": [1, 60],
         "codegen.families.contraction.blocks.RUN_CYCLES": [0],
         "analysis.tiles._LEAST_PRODUCTS": [1],
         "analysis.tiles._LEAST_PRODUCTS_EACH": [1],

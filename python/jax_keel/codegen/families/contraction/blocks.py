@@ -22,7 +22,7 @@ from jax_keel.codegen.types import BOOL, I64
 from jax_keel.ir import ops
 from jax_keel.ir.graph import Graph
 from jax_keel.ir.kernel import Kernel
-from jax_keel.machine.splitting import round_up
+from jax_keel.machine.splitting import FEW_THREADS, round_up
 from jax_keel.machine.target import Target
 
 # The last strip repeats its last row to fill the tile, unless that wastes more than this part of all the work.
@@ -30,17 +30,37 @@ _REPEATED_ROWS = 0.02
 # Of a tall product, each thread takes a group of rows with all their columns. It then reads what it wrote in the kernel
 # before, and not what other cores hold. Each group packs the right operand, which so many rows repay.
 GROUP_ROWS = 384
+# Weights are packed already, or as they are used, and so many rows hide that each group fetches all of them. Many
+# groups would use up the memory's bandwidth, so there are only as many as FEW_THREADS.
+WEIGHT_GROUP_ROWS = 60
 # Tiles that take runs of steps are more code to compile, which weights and products of so many cycles repay.
 RUN_CYCLES = 2_000_000
+
+
+def _in_groups(tiling: Tiling, threads: int) -> tuple[Tiling, int]:
+    """The number of groups of rows, and a tiling whose blocks share out evenly among them."""
+    problem, rows = tiling.problem, tiling.problem.rows.extent
+    if problem.batch.extent > 1 or tiling.columns >= problem.columns.extent:
+        return tiling, 1
+    row_blocks = -(-rows // tiling.rows)
+    if not tiling.fetches:
+        is_tall = rows > problem.columns.extent
+        return tiling, max(min(threads, rows // GROUP_ROWS, row_blocks // 2), 1) if is_tall else 1
+    groups = min(threads, FEW_THREADS, rows // WEIGHT_GROUP_ROWS)
+    if groups < 2 or tiling.transposes or tiling.left is Reading.ACROSS:
+        return tiling, 1
+    height = round_up(-(-rows // round_up(row_blocks, groups)), tiling.tile.rows)
+    return dataclasses.replace(tiling, rows=height), min(groups, -(-rows // height))
 
 
 class Blocks:
     def __init__(self, tiling: Tiling, region: Graph, dot: ops.Contraction, target: Target, threads: int = 1) -> None:
         self.b = b = KernelBuilder(target)
+        tiling, self.groups = _in_groups(tiling, threads)
         self.tiling, self.problem = tiling, tiling.problem
         # Which block of the right operand scratch holds. It is negative until a worker has begun.
         self.held = b.scratch(8)
-        self.weights = Weights(b, tiling, region) if tiling.fetches else None
+        self.weights = Weights(b, tiling, region, self.groups) if tiling.fetches else None
         self.left, self.right = Left(b, tiling), self.weights or Right(b, tiling)
         self.tile = self._whole_tile()
         if self.weights:
@@ -49,10 +69,7 @@ class Blocks:
         self.row_table = b.scratch(micro.row_table_bytes(tiling.rows, tiling.tile))
         problem = tiling.problem
         column_blocks = -(-problem.columns.extent // tiling.columns)
-        self.row_blocks, self.groups = -(-problem.rows.extent // tiling.rows), 1
-        is_tall = problem.rows.extent > problem.columns.extent
-        if column_blocks > 1 and problem.batch.extent == 1 and not tiling.fetches and is_tall:
-            self.groups = max(min(threads, problem.rows.extent // GROUP_ROWS, self.row_blocks // 2), 1)
+        self.row_blocks = -(-problem.rows.extent // tiling.rows)
         # A group of rows stands where an element of the batch would. Some groups' last chunks are empty.
         self.grid = problem.batch.extent * self.groups, column_blocks, -(-self.row_blocks // self.groups)
         self.depth_blocks = -(-problem.depth.extent // tiling.depth)

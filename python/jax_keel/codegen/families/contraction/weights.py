@@ -41,8 +41,10 @@ def _first_step(problem: Problem, address: Index, axis: Axis) -> tuple[int, int]
 
 
 class Weights(Right):
-    def __init__(self, b: KernelBuilder, tiling: Tiling, region: Graph) -> None:
+    def __init__(self, b: KernelBuilder, tiling: Tiling, region: Graph, groups: int) -> None:
+        """Each of so many groups of rows goes through all blocks."""
         super().__init__(b, tiling)
+        self._group_rows = -(-self.problem.rows.extent // groups)
         self.cursor = b.scratch(fetching.CURSOR_BYTES)
         self._kept_stride = (round_up(self.problem.depth.extent, self.lanes) + self.lanes) * self.stride
         self._kept_panels = -(-self.problem.columns.extent // tiling.tile.columns)
@@ -119,7 +121,7 @@ class Weights(Right):
     @property
     def _strips(self) -> int:
         """Those that pass over a block, in all the chunks that share it."""
-        tiling, rows = self.tiling, self.problem.rows.extent
+        tiling, rows = self.tiling, self._group_rows
         return -(-(rows if tiling.depth >= self.problem.depth.extent else min(rows, tiling.rows)) // tiling.tile.rows)
 
     @property
