@@ -88,10 +88,10 @@ def test_a_view_ends_the_copy_while_it_lasts(arrays):
 def test_the_copies_have_a_cap(tmp_path):
     script = """
         import jax, jax.numpy as jnp
-        x, weights = jnp.ones((40, 300)), [jnp.full((300, 304), float(n)) for n in range(4)]
+        x, weights = jnp.ones((40, 300)), [jnp.full((300, 384), float(n)) for n in range(4)]
         used = lambda: jax.devices()[0].memory_stats()["bytes_in_use"]
         before = used()
         assert all((jax.device_get(x @ w) == 300 * n).all() for _ in range(3) for n, w in enumerate(weights))
         print(round((used() - before) / weights[0].nbytes))
     """
-    assert run_script(script, tmp_path, JAX_PLATFORMS="keel", JAX_KEEL_PACKED_WEIGHTS="800kB").stdout.strip() == "2"
+    assert run_script(script, tmp_path, JAX_PLATFORMS="keel", JAX_KEEL_PACKED_WEIGHTS="1MB").stdout.strip() == "2"
