@@ -10,6 +10,7 @@ from jax_keel.codegen import index as indexing
 from jax_keel.codegen.access import Counter, Lane
 from jax_keel.codegen.builder import KernelBuilder
 from jax_keel.codegen.elements import Element
+from jax_keel.codegen.elements.representation import is_narrow_float
 from jax_keel.codegen.expression import Apply, Constant, Fold, Guard, Load, Lookup, Node, Pick, Position
 from jax_keel.codegen.index import ZERO, Atom, Index, Quotient
 from jax_keel.codegen.llvm.instructions import Reg
@@ -48,6 +49,10 @@ def assemble(types: Sequence[DType], parts: Sequence[Reg]) -> list[Element]:
 def settled(fold: Fold, held: list[Element]) -> list[Element]:
     """A fold's results, from its accumulators."""
     return [accumulators.settle(fold.dtypes[0], held[:2])] if fold.held.is_compensated else held[: len(fold.inputs)]
+
+
+def _only_moves(node: Node) -> bool:
+    return all(map(_only_moves, node.children())) if type(node) is Guard else type(node) in (Load, Constant)
 
 
 class Point:
@@ -178,14 +183,18 @@ class Point:
         if mask is None and uniform.constant is None and (either := self._either_load(guard, uniform)) is not None:
             return either
 
+        # Narrow floats that are only moved meet as they are stored, or they would be rounded again afterwards.
+        is_stored = is_narrow_float(guard.dtype) and _only_moves(guard)
+
         def arm(node: Node, lanes: Reg | None) -> list[Reg]:
-            return registers([self.at({}, mask=lanes).value(node)])
+            parts = registers([self.at({}, mask=lanes).value(node)])
+            return [elements.encode(b, guard.dtype, parts[0])] if is_stored else parts
 
         def wanted_arm(node: Node, lanes: Reg) -> list[Reg]:
             if type(node) is Constant:
                 return arm(node, lanes)
-            unused = registers([elements.constant(b, guard.dtype, guard.dtype.numpy.type(0))])
-            return b.choose(b.any(lanes), lambda: arm(node, lanes), lambda: unused, speculate=True)
+            unused = Constant(guard.dtype, guard.dtype.numpy.type(0))
+            return b.choose(b.any(lanes), lambda: arm(node, lanes), lambda: arm(unused, None), speculate=True)
 
         def taken() -> list[Reg]:
             if mask is None:
@@ -196,7 +205,7 @@ class Point:
             return [b.select(mask, then, otherwise) for then, otherwise in pairs]
 
         chosen = b.choose(uniform, taken, lambda: arm(guard.otherwise, None), speculate=True)
-        return elements.assemble(guard.dtype, chosen)
+        return elements.decode(b, guard.dtype, chosen[0]) if is_stored else elements.assemble(guard.dtype, chosen)
 
     def _either_load(self, guard: Guard, holds: Reg) -> Element | None:
         """Two arms that read one array, as those of a roll do, need no branch but a choice of address."""
