@@ -252,3 +252,26 @@ def test_long_pieces_may_end_within_a_repeat(repeats, dtype):
         return jnp.concatenate([x[:3], jnp.repeat(x, repeats), x[: 4 * repeats - 3] * 2, jnp.repeat(-x, repeats)])
 
     assert_same_bits(function, np.arange(20_001).astype(dtype))
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16, jnp.float8_e4m3fn, jnp.float4_e2m1fn])
+def test_narrow_floats_pass_through_pads_and_concatenations(dtype):
+    def function(x, y):
+        return jnp.pad(x, [(1, 2), (2, 1)], constant_values=-1.5), jnp.concatenate([x, y, x]) * 2
+
+    assert_same_bits(function, *np.random.default_rng(0).standard_normal((2, 9, 37)).astype(dtype))
+
+
+@pytest.mark.parametrize(
+    ("function", "shape", "fetches"),
+    [
+        (lambda x: jnp.sinh(x).sum(0), (700, 1000), True),
+        (lambda x: x.sum(0), (700, 1000), False),
+        (lambda x: jnp.sinh(x).sum(1), (700, 1000), False),
+        (lambda x: jnp.sinh(x).sum(0), (7000, 100), False),
+        (lambda x: jnp.sinh(x).sum(0), (50, 1000), False),
+    ],
+)
+def test_a_costly_sweep_down_long_columns_fetches_rows_ahead(function, shape, fetches):
+    graph = schedule(fused(function, np.zeros(shape, np.float32)), host_target())
+    assert any("llvm.prefetch" in op.scheduled.code.definition for op in graph.ops if op.name == "fusion") == fetches

@@ -139,6 +139,10 @@ GROUPS = [
     },
     {"codegen.families.nest.loops.GENERIC_POINTS": [16], "codegen.families.nest.loops.GENERIC_LONG_ROW": [2, 20, 512]},
     {"codegen.families.nest.loops.COMPENSATED_STEPS": [1]},
+    {
+        f"codegen.families.nest.fetching.{name}": [1]
+        for name in ("ROWS_AHEAD", "LEAST_CYCLES", "LEAST_STRIDE_BYTES", "LEAST_BYTES")
+    },
     {"codegen.point.LONG_GUARD": [2, 20]},
     {"codegen.families.nest.transposing.LEAST_ELEMENTS": [16], "codegen.families.nest.transposing.LEAST_SIDE": [2, 8]},
     {"machine.splitting.THREAD_CYCLES": [30]},

@@ -13,6 +13,7 @@ from jax_keel.codegen.builder import KernelBuilder
 from jax_keel.codegen.elements import Element
 from jax_keel.codegen.expression import Fold, Node
 from jax_keel.codegen.families.nest.body import Body, Stage, Store
+from jax_keel.codegen.families.nest.fetching import fetch, loads_to_fetch
 from jax_keel.codegen.families.nest.loops import Loops
 from jax_keel.codegen.families.nest.sweep import Place, Runs, Sweeper, Visit, resolve
 from jax_keel.codegen.index import ZERO, Atom, Axis, Index
@@ -145,11 +146,15 @@ class _Nest:
 
     def _steps(self, stage: Stage, place: Place, rows: list[Point], sums: list[list[list[Element]]]) -> None:
         points = []
+        # Later sweeps find the rows in cache.
+        is_first = stage is next(x for x in self.body.stages if x.sweeps)
+        fetched = loads_to_fetch(stage, self.loops) if is_first else {}
         for unrolled in self.step_places:
             axes = {**place.axes, **unrolled}
             bindings = resolve(self.loops, axes, reduced=True)
             for number, row in enumerate(rows):
                 point = row.at(bindings, lanes=place.lanes, mask=place.mask)
+                fetch(point, fetched)
                 for node, types in stage.reloaded.items():
                     buffers = self._row_buffers(node, types, number, point, axes)
                     point.known[node] = [point.load(dtype, base, self.row_size, at) for dtype, base, at in buffers]
