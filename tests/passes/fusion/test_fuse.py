@@ -168,3 +168,7 @@ def test_a_long_chain_is_computed_before_a_scatter_of_short_rows(shape, function
 
 def test_indices_are_wrapped_and_checked_in_the_kernel_that_gathers():
     assert len(kernels(lambda x, at: jnp.take_along_axis(x, at, 1), array(9000, 17), array(9000, 17).astype(int))) == 1
+
+
+def test_the_parts_of_a_stored_complex_array_are_not_stored_again():
+    assert len(kernels(lambda z: jnp.concatenate([z, z * 2, z + 1]), np.zeros((4000, 50), np.complex64))) == 1

@@ -28,6 +28,8 @@ MAX_OPS = 240
 MAX_PARTS = 64
 # A value that is read in more ways than this is computed once, however cheap it is.
 MAX_READS = 24
+# One kernel may compare stored elements, or take their parts, this many times over.
+FEW_READS = 3
 # How many ops may be written out again to spare one value its trip through memory.
 MAX_REPEATED_OPS = 24
 # A fold of up to TINY_FOLD steps counts as a map. Up to SHORT_FOLD it may be inlined where it is read once.
@@ -326,9 +328,10 @@ class Roots:
             return not others and count <= size and (is_pool or isinstance(root, ops.Fold))
         if len(reads) == 1 and (count <= size or size == 1):
             return True
-        if isinstance(op, ops.Compare) and cost.ops == 1 and count <= 2 * size and len({x for x, _ in reads}) == 1:
-            # Its kernel most likely has the operand at hand, as when it wraps an index and also checks it.
-            return True
+        if isinstance(op, (ops.Compare, ops.Real, ops.Imag)) and cost.ops == 1 and len({x for x, _ in reads}) == 1:
+            # It is smaller than its operand, but storing it would read that too, and the one kernel may do so anyway.
+            if count <= FEW_READS * size:
+                return True
         nbytes = sum([result.nbytes for result in op.results])
         if nbytes >= KEPT_BYTES and count <= len(reads) * size and self._should_rematerialise(op, cost, reads):
             return True
