@@ -141,26 +141,42 @@ def test_a_first_launch_waits_for_optimised_code_only_where_its_time_goes(genera
     assert built.provisional == ([codes[name] for name in waiting] if cores > 1 else [])
 
 
-def first_levels(monkeypatch, factor, launches):
-    """Each is a kernel's seconds and chunks, and the other arguments of `Builds.start`."""
+@pytest.mark.skipif(LOWEST_LEVEL >= libraries.CHEAP, reason="this CPU target has no interpreter")
+@pytest.mark.parametrize("has_time", [False, True])
+def test_a_kernel_that_is_likely_to_be_hot_is_built_early_but_not_waited_for(generated, monkeypatch, has_time):
     monkeypatch.setattr(builds, "_cores", lambda: 2)
-    batches, codes = builds.Builds(host_target()), []
-    for n, (seconds, chunks, *more) in enumerate(launches):
-        kernel = elementwise(lambda b, x, n=n: x * (factor + n), size=chunks, seconds=seconds)
-        batches.start(kernel, *more)
+    batches, codes = builds.Builds(host_target(), *[optimiser.anticipate] * has_time), []
+    for n, (likely_runs, to_come) in enumerate([(100, 99), (100, 0), (2, 99)]):
+        kernel = elementwise(lambda b, x, n=n: x * (70 + n + 3 * has_time), seconds=2e-5)
+        batches.start(kernel, 1, likely_runs, to_come)
         codes.append(kernel.code)
-    return [home.level for home in batches.finish(codes, {code.name: 1.0 for code in codes}).homes]
-
-
-def test_a_kernel_that_a_loop_is_likely_to_make_hot_is_built_if_another_thread_has_time(generated, monkeypatch):
-    launches = [(2e-5, 5, 1, 100, 99), (2e-5, 5, 1, 100, 0), (2e-5, 5, 1, 2, 99)]
-    assert first_levels(monkeypatch, 70, launches) == [libraries.OPTIMISED, LOWEST_LEVEL, LOWEST_LEVEL]
+    optimiser.wait()
+    built = batches.finish(codes, {code.name: 1.0 for code in codes})
+    first = libraries.OPTIMISED if has_time else LOWEST_LEVEL
+    assert [home.level for home in built.homes] == [first, LOWEST_LEVEL, LOWEST_LEVEL]
+    assert built.is_urgent and len(generated) == has_time
 
 
 def test_a_hot_kernel_is_not_waited_for_if_its_code_can_be_replaced_as_it_runs(generated, monkeypatch):
-    one_grain, in_a_loop, before_others = (0.01, 1, 1, 1, 0), (0.01, 1000, 2, 2, 0), (0.01, 1000, 1, 1, 9)
-    levels = first_levels(monkeypatch, 80, [(0.01, 1000, 1, 1, 0), one_grain, in_a_loop, before_others])
-    assert levels == [LOWEST_LEVEL] + [libraries.OPTIMISED] * 3
+    one_grain, in_a_loop, before_others = (1, 1, 1, 0), (1000, 2, 2, 0), (1000, 1, 1, 9)
+    monkeypatch.setattr(builds, "_cores", lambda: 2)
+    batches, codes = builds.Builds(host_target()), []
+    for n, (chunks, *more) in enumerate([(1000, 1, 1, 0), one_grain, in_a_loop, before_others]):
+        kernel = elementwise(lambda b, x, n=n: x * (80 + n), size=chunks, seconds=0.01)
+        batches.start(kernel, *more)
+        codes.append(kernel.code)
+    built = batches.finish(codes, {code.name: 1.0 for code in codes})
+    assert [home.level for home in built.homes] == [LOWEST_LEVEL] + [libraries.OPTIMISED] * 3
+
+
+def test_a_loop_of_unknown_length_is_waited_for_unless_another_loop_repeats_it(generated, monkeypatch):
+    monkeypatch.setattr(builds, "_cores", lambda: 2)
+    batches = builds.Builds(host_target())
+    kernels = [elementwise(lambda b, x, n=n: x * (90 + n), seconds=np.inf) for n in range(2)]
+    for kernel, likely_runs in zip(kernels, (8, 100), strict=True):
+        batches.start(kernel, 1, likely_runs)
+    built = batches.finish([x.code for x in kernels], {x.code.name: np.inf for x in kernels})
+    assert [home.level for home in built.homes] == [libraries.OPTIMISED, LOWEST_LEVEL] and built.is_urgent
 
 
 def test_batches_on_several_threads_link_with_each_other(generated, monkeypatch):

@@ -12,7 +12,7 @@ import math
 import sys
 import threading
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from jax_keel import _native
@@ -42,9 +42,6 @@ _HOT_SECONDS = 300e-9
 _FUNCTION_CHARACTERS = 2000
 # A loop of unknown length counts as this many trips. A guess that is too high would cost dearly.
 _LOOP_HEAT = 2
-# A build is free if another thread can do it while the remaining kernels are written, of which this many take as long
-# as one batch. It is enough then that a kernel is likely to be hot.
-_KERNELS_PER_BATCH = 24
 # With fewer kernels still to be written, as in an eager op, a launch would stand idle for most of a build.
 _FEW_KERNELS = 4
 # How much more a launch gains from optimised code where it replaces the interpreter than where it replaces cheap code.
@@ -92,8 +89,9 @@ class _Batch:
 class Builds:
     """The builds of one program: `start` each kernel as it is scheduled, then `finish`."""
 
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self, target: Target, anticipate: Callable[[Code, Target], None] = lambda *_: None) -> None:
+        """`anticipate` is told of functions that are likely to be hot, but that a launch will not wait for."""
+        self.target, self._anticipate = target, anticipate
         # With one core, optimising later would only take the time from the program.
         self._may_defer = _cores() > 1
         # The least time that a launch spends in each function.
@@ -105,6 +103,7 @@ class Builds:
         self._levels: dict[str, int] = {}
         self._homes: dict[str, Library] = {}
         self._interpretations: dict[str, Interpretation] = {}
+        self._anticipated: list[Code] = []
         self._workers: list[threading.Thread] = []
         self._lock = threading.Lock()
         self._waiting: dict[int, deque[Code]] = {OPTIMISED: deque(), CHEAP: deque()}
@@ -119,16 +118,17 @@ class Builds:
             self._generic.add(code.name)
         procedures = [callee for callee in code.callees if callee.is_procedure]
         shares = [(callee, _PROCEDURES_SHARE / len(procedures)) for callee in procedures]
-        # Optimised code takes over between two grains. Until then a launch that cannot be put to better use runs.
-        can_begin = max(runs, likely_runs) <= 1 and to_come < _FEW_KERNELS
-        stretch = kernel.grain / max(kernel.chunks, 1) if can_begin else _LOOP_HEAT if likely_runs > runs else 1
+        weight = _weight(kernel, runs, likely_runs, to_come)
         for function, share in [*shares, (code, 1 - _PROCEDURES_SHARE if procedures else 1)]:
             self._seconds[function.name] = self._seconds.get(function.name, 0.0) + kernel.seconds * runs * share
             self._likely_seconds[function.name] += kernel.seconds * max(runs, likely_runs) * share
             if self._may_defer:
-                is_hot = self._heat(function) * stretch >= _HOT_SECONDS
-                is_wanted = self._is_likely_hot(function) and self._is_free(function, to_come)
-                self._request(function, OPTIMISED if is_hot or is_wanted else INTERPRETED)
+                is_hot = weight > 0 and self._heat(function) * weight >= _HOT_SECONDS
+                self._request(function, OPTIMISED if is_hot else INTERPRETED)
+        is_interpreted = code.name in self._interpretations and self._levels[code.name] == INTERPRETED
+        if is_interpreted and to_come >= _FEW_KERNELS and self._is_likely_hot(code):
+            self._anticipate(code, self.target)
+            self._anticipated.append(code)
         self._portion = 1 if to_come else self._even_portion()
         self._start_workers(int(self._backlog / _LEAST_PART))
 
@@ -141,10 +141,6 @@ class Builds:
 
     def _is_likely_hot(self, code: Code) -> bool:
         return self._likely_seconds[code.name] >= _HOT_SECONDS * _characters(code)
-
-    def _is_free(self, code: Code, to_come: int) -> bool:
-        backlog = self._backlog + _characters(code) / _BATCH_CHARACTERS[OPTIMISED]
-        return to_come >= _FEW_KERNELS and backlog * _KERNELS_PER_BATCH < to_come * (_cores() - 1)
 
     def finish(
         self, codes: Sequence[Code], seconds: Mapping[str, float] | None = None, negligible: Collection[str] = ()
@@ -162,6 +158,8 @@ class Builds:
         self._work()
         for worker in self._workers:
             worker.join()
+        for code in self._anticipated:
+            self._is_found(code, OPTIMISED)
         self._link({code.name for code in with_callees([code for code in codes if code.name in negligible])})
         homes = {code.name: self._homes[code.name] for code in codes}
         final = {code.name: CHEAP if code.name in negligible else OPTIMISED for code in codes}
@@ -265,6 +263,17 @@ def prompt_switches() -> Iterator[None]:
         if is_first:
             # Python rounds down to whole microseconds.
             sys.setswitchinterval(before + 1e-7)
+
+
+def _weight(kernel: Kernel, runs: float, likely_runs: float, to_come: int) -> float:
+    """How much of the time that a launch surely spends in a kernel counts towards waiting for its optimised code."""
+    # A loop within a loop is mostly a short search, and better code takes over between two of them.
+    if kernel.seconds == math.inf and likely_runs >= UNKNOWN_TRIPS:
+        return 0
+    # It also takes over between two grains, so the launch can begin instead of standing idle.
+    if max(runs, likely_runs) <= 1 and to_come < _FEW_KERNELS:
+        return kernel.grain / max(kernel.chunks, 1)
+    return _LOOP_HEAT if likely_runs > runs else 1
 
 
 def _characters(code: Code) -> int:

@@ -16,31 +16,48 @@ from jax_keel.codegen.schedule import import_families
 from jax_keel.driver import forks
 from jax_keel.driver.builds import Builds, Built
 from jax_keel.ir.kernel import Code
+from jax_keel.machine.target import Target
 
 # Unless a launch needs it urgently it waits this long, so that the caller gets its result first and a run of eager ops
 # makes one batch.
 _GATHER_SECONDS = 0.02
 # It swaps in what it has after about this much text, or 0.1 s, so that the hottest kernels do not wait for the others.
 _ROUND_CHARACTERS = 48_000
+# For a program that is not loaded yet it takes less at once, so as to be free soon after that happens.
+_EARLY_CHARACTERS = 12_000
 
 _lock = threading.Lock()
 _waiting: list[tuple[Built, int]] = []
+_early: list[tuple[Code, Target]] = []
 _thread: threading.Thread | None = None
 _has_warned = False
 
 
 def improve(built: Built, program_key: int) -> None:
     """The program must keep `built` alive."""
-    global _thread
     with _lock:
         _waiting.append((built, program_key))
-        if _thread is None:
-            # A daemon could be inside LLVM while the process exits.
-            thread = threading.Thread(target=_work, name="keel-optimise", daemon=False)
-            # No thread can start while the interpreter shuts down.
-            with contextlib.suppress(RuntimeError):
-                thread.start()
-                _thread = thread
+        # The program lists what is left of these, in a better order.
+        _early.clear()
+        _start()
+
+
+def anticipate(code: Code, target: Target) -> None:
+    """Builds it into the kernel cache while its program is still being compiled, if there is time."""
+    with _lock:
+        _early.append((code, target))
+        _start()
+
+
+def _start() -> None:
+    global _thread
+    if _thread is None:
+        # A daemon could be inside LLVM while the process exits.
+        thread = threading.Thread(target=_work, name="keel-optimise", daemon=False)
+        # No thread can start while the interpreter shuts down.
+        with contextlib.suppress(RuntimeError):
+            thread.start()
+            _thread = thread
 
 
 def wait() -> None:
@@ -51,22 +68,34 @@ def wait() -> None:
 def _work() -> None:
     global _thread
     while True:
-        if not any(built.is_urgent for built, _ in _waiting):
+        if not _early and not any(built.is_urgent for built, _ in _waiting):
             time.sleep(_GATHER_SECONDS)
         with _lock:
             jobs, _waiting[:] = _waiting[:], []
+            early = [] if jobs else _take_early()
         try:
             with forks.held_off():
+                if early:
+                    Builds(early[0][1]).finish([code for code, _ in early])
                 _replace(jobs)
                 # The next program then finds them there.
-                if threading.main_thread().is_alive():
+                if jobs and threading.main_thread().is_alive():
                     import_families()
         except Exception as error:
             _warn_once(error)
         with _lock:
-            if not _waiting:
+            if not _waiting and not _early:
                 _thread = None
                 return
+
+
+def _take_early() -> list[tuple[Code, Target]]:
+    """The first few, for one target."""
+    taken, characters = _early[:0], 0
+    while _early and characters < _EARLY_CHARACTERS and (not taken or _early[0][1] == taken[0][1]):
+        taken.append(_early.pop(0))
+        characters += len(taken[-1][0].definition)
+    return taken
 
 
 def _warn_once(error: Exception) -> None:

@@ -12,7 +12,7 @@ from jax_keel.bridge import transformations
 from jax_keel.bridge.request import Request, request
 from jax_keel.codegen.schedule import reschedule, schedule
 from jax_keel.debug.graph_files import GraphFiles
-from jax_keel.driver import artifacts, collector, handlers, serialized
+from jax_keel.driver import artifacts, collector, handlers, optimiser, serialized
 from jax_keel.driver.artifacts import Stamp
 from jax_keel.driver.builds import Builds, prompt_switches
 from jax_keel.driver.loading import Origin, bind, load
@@ -92,7 +92,7 @@ class Session:
     builds: Builds = field(init=False)
 
     def __post_init__(self) -> None:
-        self.builds = Builds(self.target)
+        self.builds = Builds(self.target, optimiser.anticipate)
 
     def is_small(self, graph: Graph) -> bool:
         """A program with blocks is not, and nor is any of its blocks."""
