@@ -79,6 +79,16 @@ def test_an_array_that_is_filled_by_columns_is_carried_transposed(name):
     assert_same_bits(function, array(*shape))
 
 
+@pytest.mark.parametrize("between", [lambda x: x, lambda x: lax.dynamic_update_slice(x, -x[:, 7:], (0, 0))])
+def test_a_loop_goes_on_with_the_array_that_another_has_filled(between):
+    def function(x):
+        return filling(arnoldi)(between(filling()(x)))
+
+    loops = find(transposed(function, array(200, 8)), "while")
+    assert [x.shape for loop in loops for x in loop.results if x.rank > 1] == [(8, 200), (8, 200)]
+    assert_same_bits(function, array(200, 8))
+
+
 def swapped(x):
     return lax.fori_loop(0, 7, lambda k, c: (c[0].at[:, k].set(mixed(c[1][:, k])), c[0]), (x, -x))
 

@@ -53,8 +53,7 @@ def carry_columns_first(graph: Graph) -> Graph:
             if isinstance(loop, ops.While) and not loop.atomic:
                 finals |= _transpose_carries(loop)
         if finals:
-            substitute(body, finals)
-            list_new_ops(body)
+            _replace(body, finals)
             is_changed = True
     return rewrite(graph, views.RULES) if is_changed else graph
 
@@ -78,11 +77,15 @@ def _transpose_carries(loop: ops.While) -> dict[Value, Value]:
         finals[final] = ops.transpose(carry.final, [order.index(axis) for axis in range(final.rank)])
     editor.apply()
     for graph, replaced in columns.items():
-        # The reshapes of updates may read replaced columns too.
-        list_new_ops(graph)
-        substitute(graph, replaced)
-        list_new_ops(graph)
+        _replace(graph, replaced)
     return finals
+
+
+def _replace(graph: Graph, replaced: dict[Value, Value]) -> None:
+    """Also in ops that are not listed yet: an update may be a column, and a loop may start from another's result."""
+    list_new_ops(graph)
+    substitute(graph, replaced)
+    list_new_ops(graph)
 
 
 def _column_axis(x: Value) -> int | None:
