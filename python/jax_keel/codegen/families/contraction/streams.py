@@ -33,7 +33,7 @@ from jax_keel.machine.target import Target
 
 STREAMS = 4
 # The CPU's own prefetcher does not run far enough ahead, least of all beside much arithmetic.
-AHEAD_BYTES = 4096
+AHEAD_BYTES = 2048
 # Across: the most bytes of one row's sums in a chunk, which is also a run that is long enough to fetch well.
 RUN_BYTES = 16 << 10
 # For threads that the parts of the sum leave idle, the lines are cut into runs of at least this much of the matrix.
