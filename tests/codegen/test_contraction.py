@@ -329,7 +329,7 @@ def test_the_first_strip_of_rows_widens_scaled_weights(rows, depth, columns, is_
     def run(most_rows):
         monkeypatch.setattr(weights, "FIRST_STRIP_ROWS", most_rows)
         kernel = Blocks(cut, fusion.regions[0], fusion.lead, target)
-        assert kernel.weights.is_packed_by_tiles == (most_rows >= rows)
+        assert kernel.weights.is_packed_by_tiles == (most_rows >= rows and target is WIDE)
         return run_kernel(kernel.kernel(), arrays, types_of(fusion.results))[0]
 
     x, codes = integers(rows, depth), integers(depth, columns, dtype=np.int8)

@@ -21,7 +21,9 @@ STREAMED_ELEMENTS = 1 << 16
 STREAMED_ROWS_ALONG = 32
 # Across, the sums pass through the cache, so tiles soon do better: first on a matrix that is small enough to stay in a
 # cache, then on any that they need not unpack or scale.
-STREAMED_ROWS_CACHED, STREAMED_ROWS_PLAIN, STREAMED_ROWS_SCALED = 4, 8, 9
+STREAMED_ROWS_CACHED, STREAMED_ROWS_PLAIN, STREAMED_ROWS_SCALED = 4, 8, 16
+# In place of the last, where tiles widen scaled weights almost for free.
+STREAMED_ROWS_WIDENED = 9
 _CACHED_BYTES = 1 << 20
 # The extent along which its memory runs must repay the sums' trips through memory, or their sums across lanes. The
 # other must have room for several streams.
@@ -35,12 +37,17 @@ def usual_vectors(target: Target) -> int:
     return target.vector_registers // 8
 
 
+def widens_in_first_strip(target: Target) -> bool:
+    """Whether a tile's arithmetic hides the widening of its weights. With shorter vectors a separate loop is faster."""
+    return target.vector_bytes >= 64
+
+
 def _has_tiles(dot: ops.Product) -> bool:
     operand, result = dot.operand.dtype, dot.result.dtype
     return (operand.is_float and result.is_float) or (operand.is_integer and result in (I32, U32))
 
 
-def choose_stream(dot: ops.Product) -> ops.Stream | None:
+def choose_stream(dot: ops.Product, target: Target) -> ops.Stream | None:
     """For a few rows times a large matrix that is in memory, perhaps in a narrower type."""
     size = dot.sizes
     (rows, columns), slot = sorted((size.lhs, size.rhs)), int(size.rhs >= size.lhs)
@@ -59,7 +66,8 @@ def choose_stream(dot: ops.Product) -> ops.Stream | None:
     else:
         maps = sum(isinstance(op, ops.Map) for op in stored.widening)
         most = STREAMED_ROWS_PLAIN if maps or stored.nbytes > _CACHED_BYTES else STREAMED_ROWS_CACHED
-        most = STREAMED_ROWS_SCALED if maps > 1 else most
+        if maps > 1:
+            most = STREAMED_ROWS_WIDENED if widens_in_first_strip(target) else STREAMED_ROWS_SCALED
         fits = rows <= most and columns >= STREAMED_RUN_ACROSS and size.depth >= STREAMED_LINES
     return ops.Stream(slot, is_along) if fits else None
 

@@ -104,7 +104,7 @@ def _choose_panels(
         free, width = dot.rhs.free(weights), usual_vectors(target) * target.lanes(weights.dtype.size)
         if dot.rhs.batch or len(free) != 1 or dot.sizes.rhs % width or dot.sizes.rhs < 2 * width:
             continue
-        if choose_stream(dot) or decline_tiles(dot, target):
+        if choose_stream(dot, target) or decline_tiles(dot, target):
             continue
         encoding = ops.Encoding((*dot.rhs.contracting, *free), width)
         if not settled[whole] and (weights, encoding) not in in_scratch:

@@ -47,7 +47,7 @@ def arrange_dots(graph: Graph, target: Target) -> Graph:
         _order_depth(op)
         if product := as_real_dot(op) if op.result.dtype.is_complex else _widened(op, target):
             return product
-        if stream := choose_stream(op):
+        if stream := choose_stream(op, target):
             op.family, op.stream = "contraction", stream
             return None if stream.is_along else _split_stream(op, stream.slot)
         if declined := decline_tiles(op, target):

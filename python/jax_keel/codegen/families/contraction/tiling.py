@@ -12,7 +12,7 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from jax_keel.analysis.tiles import WEIGHT_ROWS, usual_vectors
+from jax_keel.analysis.tiles import WEIGHT_ROWS, usual_vectors, widens_in_first_strip
 from jax_keel.codegen.expression import Apply, Load
 from jax_keel.codegen.families.contraction.micro import Tile
 from jax_keel.codegen.families.contraction.problem import (
@@ -49,8 +49,6 @@ UNFETCHED_CYCLES = 0.15
 LOWER_TILE_SHARE = 0.96
 # With more rows, widening a block of weights once costs less than widening it for each strip.
 WIDENED_ROWS = 128
-# With longer vectors, shifting four bits out for each strip takes a sixth of the multipliers' time.
-NIBBLE_VECTOR_BYTES = 32
 # A way of posing the problem whose cycles come this close to the arithmetic's ends the search.
 GOOD_ENOUGH = 1.25
 
@@ -98,7 +96,8 @@ def _narrow_weights(problem: Problem, target: Target) -> Load | None:
     if type(right) is not Apply or not isinstance(right.op, ops.Convert):
         return None
     (source,) = right.arguments
-    types = I8, U8, BF16, F16, *((I4, U4) if target.vector_bytes <= NIBBLE_VECTOR_BYTES else ())
+    # With long vectors, shifting four bits out for each strip would add a sixth to the time.
+    types = I8, U8, BF16, F16, *(() if widens_in_first_strip(target) else (I4, U4))
     return source if type(source) is Load and source.dtype in types else None
 
 

@@ -7,6 +7,7 @@ arithmetic on a kept copy as on scratch.
 
 from __future__ import annotations
 
+from jax_keel.analysis.tiles import widens_in_first_strip
 from jax_keel.codegen import elements
 from jax_keel.codegen import index as indexing
 from jax_keel.codegen.builder import KernelBuilder
@@ -102,7 +103,8 @@ class Weights(Right):
         problem, tiling = self.problem, self.tiling
         if self.kept or tiling.narrow or self.reading is not Reading.ACROSS or problem.rows.extent > FIRST_STRIP_ROWS:
             return False
-        return problem.dtype.is_float and problem.columns.extent >= tiling.tile.columns
+        has_panel = problem.columns.extent >= tiling.tile.columns
+        return has_panel and problem.dtype.is_float and widens_in_first_strip(self.b.target)
 
     def source(self, point: Point, columns: Span, steps: Span) -> Source:
         """For the tiles that pack a block."""
