@@ -113,6 +113,11 @@ def test_an_interpreted_kernel_calls_the_machine_code_of_a_hot_procedure(interpr
     assert {callee.level for callee in callees} == {libraries.OPTIMISED}
 
 
+def test_a_program_interprets_only_so_much_text(interpreting, monkeypatch):
+    monkeypatch.setattr(builds, "_MOST_INTERPRETED_CHARACTERS", 100)
+    assert {home.level for home in assert_swap_keeps_bits(interpreting, jnp.exp, X)} == {libraries.CHEAP}
+
+
 NUMBERS = {F32: "f4", F64: "f8", I8: "i1", U8: "u1", I16: "i2", U16: "u2", I32: "i4", U32: "u4", I64: "i8", U64: "u8"}
 
 

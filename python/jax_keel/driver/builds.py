@@ -44,6 +44,8 @@ _FUNCTION_CHARACTERS = 2000
 _LOOP_HEAT = 2
 # With fewer kernels still to be written, as in an eager op, a launch would stand idle for most of a build.
 _FEW_KERNELS = 4
+# A program interprets no more text than `optimiser` can replace in about half a second.
+_MOST_INTERPRETED_CHARACTERS = 500_000
 # How much more a launch gains from optimised code where it replaces the interpreter than where it replaces cheap code.
 _INTERPRETED_URGENCY = 4
 # The part of a kernel's time that is taken to be spent in the procedures that it calls, such as a product's tiles.
@@ -103,6 +105,7 @@ class Builds:
         self._levels: dict[str, int] = {}
         self._homes: dict[str, Library] = {}
         self._interpretations: dict[str, Interpretation] = {}
+        self._interpreted_characters = 0
         self._anticipated: list[Code] = []
         self._workers: list[threading.Thread] = []
         self._lock = threading.Lock()
@@ -204,10 +207,12 @@ class Builds:
             self._backlog += len(code.definition) / _BATCH_CHARACTERS[level]
 
     def _interpret(self, code: Code) -> None:
-        try:
-            self._interpretations[code.name] = Interpretation(code, self.target)
-        except LookupError:
+        if self._interpreted_characters + len(code.definition) <= _MOST_INTERPRETED_CHARACTERS:
+            with contextlib.suppress(LookupError):
+                self._interpretations[code.name] = Interpretation(code, self.target)
+        if code.name not in self._interpretations:
             return self._request(code, CHEAP)
+        self._interpreted_characters += len(code.definition)
         for callee in with_callees(code.callees):
             if callee.is_procedure:
                 self._request(callee, INTERPRETED)

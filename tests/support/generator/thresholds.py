@@ -157,6 +157,7 @@ GROUPS = [
     {"passes.fusion.roots.SCATTERED_CYCLES": [0, 16], "passes.fusion.roots.SCATTERED_WORK": [0]},
     {"machine.splitting.MOST_FINER_COST": [10]},
     {"driver.builds._HOT_SECONDS": [0], "driver.builds._MOST_CHEAP_SECONDS": [0, 10e-6]},
+    {"driver.builds._MOST_INTERPRETED_CHARACTERS": [0, 10_000]},
     {"machine.splitting.PARALLEL_CYCLES": [3], "machine.splitting.GRAIN_CYCLES": [3]},
     {"plan.streams.LEAST_GAIN_SECONDS": [0], "plan.streams.LEAST_SPEEDUP": [0], "machine.costs.EVENT_CYCLES": [0]},
     {"plan.order._SMALL_PEAK_BYTES": [0]},
