@@ -225,6 +225,18 @@ def through(function, target=None):
     return b.function()
 
 
+@pytest.mark.parametrize("lanes", [1, 8])
+@pytest.mark.parametrize("operator", ["+", "-", ">>"])
+def test_arithmetic_that_would_leave_a_masks_bits_unlike_is_refused(operator, lanes):
+    def combined(operator):
+        b = KernelBuilder(host_target())
+        x = b.load(F32, b.buffer(0), lanes)
+        b.store(b.select(b.binary(operator, x > 0, x > 1), x, 2), b.buffer(1))
+        return _native.Interpreted.read(b.function().definition)
+
+    assert combined("^") is not None and combined(operator) is None
+
+
 def test_what_the_interpreter_lacks_is_refused():
     inner = Builder(host_target(), [F32])
     halving = inner.function(inner.parameters[0].to(F16).to(F32))

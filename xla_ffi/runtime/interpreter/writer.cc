@@ -292,6 +292,8 @@ void Writer::any(int32_t to, Typed mask) {
 // Arithmetic.
 
 bool Writer::lanewise(std::string_view name, Type type, int32_t to, int32_t a, int32_t b, int32_t c) {
+  // Only the instructions that have a step for masks keep a lane's bits all alike.
+  if (type.element == Element::kMask && !interpreter::lanewise(name, type)) return false;
   if (is_word(type)) return on_words(name, type.lane_bytes(), to, a, b, c);
   if (!fills_registers(type)) return false;
   if (name != "select")
