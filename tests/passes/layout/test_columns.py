@@ -19,8 +19,21 @@ def mixed(column):
     return jnp.roll(column, 1, 0) - column
 
 
-def filling(step=lambda x, k: mixed(x[:, k]), trips=7):
+def blank(x):
+    return jnp.zeros_like(x).at[:, :2].set(x[:, :2])
+
+
+def loop(step=lambda x, k: mixed(x[:, k]), trips=7):
     return lambda x: lax.fori_loop(0, trips, lambda k, x: x.at[:, k + 1].set(jnp.clip(step(x, k), -2, 2)), x)
+
+
+def within(function):
+    """Neither an argument nor a result is the array."""
+    return lambda x: jax.tree.map(lambda y: (y[1:], y.sum(0)), function(blank(x)))
+
+
+def filling(*arguments):
+    return within(loop(*arguments))
 
 
 def arnoldi(x, k):
@@ -50,7 +63,7 @@ def two_arrays(x):
         x, y = state
         return x.at[:, k].set(y[:, k + 1]), y.at[:, k].set(mixed(x[:, k + 1]) + jnp.sign(x @ (x.T @ y)[k]))
 
-    return lax.fori_loop(0, 7, step, (x, -x))
+    return lax.fori_loop(0, 7, step, (x, jnp.ones_like(x)))
 
 
 TRANSPOSED = {
@@ -67,8 +80,8 @@ TRANSPOSED = {
         (200, 8),
         [(8, 200)],
     ),
-    "a column that is carried too": (with_previous_column, (200, 8), [(8, 200), (200, 1)]),
-    "two arrays": (two_arrays, (200, 8), [(8, 200), (8, 200)]),
+    "a column that is carried too": (within(with_previous_column), (200, 8), [(8, 200), (200, 1)]),
+    "two arrays": (within(two_arrays), (200, 8), [(8, 200), (8, 200)]),
 }
 
 
@@ -79,22 +92,19 @@ def test_an_array_that_is_filled_by_columns_is_carried_transposed(name):
     assert_same_bits(function, array(*shape))
 
 
-@pytest.mark.parametrize("between", [lambda x: x, lambda x: lax.dynamic_update_slice(x, -x[:, 7:], (0, 0))])
-def test_a_loop_goes_on_with_the_array_that_another_has_filled(between):
-    def function(x):
-        return filling(arnoldi)(between(filling()(x)))
-
+def test_a_loop_starts_from_a_part_of_the_array_that_another_has_filled():
+    function = within(lambda x: loop(arnoldi)(jnp.pad(loop()(x)[:, 6:], ((0, 0), (0, 6)))))
     loops = find(transposed(function, array(200, 8)), "while")
-    assert [x.shape for loop in loops for x in loop.results if x.rank > 1] == [(8, 200), (8, 200)]
+    assert [x.shape for each in loops for x in each.results if x.rank > 1] == [(8, 200), (8, 200)]
     assert_same_bits(function, array(200, 8))
 
 
 def swapped(x):
-    return lax.fori_loop(0, 7, lambda k, c: (c[0].at[:, k].set(mixed(c[1][:, k])), c[0]), (x, -x))
+    return lax.fori_loop(0, 7, lambda k, c: (c[0].at[:, k].set(mixed(c[1][:, k])), c[0]), (x, jnp.ones_like(x)))
 
 
 def made_anew(x):
-    return lax.fori_loop(0, 7, lambda k, y: x.at[:, k].set(mixed(y[:, 7 - k])), -x)
+    return lax.fori_loop(0, 7, lambda k, y: x.at[:, k].set(mixed(y[:, 7 - k])), jnp.ones_like(x))
 
 
 def by_pairs(x):
@@ -114,14 +124,17 @@ KEPT = {
     "short columns": (filling(), (100, 8)),
     "long rows behind the axis": (filling(), (200, 8, 16)),
     "rows that never mix": (filling(lambda x, k: -x[:, k]), (200, 8)),
-    "few trips": (filling(trips=5), (200, 80)),
+    "an argument": (lambda x: loop()(x).sum(0), (200, 8)),
+    "a result": (lambda x: loop()(blank(x)), (200, 8)),
+    "a map reads it afterwards": (lambda x: -loop()(blank(x)), (200, 8)),
+    "another loop goes on with it": (within(lambda x: loop(arnoldi)(loop()(x))), (200, 8)),
     "a row is read": (filling(lambda x, k: mixed(x[:, k]) + x[k].sum()), (200, 8)),
     "a map of the whole": (filling(lambda x, k: mixed(abs(x).max(1))), (200, 8)),
-    "an inner loop changes it": (filling(lambda x, k: filling(trips=k)(x)[:, k]), (200, 8)),
-    "it becomes another carry": (swapped, (200, 8)),
-    "each trip makes it anew": (made_anew, (200, 8)),
-    "two columns at once": (by_pairs, (200, 8)),
-    "a product whose axes would change places": (with_free_axes_crossed, (20, 20, 8)),
+    "an inner loop changes it": (filling(lambda x, k: loop(trips=k)(x)[:, k]), (200, 8)),
+    "it becomes another carry": (within(swapped), (200, 8)),
+    "each trip makes it anew": (within(made_anew), (200, 8)),
+    "two columns at once": (within(by_pairs), (200, 8)),
+    "a product whose axes would change places": (within(with_free_axes_crossed), (20, 20, 8)),
 }
 
 
@@ -131,14 +144,9 @@ def test_other_arrays_stay_as_they_are(name):
     assert set(carried(function, array(*shape))) == {shape}
 
 
-def test_an_array_too_large_to_copy_stays_as_it_is(monkeypatch):
-    monkeypatch.setattr(columns, "MOST_BYTES", 200 * 8 * 4 - 1)
-    assert carried(filling(), array(200, 8)) == [(200, 8)]
-
-
 def test_a_fresh_array_that_only_a_product_reads_is_never_transposed():
     def function(v, weights):
-        return filling(arnoldi)(jnp.zeros((200, 8)).at[:, 0].set(v)) @ weights
+        return loop(arnoldi)(jnp.zeros((200, 8)).at[:, 0].set(v)) @ weights
 
     assert names(transposed(function, array(200), array(8)))["transpose"] == 0
     assert_same_bits(function, array(200), array(8))

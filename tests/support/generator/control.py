@@ -79,7 +79,7 @@ def fill_columns(w, x):
     whole = (*x.shape[:axis], count, *x.shape[axis:]), x.dtype
     others = [k for k in range(x.rank + 1) if k != axis]
     blank = f"lax.dynamic_update_index_in_dim(lax.full({whole[0]}, {x.dtype}(0)), {x}, 0, {axis})"
-    first = w.choice(blank, w.input(*whole))
+    first = w.choice(blank, blank, blank, w.input(*whole))
     with w.defining([((), "int32"), whole, x.type]) as body:
         trip, array, previous = body.parameters
         if w.chance(0.8):
@@ -94,10 +94,12 @@ def fill_columns(w, x):
         new = w.result(x.type, w.visible[-1:])
         written = w.let(f"lax.dynamic_update_index_in_dim({array}, {new}, {trip} + 1, {axis})", array)
         body.results = [written, w.choice(column, new)]
-    step_ = f"lambda c, i: ({body.name}(i, *c), None)"
-    return w.let_all(
-        f"lax.scan({step_}, [{first}, {x}], jnp.arange({w.choice(2, 4, 5)}, dtype=int32))[0]", [whole, x.type]
-    )
+    trips = f"jnp.arange({w.choice(2, 4, 5)}, dtype=int32)"
+    text = f"lax.scan(lambda c, i: ({body.name}(i, *c), None), [{first}, {x}], {trips})[0]"
+    if w.chance(0.2):
+        return w.let_all(text, [whole, x.type])
+    read = w.choice(f"lax.index_in_dim(a, 1, {axis}, False)", f"lax.reduce_max(a, [{axis}])")
+    return w.let_all(f"(lambda a, y: [y, {read}])(*{text})", [x.type, x.type])
 
 
 @step(1.2, nests=True)

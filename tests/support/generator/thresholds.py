@@ -120,7 +120,7 @@ GROUPS = [
         "passes.loops.one_pass.BLOCK_BYTES": [32, 64],
         "passes.loops.one_pass.LEAST_ROWS": [2, 5],
     },
-    {"passes.layout.columns.LEAST_RUNS": [1, 1, 2], "passes.layout.columns.PASSES": [0, 0, 4]},
+    {"passes.layout.columns.LEAST_RUNS": [1, 1, 2]},
     {"passes.layout.tables.LEAST_INDICES": [1], "passes.layout.tables.LEAST_USES": [0]},
     {f"passes.select.linear_algebra.MOST_{name}_BYTES": [0] for name in ("FACTOR", "SOLVE", "THIN_QR")},
     {

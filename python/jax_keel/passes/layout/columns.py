@@ -3,9 +3,10 @@
 A column is a slice of extent 1 along one axis, with less than a cache line behind it. So each of its elements takes a
 line of its own. With that axis first, it is one run of memory.
 
-The loop must do nothing with the array but write columns, read columns and multiply by it, also in the control flow
-inside. It must touch so many columns that this repays transposing the array before and after it. Rows that never mix
-do not count towards a column's length, because a block of them runs the whole loop while its lines stay in cache.
+The array must start as a fill or a pad, perhaps with some parts set, and be read afterwards only by products, slices
+and reductions. It then never exists in the old order, so it takes no more memory. The loop must do nothing with it but
+write columns, read columns and multiply by it, also in the control flow inside. Rows that never mix do not count
+towards a column's length, because a block of them runs the whole loop while its lines stay in cache.
 """
 
 from __future__ import annotations
@@ -17,7 +18,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from jax_keel.analysis.independence import cross_op, flood
-from jax_keel.analysis.work import TRIPS
 from jax_keel.ir import ops
 from jax_keel.ir.decisions import Declined
 from jax_keel.ir.editing import Carry, LoopEditor, list_new_ops, set_results, substitute
@@ -28,11 +28,9 @@ from jax_keel.passes.simplify import views
 
 # The lines of a column with fewer runs stay in the first cache.
 LEAST_RUNS = 128
-# An array that is an argument or a result exists twice while it is transposed.
-MOST_BYTES = 64 << 20
-# Each of the two transposes reads and writes the whole array.
-PASSES = 4
 
+# These read an array in any order of its axes.
+_READERS = (ops.Dot, ops.Slice, ops.DynamicSlice, ops.Reduce)
 _CHOICE = "carrying an array transposed"
 
 
@@ -48,26 +46,29 @@ class _Array:
 def carry_columns_first(graph: Graph) -> Graph:
     is_changed = False
     for body in graph.bodies():
-        finals: dict[Value, Value] = {}
-        for loop in body.ops:
-            if isinstance(loop, ops.While) and not loop.atomic:
-                finals |= _transpose_carries(loop)
-        if finals:
-            _replace(body, finals)
+        uses_in = functools.cache(Uses)
+        editors = [LoopEditor(op) for op in body.ops if isinstance(op, ops.While)]
+        chosen = [(editor, arrays) for editor in editors if (arrays := _choose_arrays(editor, body, uses_in))]
+        if chosen:
+            _replace(body, {old: new for each in chosen for old, new in _transpose_carries(*each).items()})
             is_changed = True
     return rewrite(graph, views.RULES) if is_changed else graph
 
 
-def _transpose_carries(loop: ops.While) -> dict[Value, Value]:
-    """Gives what replaces the loop's results."""
-    editor, uses_in, arrays = LoopEditor(loop), functools.cache(Uses), {}
+def _choose_arrays(editor: LoopEditor, outer: Graph, uses_in: Callable[[Graph], Uses]) -> dict[Carry, _Array]:
+    arrays = {}
     for carry in editor.carries:
         if (axis := _column_axis(carry.following)) is not None:
-            array = _follow(loop, carry, axis, uses_in)
+            array = _needs_copy(carry, uses_in(outer)) or _follow(editor.loop, carry, axis, uses_in)
             if isinstance(array, Declined):
-                array.note(loop)
+                array.note(editor.loop)
             else:
                 arrays[carry] = array
+    return arrays
+
+
+def _transpose_carries(editor: LoopEditor, arrays: dict[Carry, _Array]) -> dict[Value, Value]:
+    """Gives what replaces the loop's results."""
     finals: dict[Value, Value] = {}
     columns: defaultdict[Graph, dict[Value, Value]] = defaultdict(dict)
     for carry, array in arrays.items():
@@ -100,6 +101,14 @@ def _column_axis(x: Value) -> int | None:
     return axis if is_scattered and math.prod(x.shape[:axis]) >= LEAST_RUNS else None
 
 
+def _needs_copy(carry: Carry, uses: Uses) -> Declined | None:
+    first = carry.first.behind(ops.DynamicUpdateSlice)
+    is_read_in_place = all(isinstance(op, _READERS) for op in uses[carry.final]) and not uses.is_returned(carry.final)
+    if is_read_in_place and isinstance(first.producer, (ops.BroadcastInDim, ops.Pad)):
+        return None
+    return Declined(_CHOICE, "it would be copied before or after the loop")
+
+
 def _follow(loop: ops.While, carry: Carry, axis: int, uses_in: Callable[[Graph], Uses]) -> _Array | Declined:
     array = _Array(axis)
     pending = [(carry.tested, loop.condition), (carry.current, loop.body)]
@@ -117,18 +126,8 @@ def _follow(loop: ops.While, carry: Carry, axis: int, uses_in: Callable[[Graph],
                 pending += [(op.result, graph)] * isinstance(op, ops.DynamicUpdateSlice)
     if carry.following not in array.states:
         return Declined(_CHOICE, "each trip makes it anew")
-    return _weigh(loop, carry.current, array) or array
-
-
-def _weigh(loop: ops.While, x: Value, array: _Array) -> Declined | None:
-    if x.nbytes > MOST_BYTES:
-        return Declined(_CHOICE, "a second copy of it would take too much memory")
-    row_bytes = math.prod(x.shape[array.axis :]) * x.dtype.size
-    if loop.trips_or(TRIPS) * len(array.users) * min(row_bytes, LINE_BYTES) < PASSES * row_bytes:
-        return Declined(_CHOICE, "the loop touches too few of its columns")
-    if math.prod([x.shape[axis] for axis in range(array.axis) if not flood(loop, {x: axis}, cross_op)]) < LEAST_RUNS:
-        return Declined(_CHOICE, "too few of its rows mix")
-    return None
+    mixed = [n for own, n in enumerate(carry.first.shape[:axis]) if not flood(loop, {carry.current: own}, cross_op)]
+    return array if math.prod(mixed) >= LEAST_RUNS else Declined(_CHOICE, "too few of its rows mix")
 
 
 def _parameters_for(op: Control, x: Value) -> list[tuple[Value, Graph]]:
@@ -171,7 +170,7 @@ def _transpose_states(array: _Array, columns: defaultdict[Graph, dict[Value, Val
 
 
 def _transposed(x: Value, order: Sequence[int]) -> Value:
-    """A fresh array with its first columns set is made in the new order, so that it never exists in the old."""
+    """The parts that are set beforehand are set in the new order."""
     updates = []
     while isinstance(update := x.producer, ops.DynamicUpdateSlice):
         updates.append(update)
