@@ -52,7 +52,7 @@ from jax_keel.passes.fusion.tiny import fuse_tiny
 from jax_keel.passes.layout.columns import carry_columns_first
 from jax_keel.passes.layout.encodings import encode
 from jax_keel.passes.layout.ports import store_ports
-from jax_keel.passes.layout.sub_bytes import is_packed, pack_ports
+from jax_keel.passes.layout.sub_bytes import is_packed, pack_computed_results, pack_ports
 from jax_keel.passes.loops.checkpoints import checkpoint_scans, has_scans_to_checkpoint
 from jax_keel.passes.loops.hoisting import hoist_kernels
 from jax_keel.passes.loops.one_pass import share_passes
@@ -165,6 +165,10 @@ def _inline(graph: Graph, session: Session) -> Graph:
     return graph
 
 
+def _pack_results(graph: Graph, session: Session) -> Graph:
+    return pack_computed_results(graph) if session.packs_ports and graph not in session.blocks else graph
+
+
 def _pack_ports(graph: Graph, session: Session) -> Graph:
     if session.packs_ports and graph not in session.blocks and any(map(is_packed, graph.parameters + graph.results)):
         session.blocks = pack_ports(graph)
@@ -246,6 +250,7 @@ STAGES: list[ModuleStage | Stage] = [
     Stage("fuse_tiny", ROUNDED, ROUNDED, _fuse_tiny),
     Stage("encode", ROUNDED, ENCODED, lambda graph, s: encode(graph, s.target)),
     Stage("one_pass", ENCODED, ENCODED, lambda graph, s: share_passes(graph)),
+    Stage("sub_byte_results", ENCODED, ENCODED, _pack_results),
     # Kernels.
     Stage("select", ENCODED, SELECTED, lambda graph, s: select(graph, s.target)),
     Stage("fuse", SELECTED, FUSED, lambda graph, s: fuse(graph, generic=s.is_generic)),

@@ -197,3 +197,19 @@ def test_a_packed_copy_of_packed_weights_gives_the_same_bits():
     first = function(x, w)
     optimiser.wait()
     assert_agrees([first, *[function(x, w) for _ in range(3)]], [on_stock(layer, x, w)] * 4)
+
+
+def quantised(x):
+    scales = abs(x).max(1, keepdims=True) / 4
+    return jnp.clip(jnp.round(x / scales), -7, 7).astype("int4"), scales
+
+
+@pytest.mark.parametrize("shape", [(300, 512), (301, 511)], ids=str)
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: x.astype("int4"), lambda x: abs(x).astype("uint2").ravel(), quantised],
+    ids=["int4", "uint2", "scaled"],
+)
+def test_a_map_packs_its_result_without_a_temporary(function, shape):
+    with jax_keel.options(memory_budget=20_000):
+        assert_same_bits(function, whole(*shape))

@@ -34,4 +34,6 @@ def sub_byte_argument(w, x):
             codes = w.let(f"lax.cond({w.like((), 'bool')}, lambda: {codes}, lambda: {other}[::-1])", codes)
     if w.function.name == "program" and w.chance(0.5):
         w.narrow_results.append(codes)
+    if w.function.name == "program" and x.is_integer and "int" in dtype and w.chance(0.7):
+        w.narrow_results.append(w.cast(x, dtype))
     return w.cast(codes, w.choice("float32", "float32", "int8", "int32", "bfloat16"))

@@ -6,7 +6,7 @@ out in registers. The bytes pass through views, barriers and calls, into branche
 them. An update of whole rows, each of whole bytes, changes the bytes in place.
 
 Any other reader, such as a handler, a loop's carry or a kernel in registers, gets an unpacked copy. It is made once,
-outside control flow. One more kernel packs each result that is not packed already.
+outside control flow. One more kernel packs each result that no map gives, and that is not packed already.
 """
 
 from __future__ import annotations
@@ -26,6 +26,16 @@ from jax_keel.passes.fusion.roots import updated_operands
 def is_packed(port: Value) -> bool:
     """A lone element lies in the low bits of a byte either way."""
     return port.dtype.per_byte > 1 and port.size > 1
+
+
+def pack_computed_results(graph: Graph) -> Graph:
+    """Before fusion: a map that gives such a result is followed by ops that pack it, and that join its kernel."""
+    computed = [x for x in graph.results if is_packed(x) and isinstance(x.behind(ops.Reshape).producer, ops.Map)]
+    if computed:
+        packed = {x: _pack_by_fold(x) for x in computed}
+        graph.results = [packed.get(x, x) for x in graph.results]
+        list_new_ops(graph)
+    return graph
 
 
 def pack_ports(graph: Graph) -> dict[Graph, int]:
@@ -53,9 +63,24 @@ def _pack(x: Value) -> Value:
     return functools.reduce(ops.Or.of, shifted, first)
 
 
+def _filling_bytes(x: Value) -> Value:
+    """Its bits as unsigned integers, with a last axis that fills its bytes."""
+    codes = ops.bitcast_convert(x, dtypes.integer(x.dtype.bits, signed=False))
+    if x.shape[-1] % x.dtype.per_byte == 0:
+        return codes
+    return ops.pad(ops.reshape(codes, (x.size,)), ops.constant(0, codes.dtype), [0], [-x.size % x.dtype.per_byte])
+
+
 def _pack_whole(x: Value) -> Value:
-    codes = ops.bitcast_convert(ops.reshape(x, (x.size,)), dtypes.integer(x.dtype.bits, signed=False))
-    return _pack(ops.pad(codes, ops.constant(0, codes.dtype), [0], [-x.size % x.dtype.per_byte]))
+    return ops.reshape(_pack(_filling_bytes(x)), _bytes_of(x)[1])
+
+
+def _pack_by_fold(x: Value) -> Value:
+    """The same by one read of `x`, so that fusion has no reason to store it."""
+    codes, each = ops.convert(_filling_bytes(x), U8), x.dtype.per_byte
+    fields = ops.reshape(codes, (*codes.shape[:-1], codes.shape[-1] // each, each))
+    shifts = ops.Multiply.of(ops.iota(U8, fields.shape, codes.rank), ops.splat_like(x.dtype.bits, fields))
+    return ops.reshape(ops.reduce(ops.ShiftLeft.of(fields, shifts), (codes.rank,), "or"), _bytes_of(x)[1])
 
 
 def _kernel(x: Value, function: Callable[[Value], Value], source: Source | None) -> ops.Fusion:
