@@ -275,3 +275,10 @@ def test_narrow_floats_pass_through_pads_and_concatenations(dtype):
 def test_a_costly_sweep_down_long_columns_fetches_rows_ahead(function, shape, fetches):
     graph = schedule(fused(function, np.zeros(shape, np.float32)), host_target())
     assert any("llvm.prefetch" in op.scheduled.code.definition for op in graph.ops if op.name == "fusion") == fetches
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "uint8"])
+def test_every_third_element_up_to_the_end_of_an_array(dtype):
+    """The last, partial vector of a row spans three vectors of memory, and in the last row more than there is."""
+    with jax.enable_x64():
+        assert_same_bits(lambda x: x[:, ::3], np.arange(2000 * 64).reshape(2000, 64).astype(dtype))

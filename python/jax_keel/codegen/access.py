@@ -158,7 +158,8 @@ def _load(b: KernelBuilder, type_: Type, base: Reg, size: int, address: Index, m
             if mask is None:
                 inside = b.first_lanes(max(parts.pattern) - lowest + 1, width)
             else:
-                start = evaluate(b, first)
+                # Under a mask that it does not know, LLVM loads any other number of lanes one by one.
+                start, width = evaluate(b, first), 1 << (width - 1).bit_length()
                 inside = b.first_lanes(size - start, width)
                 if first.low < 0:
                     inside &= ~b.first_lanes(0 - start, width)

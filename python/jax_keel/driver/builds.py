@@ -31,7 +31,7 @@ _LEAST_PART = 1 / 16
 _MOST_THREADS = 8
 # A worker needs the GIL four times a batch. By default it would wait 5 ms each time, beside the passes.
 _SWITCH_SECONDS = 0.0003
-# Cheap code builds in a third of the time and runs up to six times slower. Together, the kernels that stay cheap may
+# Cheap code builds in a third of the time and runs up to four times slower. Together, the kernels that stay cheap may
 # stand for this share of a program's estimated time, or for this time, which a launch's own cost hides.
 _CHEAP_SHARE = 0.004
 _CHEAP_SECONDS = 0.2e-6
