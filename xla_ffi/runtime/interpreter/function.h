@@ -16,7 +16,8 @@ namespace keel::interpreter {
 
 class Function {
  public:
-  // Null if the text has an instruction or a type that the interpreter lacks, or needs too large a frame.
+  // Null if the text has an instruction or a type that the interpreter lacks, or needs too large a frame, or if the
+  // system refuses executable memory.
   static std::unique_ptr<Function> read(std::string_view text);
 
   Function() = default;
