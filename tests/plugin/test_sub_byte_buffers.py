@@ -39,19 +39,31 @@ def stored(x):
     return ctypes.string_at(x.unsafe_buffer_pointer(), -(-x.size * jax.dtypes.itemsize_bits(x.dtype) // 8))
 
 
+def packed(host):
+    """The first element lowest, and no padding between rows."""
+    bits = np.unpackbits(host.ravel().view(np.uint8)[:, None], axis=1, bitorder="little")
+    return np.packbits(bits[:, : jax.dtypes.itemsize_bits(host.dtype)], bitorder="little").tobytes()
+
+
 @pytest.mark.parametrize("dtype", SUB_BYTES)
 @pytest.mark.parametrize("shape", [(), (0, 3), (1,), (3, 5), (517, 515)], ids=str)
-def test_an_array_has_the_size_and_the_bytes_that_it_has_on_stock(keel, dtype, shape):
+def test_an_array_takes_only_its_bits(keel, dtype, shape):
     host = np.asarray(data("codes", shape, dtype, 0))
     for view in (host, host.T):
-        x, stock = (jax.device_put(view, device) for device in (keel, jax.devices("cpu")[0]))
-        assert x.on_device_size_in_bytes() == stock.on_device_size_in_bytes() == len(stored(stock))
-        assert stored(x) == stored(stock)
+        x = jax.device_put(view, keel)
+        assert (x.on_device_size_in_bytes(), stored(x)) == (len(packed(view)), packed(view))
         assert np.asarray(x).tobytes() == view.tobytes()
     compiled = jax.jit(jnp.flip).lower(x).compile()
-    assert stored(compiled(x)) == stored(jax.device_put(np.flip(view), stock.device))
+    assert stored(compiled(x)) == packed(np.flip(view))
     sizes = compiled.memory_analysis()
     assert sizes.argument_size_in_bytes == sizes.output_size_in_bytes == len(stored(x))
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="stock gives each element a byte")
+@pytest.mark.parametrize("dtype", SUB_BYTES)
+def test_stock_packs_them_alike(dtype):
+    host = data("codes", (3, 5), dtype, 0)
+    assert stored(jax.device_put(host, jax.devices("cpu")[0])) == packed(host)
 
 
 def test_the_high_bits_of_a_host_byte_are_ignored():
@@ -142,10 +154,10 @@ def test_a_stored_program_serves_a_new_process():
             return w[::-1], sum(w[n].astype(int) for n in range(30))
         w = (np.arange(35) % 3).astype(jnp.int4)
         for platform in ("keel", "cpu"):
-            y, total = jax_keel.jit(function)(jax.device_put(w, jax.devices(platform)[0]))
-            print(y.on_device_size_in_bytes(), y.tolist() == w[::-1].tolist(), total)
+            y, total = jax_keel.jit(function)(x := jax.device_put(w, jax.devices(platform)[0]))
+            print(y.on_device_size_in_bytes() == x.on_device_size_in_bytes(), y.tolist() == w[::-1].tolist(), total)
     """
-    assert run(source) == run(source) == ["18", "True", "30"] * 2
+    assert run(source) == run(source) == ["True", "True", "30"] * 2
 
 
 def compiled_model():
