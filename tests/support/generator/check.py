@@ -11,6 +11,7 @@ import numpy as np
 from jax._src import config
 
 import jax_keel
+from jax_keel.driver import optimiser
 from support.compare import assert_agrees, widened
 from support.evaluator import evaluate
 from support.evaluator.views import packed, unpacked
@@ -142,6 +143,8 @@ def check(program, *, every_stage=False, counts=None):
         except Fault:
             check_stages(_compile(program, None)[2], arguments)
             raise
+        # The first run was mostly of provisional code.
+        optimiser.wait()
         _require("a second run", _run(program, compiled, arguments), found)
         if program.budget and (scratch := compiled.memory_analysis().temp_size_in_bytes):
             thrifty = _within_budget(program, scratch)

@@ -15,7 +15,7 @@ import numpy as np
 
 from jax_keel.codegen.llvm import spelling
 from jax_keel.codegen.llvm.spelling import digest, spell
-from jax_keel.codegen.types import BOOL, I32, I64, POINTER, Type
+from jax_keel.codegen.types import BOOL, I32, I64, POINTER, U8, U16, Type
 from jax_keel.machine.target import ALIGNMENT, Target
 
 if TYPE_CHECKING:
@@ -391,6 +391,10 @@ class Instructions:
             return self.extract(second if lanes[0] >= first.lanes else first, max(lanes[0], 0) % first.lanes)
         if len(lanes) == first.lanes and list(lanes) == list(range(first.lanes)):
             return first
+        if first.type.bits == 8 and self.target.vector_bytes == 64 and len(lanes) > 32 and len(lanes).bit_count() > 1:
+            # LLVM 22.1 may never finish a shuffle of bytes that fills a part of an AVX-512 register.
+            first_words, second_words = (x.bitcast(U8).to(U16) for x in (first, second))
+            return self.shuffle(first_words, lanes, second_words).to(first.type)
         text = f"shufflevector {first.llvm} {first.name}, {second.llvm} {second.name}, {spelling.picks(*lanes)}"
         return self.pure(text, first.type, len(lanes), (first, second))
 
