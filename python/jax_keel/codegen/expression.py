@@ -147,3 +147,14 @@ def walk(roots: Sequence[Node]) -> Iterator[tuple[Node, int]]:
         stack.extend([(child, inner) for child in node.children()])
         for index in node.indices():
             stack.extend([(atom.node, times) for atom in index.atoms() if type(atom) is Lookup])
+
+
+def outer_loads(roots: Sequence[Node]) -> list[Load]:
+    """Those whose address is known without the axes of a fold under `roots`, so that it can be fetched ahead."""
+    nodes = [node for node, _ in walk(roots)]
+    folded = {axis for node in nodes if type(node) is Fold for axis in node.axes}
+
+    def is_within_fold(load: Load) -> bool:
+        return any(not folded.isdisjoint(index.atoms()) for node, _ in walk([load]) for index in node.indices())
+
+    return [node for node in nodes if type(node) is Load and not (folded and is_within_fold(node))]

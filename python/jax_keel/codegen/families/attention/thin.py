@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from jax_keel.codegen import elements
-from jax_keel.codegen.expression import Load, walk
+from jax_keel.codegen.expression import outer_loads
 from jax_keel.codegen.families.attention.blocks import Live
 from jax_keel.codegen.families.attention.problem import Factor
 from jax_keel.codegen.families.attention.products import KEY_STEPS, Products
@@ -43,8 +43,8 @@ class ThinProducts(Products):
 
     def _prefetch(self, point: Point, factor: Factor) -> None:
         b = self.b
-        for load, _ in walk([factor.node]):
-            if type(load) is Load and (stride := load.address.stride(factor.lines) // load.per_byte):
+        for load in outer_loads([factor.node]):
+            if stride := load.address.stride(factor.lines) // load.per_byte:
                 type_ = elements.storage_type(load.dtype)
                 first = point.at({factor.depth: ZERO}).index(load.address // load.per_byte)
                 line = b.offset(b.buffer(load.buffer), type_, first)

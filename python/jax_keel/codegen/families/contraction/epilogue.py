@@ -7,7 +7,7 @@ import math
 from jax_keel.codegen import elements, strips
 from jax_keel.codegen import index as indexing
 from jax_keel.codegen.builder import KernelBuilder
-from jax_keel.codegen.expression import Apply, Given, Load, walk
+from jax_keel.codegen.expression import Apply, Given, Load, outer_loads
 from jax_keel.codegen.families.contraction.problem import Problem
 from jax_keel.codegen.llvm.instructions import Reg
 from jax_keel.codegen.lowering import Lowering, convert
@@ -30,7 +30,7 @@ class Epilogue:
             lowering.element(result, indexing.reshape(problem.place, dot.result.shape, result.shape))
             for result in region.results
         ]
-        self.loads = [node for node, _ in walk(self.nodes) if type(node) is Load]
+        self.loads = outer_loads(self.nodes)
 
     @property
     def is_empty(self) -> bool:

@@ -13,7 +13,7 @@ from jax_keel.analysis.numerics import arithmetic_type
 from jax_keel.analysis.storage import integer_type
 from jax_keel.codegen import index as indexing
 from jax_keel.codegen import isa
-from jax_keel.codegen.expression import Apply, Constant, Load, Lookup, Node, walk
+from jax_keel.codegen.expression import Apply, Constant, Load, Lookup, Node, outer_loads, walk
 from jax_keel.codegen.index import Atom, Axis, Index, Quotient
 from jax_keel.codegen.isa.table import SIGN_BITS, MicroKernel
 from jax_keel.codegen.lowering import Lowering, Place, apply, convert, operand_places
@@ -206,4 +206,4 @@ def vector_cycles(root: Node, axis: Axis, lanes: int) -> float:
 
 def largest_load(root: Node) -> Load | None:
     """Of a widened operand: what reads its stored elements, and not their scales."""
-    return max([node for node, _ in walk([root]) if type(node) is Load], key=lambda load: load.size, default=None)
+    return max(outer_loads([root]), key=lambda load: load.size, default=None)
