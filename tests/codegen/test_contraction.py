@@ -3,6 +3,7 @@
 import dataclasses
 from functools import partial
 
+import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
@@ -23,6 +24,7 @@ from jax_keel.machine import splitting
 from jax_keel.machine import target as targets
 from jax_keel.passes.select import write_accumulators
 from support.kernels import Guarded, run_kernel
+from support.stock import assert_same_bits
 
 HOST = targets.host_target()
 WIDE = dataclasses.replace(HOST, vector_bytes=64, vector_registers=32, cheap_masks=True)
@@ -458,3 +460,11 @@ def test_a_large_product_has_work_for_many_threads(target):
 def test_code_is_generated_for_every_target(target):
     fusion = fusion_of(layer, [integers(45, 300), integers(300, 75), integers(75), integers(45, 75)])
     assert builds.object_code([kernel.code for kernel in every_way(fusion, target)], target).startswith(b"\x7fELF")
+
+
+def test_an_operand_that_repeats_a_short_sum_is_not_fetched_ahead(monkeypatch):
+    def function(w, terms):
+        return jnp.broadcast_to(terms.sum(), (3, 96)) @ w, w.T[:400] @ jnp.broadcast_to(terms.max(), (96, 200))
+
+    monkeypatch.setattr(tiling, "WEIGHT_BYTES", 1)
+    assert_same_bits(function, integers(96, 900), integers(2))
