@@ -63,3 +63,13 @@ def test_only_what_depends_on_a_near_tie_is_unsettled():
     x, y = F32([0.1, 0.1]), F32([F32(0.1) * F32(0.1), 1])
     (found,) = evaluated(lambda x, y: (x * x - y < 0).astype(int) + 1, x, y)
     assert found.error.tolist() == [np.inf, 0] and found.value[1] == 2
+
+
+@pytest.mark.parametrize(("first", "is_exact"), [(1.0, True), (0.9, False)])
+def test_products_that_a_loop_sums_are_exact_only_if_every_order_is(first, is_exact):
+    def function(rows):
+        return lax.scan(lambda total, x: (total + x.T @ x, None), np.full((3, 3), first, "f"), rows)[0]
+
+    rows = np.arange(36, dtype=np.float32).reshape(6, 2, 3)
+    (found,) = evaluate(raw_graph(function, rows), [rows])
+    assert (found.error is None) == is_exact and found.errors.max() < 0.1
