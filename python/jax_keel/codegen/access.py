@@ -252,10 +252,13 @@ def store_interleaved(
             store(b, dtype, value, base, address, mask)
         return
     vectors = [b.splat(elements.encode(b, dtype, elements.parts(value)[0]), lanes) for value in values]
+    # Each goes in once. LLVM 22.1 can abort on a shuffle of one vector's copies.
+    names, distinct = [x.name for x in vectors], {x.name: x for x in vectors}
+    starts, vectors = [list(distinct).index(name) * lanes for name in names], list(distinct.values())
     while len(vectors) > 1:
         pairs = itertools.zip_longest(vectors[::2], vectors[1::2])
         vectors = [b.shuffle(left, range(2 * left.lanes), right) for left, right in pairs]
-    picks = [source[offset] for offset in sorted(source)]
+    picks = [starts[source[offset] // lanes] + source[offset] % lanes for offset in sorted(source)]
     interleaved = b.shuffle(vectors[0], picks)
     pointer = advance(b, base, interleaved.type, Index(first.uniform.terms, min(source)))
     _store_dense(b, interleaved, pointer, None if mask is None else b.shuffle(mask, [pick % lanes for pick in picks]))
