@@ -29,3 +29,23 @@ def test_interleaved_bytes_keep_their_values():
         return jnp.power(lax.dynamic_slice(x, (0, 0, at, 0), (3, 9, 1, 4)), 3).astype("int4")
 
     assert_same_bits(function, data("whole", (3, 9, 2, 4), "int16", 0), 1)
+
+
+def test_llvm_survives_interleaving_copies_of_one_vector():
+    source = """
+        from jax_keel.codegen import access
+        from jax_keel.codegen.builder import KernelBuilder
+        from jax_keel.codegen.llvm import native
+        from jax_keel.codegen.point import lane_index
+        from jax_keel.codegen.types import F32
+        from jax_keel.ir import dtypes
+        from jax_keel.machine.target import AVX512
+
+        b = KernelBuilder(AVX512)
+        x = b.shuffle(b.load(F32, b.buffer(0), 3), [0, 1, 2, 0])
+        lanes = lane_index(4)
+        addresses = [lanes * 3 + n for n in range(3)]
+        access.store_interleaved(b, dtypes.F32, [x] * 3, b.buffer(1), addresses, None)
+        print(native.object_code([b.kernel(chunks=1, seconds=0).code], AVX512)[1:4].decode())
+    """
+    assert run(source) == ["ELF"]
