@@ -52,7 +52,7 @@ bench: develop
 	$(BIN)/python benchmarks/speed.py --suite benchmarks/reported.py
 	$(BIN)/python benchmarks/speed.py --suite benchmarks/variety.py
 	$(BIN)/python benchmarks/speed.py --suite benchmarks/cliffs.py
-	$(BIN)/python benchmarks/sweep.py 3000 3500 --most-slow 1
+	$(BIN)/python benchmarks/sweep.py 6000 6500 --most-slow 1
 	$(BIN)/python benchmarks/matmul.py
 	$(BIN)/python benchmarks/speed.py --warm
 	$(BIN)/python benchmarks/latency.py
