@@ -127,6 +127,10 @@ def _reduce_window(op, *operands):
             return scanned if is_identity else apply(region, [*_in_region_types(region, initials), scanned])
     views = [_padded_windows(op, *pair, gaps, op.window_dilations) for pair in zip(inputs, initials)]
     totals = _reduce(region, views, initials, range(rank, 2 * rank))
+    if len(inputs) > 1 and is_float(x.dtype):
+        # A pool's tangent picks pairs by `>=`, which a NaN keeps from being associative. The order is then free.
+        has_nan = np.isnan(views[0].wide).any(tuple(range(rank, 2 * rank)))
+        return [total.unsettled_where(has_nan) for total in totals]
     return [with_open_zeros(totals[0])] if _single_op(region) == "add" else totals
 
 
